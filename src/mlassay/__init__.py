@@ -1,0 +1,1 @@
+"""A regression and benchmark suite for ML compilers."""

@@ -1,0 +1,1 @@
+"""Element types, seeded values and tensor comparison."""

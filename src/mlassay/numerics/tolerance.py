@@ -1,0 +1,31 @@
+"""How far a floating-point output may be from its reference."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlassay.numerics.element_types import type_name
+
+Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# The defaults of iree-run-module, which users' suites were written against.
+DEFAULT_RTOL = 1e-5
+DEFAULT_ATOL = {"f16": 1e-3, "bf16": 1e-2, "f32": 1e-4, "f64": 1e-4}
+
+
+class Tolerance(BaseModel):
+    """Every element is within `atol + rtol * |expected|`, and the whole within `relative_l2`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    atol: Bound = 0.0
+    rtol: Bound = 0.0
+    relative_l2: Bound | None = None
+    basis: str = Field("", description="How the figures were derived.")
+
+
+def default_tolerance(dtype: np.dtype[Any]) -> Tolerance:
+    """Return the tool's default. Types for which it has none compare exactly."""
+    atol = DEFAULT_ATOL.get(type_name(dtype))
+    return Tolerance() if atol is None else Tolerance(atol=atol, rtol=DEFAULT_RTOL)

@@ -1,0 +1,1 @@
+"""Configs and cases: their models and their readers."""

@@ -1,0 +1,1 @@
+"""Child processes, the cache, downloads and facts about the machine."""

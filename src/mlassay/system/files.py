@@ -1,0 +1,45 @@
+"""Reading users' text files within a size limit, and replacing files without ever losing one."""
+
+import os
+import shutil
+from pathlib import Path
+
+from mlassay.system.errors import BadFileError
+
+MIB = 1 << 20
+TEXT_LIMIT = 16 * MIB
+
+
+def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
+    try:
+        if path.stat().st_size > limit:
+            raise BadFileError(f"{path}: larger than the limit of {limit // MIB} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadFileError(f"{path}: {error.strerror}") from error
+
+
+def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
+    """Return the file's text without its byte-order mark. Line ends stay as they are."""
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadFileError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Write the file so that a reader, or a kill, finds either the old text or the new."""
+    if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be replaced.
+        path.write_bytes(text.encode())
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(text.encode())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
