@@ -1,0 +1,111 @@
+"""Remake the SDXL cases, or pin real weights and their references to them."""
+
+import argparse
+from collections.abc import Collection
+from importlib.util import find_spec
+from pathlib import Path
+
+from mlassay.system.errors import UnfitError
+
+_EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine")
+_SCOPES = ("text_encoder", "text_encoder_2", "unet", "vae")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help="a case such as tiny/unet_f16, or a group: tiny, blocks, full "
+        "(default: all; with --checkpoint, full)",
+    )
+    parser.add_argument(
+        "--to", type=Path, metavar="DIR", help="the suite to write (default: the bundled one)"
+    )
+    parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="also MLASSAY_CACHE")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--drop-pins", action="store_true", help="remake the cases without their real weights"
+    )
+    mode.add_argument(
+        "--checkpoint",
+        action="append",
+        metavar="[SCOPE=]SOURCE",
+        help="pin the weights of a diffusers folder or hub repository (OWNER/NAME[@REVISION]) and "
+        f"compute their references; a scope ({', '.join(_SCOPES)}) may have its own source",
+    )
+    mode.add_argument(
+        "--archive",
+        action="append",
+        metavar="SCOPE=FILE",
+        help="pin an .irpa file to one case; once for each scope, and with --expected",
+    )
+    for option, what in (
+        ("--expected", "an output's reference, once for each output"),
+        ("--input", "an input, once for each input (default: the case's own inputs)"),
+    ):
+        parser.add_argument(
+            option,
+            action="append",
+            default=[],
+            type=Path,
+            metavar="FILE",
+            help=f"with --archive: {what}; .npy or a raw buffer",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    from mlassay.export.selection import bundled_suite
+    from mlassay.system.cache import Cache, default_cache_root
+
+    if (args.expected or args.input) and not args.archive:
+        raise UnfitError("--expected and --input go with --archive")
+    suite = (args.to or bundled_suite()).expanduser().absolute()
+    cache = Cache(args.cache_dir or default_cache_root())
+    if args.archive:
+        from mlassay.export.pin_archive import pin_archives
+
+        archives = _by_scope(args.archive, "--archive", _SCOPES)
+        paths = {scope: Path(file).expanduser() for scope, file in archives.items()}
+        pin_archives(suite, args.cases, paths, args.expected, args.input, cache, _report)
+    elif args.checkpoint:
+        checkpoints = _by_scope(args.checkpoint, "--checkpoint", (*_SCOPES, ""))
+        _require_extra()
+        from mlassay.export.pin_checkpoint import pin_checkpoints
+
+        pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
+    else:
+        _require_extra()
+        from mlassay.export.remake import remake_cases
+
+        remake_cases(suite, args.cases, args.drop_pins, _report)
+    return 0
+
+
+def _report(line: str) -> None:
+    print(line, flush=True)
+
+
+def _by_scope(values: list[str], option: str, scopes: Collection[str]) -> dict[str, str]:
+    """Split each SCOPE=VALUE. A value without a scope is filed under the empty string."""
+    found: dict[str, str] = {}
+    for text in values:
+        scope, equals, value = text.partition("=")
+        if not (equals and scope.isidentifier()):
+            scope, value = "", text
+        if scope not in scopes or not value:
+            raise UnfitError(
+                f"{option} {text}: write SCOPE=VALUE, where SCOPE is one of {', '.join(_SCOPES)}"
+            )
+        if scope in found:
+            raise UnfitError(f"{option} is given twice for {scope or 'the whole pipeline'}")
+        found[scope] = value
+    return found
+
+
+def _require_extra() -> None:
+    if missing := [name for name in _EXTRA_MODULES if find_spec(name) is None]:
+        raise UnfitError(
+            f"exporting needs {', '.join(missing)}; "
+            "in the checkout, run: pip install -e '.[export]'"
+        )

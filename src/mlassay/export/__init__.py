@@ -1,0 +1,1 @@
+"""Making cases from PyTorch models. The only layer that imports torch."""

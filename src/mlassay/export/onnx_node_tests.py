@@ -1,0 +1,102 @@
+"""The ONNX standard's operator tests, written as cases. They come from the `onnx` package."""
+
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
+
+from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
+from mlassay.numerics.tolerance import DEFAULT_ATOL, Tolerance
+from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, OutputSpec
+
+SAMPLE_ONE_IN = 40
+_MODEL_FILE = "model.onnx"
+_RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
+
+
+class _NotTensorsError(Exception):
+    """The test passes a value that the run tools have no way to take or give."""
+
+
+def write_cases(root: Path) -> None:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # The tests divide by zero and overflow on purpose.
+        tests = collect_testcases(None)  # type: ignore[arg-type,unused-ignore]
+    for test in tests:
+        (folder := root / test.name).mkdir(parents=True, exist_ok=True)
+        # By a hash of the name, so that the sample stays put when the standard adds tests.
+        sampled = zlib.crc32(test.name.encode()) % SAMPLE_ONE_IN == 0
+        case = CaseFile(
+            file_format="mlassay_case_v1",
+            marks=("sample",) if sampled else (),
+            onnx=_MODEL_FILE,
+            **_write_data(test, folder),
+        )
+        (folder / CASE_FILE).write_text(case.model_dump_json(exclude_defaults=True))
+
+
+def _write_data(test: TestCase, folder: Path) -> dict[str, Any]:
+    assert test.model is not None
+    assert test.data_sets
+    graph, (given, expected) = test.model.graph, test.data_sets[0]
+    try:
+        inputs = list(_tensors(graph.input, given))
+        outputs = list(_tensors(graph.output, expected))
+    except _NotTensorsError as error:
+        return {"skip": str(error)}
+    onnx.save(test.model, folder / _MODEL_FILE)
+    if _is_random(test, inputs):
+        outputs = []  # The reference is one draw from numpy, which nothing else can repeat.
+    return {
+        "inputs": [
+            InputSpec(**_write_tensor(folder / f"input_{index}.bin", name, tensor))
+            for index, (name, tensor) in enumerate(inputs)
+        ],
+        "outputs": [
+            OutputSpec(
+                **_write_tensor(folder / f"output_{index}.bin", name, tensor),
+                tolerances=_tolerances(test, tensor),
+            )
+            for index, (name, tensor) in enumerate(outputs)
+        ],
+    }
+
+
+def _tensors(declared: Any, values: Any) -> Iterator[tuple[str, Tensor]]:
+    for info, value in zip(declared, values, strict=False):
+        if not info.type.HasField("tensor_type"):
+            raise _NotTensorsError("it takes or gives a sequence, a map or an optional")
+        is_proto = isinstance(value, onnx.TensorProto)
+        tensor = onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+        if type_name(tensor.dtype) not in DTYPES:
+            kind = onnx.TensorProto.DataType.Name(info.type.tensor_type.elem_type).lower()
+            raise _NotTensorsError(f"it takes or gives a tensor of {kind}")
+        yield info.name, tensor
+
+
+def _is_random(test: TestCase, inputs: list[tuple[str, Tensor]]) -> bool:
+    assert test.model is not None
+    operators = {node.op_type for node in test.model.graph.node}
+    # In training mode, the third input, Dropout drops the share given by the second.
+    drops = "Dropout" in operators and len(inputs) == 3 and inputs[1][1] > 0 and inputs[2][1]
+    return bool(drops) or any(operator.startswith(_RANDOM_OPERATORS) for operator in operators)
+
+
+def _write_tensor(path: Path, name: str, tensor: Tensor) -> dict[str, Any]:
+    path.write_bytes(to_bytes(tensor))
+    return {"name": name, "shape": tensor.shape, "dtype": type_name(tensor.dtype), "file": path.name}
+
+
+def _tolerances(test: TestCase, tensor: Tensor) -> dict[str, Tolerance]:
+    if is_integer(tensor.dtype):
+        return {}
+    # The standard's atol, 1e-7, is below the rounding error of one f32 sum near 1.
+    atol = max(test.atol, DEFAULT_ATOL.get(type_name(tensor.dtype), 0.0))
+    basis = "The ONNX test's own rtol, with the absolute tolerance of iree-run-module."
+    return {"f32": Tolerance(atol=atol, rtol=test.rtol, basis=basis)}
