@@ -19,3 +19,7 @@ class BadFileError(MlassayError):
 
 class OptionalFileError(MlassayError):
     """A file that a checkout need not have is absent: a remote file, Git LFS data, real weights."""
+
+
+class NoDeviceError(UnfitError):
+    """A config compiles, but its device is absent or does not work."""

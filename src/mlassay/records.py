@@ -1,0 +1,191 @@
+"""The versioned result record. Everything that reports on a run reads these and nothing else."""
+
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mlassay.system.errors import BadFileError
+from mlassay.system.files import MIB, read_text, write_atomically
+
+RESULTS_LIMIT = 512 * MIB
+
+
+class Outcome(StrEnum):
+    """In the order in which reports list them. `pipeline.outcomes` decides which one applies."""
+
+    ERROR = "error"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    UNEXPECTED_PASS = "unexpected pass"
+    FLAKY = "flaky"
+    PASSED = "passed"
+    EXPECTED_FAILURE = "expected failure"
+    SKIPPED = "skipped"
+
+    @property
+    def green(self) -> bool:
+        return self not in (self.ERROR, self.FAILED, self.TIMEOUT, self.UNEXPECTED_PASS)
+
+
+class Stage(StrEnum):
+    PREPARE = "prepare"
+    QUANTIZE = "quantize"
+    COMPILE = "compile"
+    RUN = "run"
+    COMPARE = "compare"
+
+
+class Extent(StrEnum):
+    """How far a test got without a failure."""
+
+    NOTHING = "nothing"
+    COMPILED = "compiled"
+    RAN_UNCHECKED = "ran unchecked"
+    VERIFIED = "verified"
+
+
+class FailureKind(StrEnum):
+    DIAGNOSTIC = "diagnostic"
+    """The tool refused the program and said why."""
+    CRASH = "crash"
+    MEMORY_FAULT = "GPU memory fault"
+    WRONG_OUTPUT = "wrong output"
+    TIMEOUT = "timeout"
+    MACHINE = "machine fault"
+    CASE = "case fault"
+    HARNESS = "harness fault"
+
+
+class Stored(BaseModel):
+    # An error of infinity must survive the trip through JSON.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class Failure(Stored):
+    stage: Stage
+    kind: FailureKind
+    cause: str
+    """One line without locations, equal for failures that have the same diagnostic."""
+    details: str = ""
+    command: str = ""
+    """Repeats the failing step in a shell."""
+
+
+class Step(Stored):
+    """One timed part of a stage. A cached step keeps the figures of the time it was done."""
+
+    stage: Stage
+    name: str
+    seconds: float
+    peak_memory_bytes: int | None = None
+    cached: bool = False
+
+
+class OutputError(Stored):
+    """How far one output is from its reference."""
+
+    name: str
+    matches: bool
+    largest_error: float | None = None
+    relative_l2: float | None = None
+    share_off: float | None = None
+
+
+class Stack(Stored):
+    """The compiler, runtime and device under test."""
+
+    backend: str
+    compiler_version: str | None = None
+    compiler_commit: str | None = None
+    runtime_version: str | None = None
+    runtime_commit: str | None = None
+    device: str | None = None
+    driver: str | None = None
+    details: dict[str, str] = {}
+
+
+class Runner(Stored):
+    """The machine and the harness."""
+
+    name: str
+    system: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    python: str
+    harness_version: str
+    harness_commit: str | None = None
+    tested_commit: str | None = None
+    """The commit that GitHub Actions is testing."""
+    job_url: str | None = None
+
+
+class Record(Stored):
+    """One case, with one kind of weights, under one config."""
+
+    file_format: Literal["mlassay_record_v1"] = "mlassay_record_v1"
+    test_id: str = ""
+    case: str
+    variant: str = ""
+    case_folder: str = ""
+    suite: str | None = None
+    config: str
+    config_file: str = ""
+    started: datetime
+    outcome: Outcome
+    reason: str = ""
+    """Why it was skipped or expected to fail, or which list to edit."""
+    extent: Extent = Extent.NOTHING
+    run_requested: bool = True
+    failure: Failure | None = None
+    retried_failures: list[Failure] = []
+    warnings: list[str] = []
+    steps: list[Step] = []
+    outputs: list[OutputError] = []
+    dispatch_count: int | None = None
+    binary_bytes: int | None = None
+    binary_sha256: str | None = None
+    compile_flags: list[str] = []
+    run_flags: list[str] = []
+    environment: dict[str, str] = {}
+    stack: Stack | None = None
+    runner: Runner | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.case}/{self.variant}" if self.variant else self.case
+
+
+class Results(Stored):
+    """A results file: the records of one run."""
+
+    file_format: Literal["mlassay_results_v1"]
+    started: datetime
+    seconds: float
+    incomplete: str | None = None
+    """Why the run did not get through its tests, if it did not."""
+    warnings: list[str] = []
+    records: list[Record]
+
+    @property
+    def green(self) -> bool:
+        complete = self.incomplete is None and bool(self.records)
+        return complete and all(record.outcome.green for record in self.records)
+
+
+def write_results(path: Path, results: Results) -> None:
+    write_atomically(path, results.model_dump_json(indent=1) + "\n")
+
+
+def read_results(path: Path) -> Results:
+    try:
+        return Results.model_validate_json(read_text(path, RESULTS_LIMIT))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise BadFileError(
+            f"{path} is not a file written by --results-file ({where}: {first['msg']})"
+        ) from error
