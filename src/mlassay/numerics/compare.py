@@ -25,6 +25,8 @@ class Reference:
     sample_step: int = 1
     signless: bool = False
     """Flag files write `i8` for an unsigned result too, so there only the bits count."""
+    untyped: bool = False
+    """A bare number in a flag file, which stands for a scalar of whatever type is returned."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Comparison:
 
 def compare(actual: Tensor, reference: Reference) -> Comparison:
     """Check shape and type, then NaN and infinity, then the values."""
+    if reference.untyped and (is_integer(reference.dtype) or not is_integer(actual.dtype)):
+        reference = replace(reference, dtype=actual.dtype)
     if reference.signless and _unsigned(actual.dtype) == _unsigned(reference.dtype):
         actual = actual.view(reference.dtype)
     if actual.shape != reference.shape or actual.dtype != reference.dtype:

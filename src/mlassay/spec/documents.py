@@ -49,10 +49,10 @@ def parse_json5(text: str, path: Path) -> Any:
         raise BadFileError(f"{path}:{line}: not valid JSON5: {message}") from error
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a suggestion to append to a message, or nothing when no choice is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 

@@ -1,0 +1,156 @@
+"""A config's skip and expected-failure lists, and which cases their entries name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mlassay.spec.documents import Document
+
+PathParts = tuple[str, ...]
+
+# A local build that reports no version is taken to be newer than any release.
+_UNKNOWN_VERSION = "9999"
+
+
+class ListName(StrEnum):
+    SKIP_COMPILE = "skip_compile_tests"
+    SKIP_RUN = "skip_run_tests"
+    COMPILE_FAILURES = "expected_compile_failures"
+    RUN_FAILURES = "expected_run_failures"
+    TIMEOUTS = "expected_timeouts"
+
+
+def parts_of(pattern: str) -> PathParts:
+    return tuple(part for part in re.split(r"[/\\]", pattern.strip()) if part not in ("", "."))
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def names_path(pattern: str, path: PathParts) -> bool:
+    """Tell whether the pattern matches the trailing whole parts of the path."""
+    wanted = parts_of(pattern)
+    tail = path[-len(wanted) :]
+    return len(tail) == len(wanted) and all(
+        part == glob or fnmatchcase(part, glob) for part, glob in zip(tail, wanted, strict=True)
+    )
+
+
+def _names_something(pattern: str) -> str:
+    if not parts_of(pattern):
+        raise ValueError("an entry must name a case")
+    return pattern
+
+
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    return pattern
+
+
+def _version_range(text: str) -> str:
+    try:
+        SpecifierSet(text)
+    except ValueError as error:
+        raise ValueError("not a range of versions such as '>=3.13,<3.15'") from error
+    return text
+
+
+CasePattern = Annotated[str, AfterValidator(_names_something)]
+
+
+class ListEntry(Document):
+    case: CasePattern
+    """The trailing parts of a case's path, or a glob. A last part may name a kind of weights."""
+    reason: str = ""
+    link: str = ""
+    match: Annotated[str, AfterValidator(_regular_expression)] | None = None
+    """A regular expression that the failure's text must hold."""
+    versions: Annotated[str, AfterValidator(_version_range)] | None = None
+    """The compiler versions to which the entry applies, as in '>=3.13,<3.15'."""
+    intermittent: bool = False
+    """The failure comes and goes, so a pass is not unexpected."""
+
+    def applies_to(self, compiler_version: str | None) -> bool:
+        if self.versions is None:
+            return True
+        # The wheels of a release report its last candidate, as in 3.14.0rc20261115.
+        release = re.match(r"\d+(\.\d+)*", compiler_version or "")
+        return SpecifierSet(self.versions).contains(release[0] if release else _UNKNOWN_VERSION)
+
+
+def _from_name(entry: Any) -> Any:
+    return {"case": entry} if isinstance(entry, str) else entry
+
+
+Entries = tuple[
+    Annotated[ListEntry, BeforeValidator(_from_name, json_schema_input_type=str | ListEntry)], ...
+]
+
+
+class Lists(Document):
+    skip_compile_tests: Entries = ()
+    skip_run_tests: Entries = ()
+    expected_compile_failures: Entries = ()
+    expected_run_failures: Entries = ()
+    expected_timeouts: Entries = ()
+
+
+class ListsFile(Lists):
+    """One suite's lists, kept apart from the config that they belong to."""
+
+    file_format: Literal["mlassay_lists_v1"]
+    json_schema: str | None = Field(None, alias="$schema")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """An entry and its place."""
+
+    entry: ListEntry
+    list_name: ListName
+    index: int
+    file: Path
+    suite: str | None = None
+    """The only suite to which it applies, if it comes from a suite's own lists."""
+
+
+def listings_of(lists: Lists, file: Path, suite: str | None = None) -> list[Listing]:
+    return [
+        Listing(entry, name, index, file, suite)
+        for name in ListName
+        for index, entry in enumerate(getattr(lists, name))
+    ]
+
+
+class ListIndex:
+    """Finds a case's entries without a pass over every list."""
+
+    def __init__(self, listings: Iterable[Listing]) -> None:
+        self.listings = list(listings)
+        self._by_last_part: dict[str | None, list[Listing]] = defaultdict(list)
+        for listing in self.listings:
+            last = parts_of(listing.entry.case)[-1]
+            self._by_last_part[None if is_glob(last) else last].append(listing)
+
+    def naming(self, folder: PathParts, variant: str, suite: str | None) -> list[Listing]:
+        """Return the entries that name this case, as a whole or with these weights."""
+        paths = [folder, (*folder, variant)] if variant else [folder]
+        return [
+            listing
+            for last in dict.fromkeys([*(path[-1] for path in paths), None])
+            for listing in self._by_last_part.get(last, ())
+            if listing.suite in (None, suite)
+            and any(names_path(listing.entry.case, path) for path in paths)
+        ]
