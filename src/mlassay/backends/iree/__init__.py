@@ -1,0 +1,1 @@
+"""IREE, through its command-line tools."""

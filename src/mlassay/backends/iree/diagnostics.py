@@ -1,0 +1,54 @@
+"""Reading what IREE's tools print when they fail. Their exit codes tell little."""
+
+import re
+
+from mlassay.records import FailureKind
+from mlassay.system.command import Completed
+
+_ERROR = re.compile(r"(?:^|: )(?:error|ERROR): (.*)|(Unknown command line argument '.*?')")
+_CONTEXT_LINES = 2
+_STATUS = re.compile(r"\b([A-Z][A-Z_]{4,});([^;\n]*)")
+# The runtime turned down the case's files or flags, so nothing of the program was tried.
+_CASE_FAULT = re.compile(
+    r"FLAGS ERROR|parsing function inputs|input list and function mismatch|looking up function"
+    r"|--function= must be specified|no parameter found|no (parameter )?provider registered"
+    r"|loading parameter file|parsing parameter"
+)
+
+
+def compiler_errors(stderr: str) -> tuple[str, str] | None:
+    """Return the first error without its particulars, and all errors without their IR dumps."""
+    lines = stderr.splitlines()
+    errors = [(index, found) for index, line in enumerate(lines) if (found := _ERROR.search(line))]
+    if not errors:
+        return None
+    shown: dict[int, str] = {}
+    for index, _ in errors:
+        shown[index] = lines[index]
+        for after, line in enumerate(lines[index + 1 : index + 1 + _CONTEXT_LINES], index + 1):
+            if ": note: " in line:
+                break
+            shown[after] = line
+    first = errors[0][1]
+    return _generalise(first[1] or first[2] or first[0]), "\n".join(shown.values())
+
+
+def runtime_error(done: Completed) -> tuple[FailureKind, str]:
+    status = _STATUS.search(done.stderr)
+    cause = f"iree-run-module exited with {done.exit_code}"
+    if status:
+        cause = _generalise(f"{status[1]}:{status[2]}")
+    if _CASE_FAULT.search(done.stderr):
+        return FailureKind.CASE, cause
+    if status and status[1] == "UNAVAILABLE":
+        return FailureKind.MACHINE, cause
+    return FailureKind.DIAGNOSTIC, cause
+
+
+def _generalise(message: str) -> str:
+    """Drop shapes, values and addresses, so that one fault reads the same in every case."""
+    operator = re.search(r'"(onnx\.\w+)"', message)
+    message = re.split(r": (%|\"\w+\.)", message)[0]
+    message = re.sub(r"<.*?>(?=['\s),]|$)", "<…>", message)
+    message = re.sub(r"\b0x[0-9a-f]{6,}\b|(?<![\w.])\d{3,}\b", "N", message)
+    return f"{message} ({operator[1]})" if operator and operator[1] not in message else message

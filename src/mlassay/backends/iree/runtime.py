@@ -1,0 +1,121 @@
+"""Running a compiled program with `iree-run-module`, which writes its results for us to judge."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mlassay.backends.iree.diagnostics import runtime_error
+from mlassay.backends.iree.splats import splat_archive
+from mlassay.backends.job import Job, Program
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import (
+    DTYPES,
+    Tensor,
+    byte_count,
+    describe,
+    from_bytes,
+    to_bytes,
+    type_name,
+)
+from mlassay.records import FailureKind
+from mlassay.spec.case import Argument, Invocation, Weights
+from mlassay.system.command import Command, Completed
+
+_NO_ELEMENTS = "--output_max_element_count=0"
+_PRINTED_TYPE = re.compile(r"^result\[(\d+)\]: hal\.buffer_view\n((?:\d+x)*)(\w+)=", re.MULTILINE)
+# Linux refuses a longer argument, so a long inline value goes through a flag file.
+_ARGUMENT_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Runtime:
+    tool: Path
+    flags: Sequence[str]
+    environment: Mapping[str, str]
+
+    def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        arguments = invocation_arguments(job, program, invocation)
+        if not invocation.references:
+            self._call(job, [*arguments, _NO_ELEMENTS])
+            return []
+        paths = [
+            None if reference is None else job.folder / f"result_{index}.{_suffix(reference)}"
+            for index, reference in enumerate(invocation.references)
+        ]
+        printed = ""
+        if any(path and path.suffix == ".bin" for path in paths):
+            # A raw file tells neither shape nor type, and a result is either written or printed.
+            printed = self._call(job, [*arguments, _NO_ELEMENTS]).stdout
+        for path in filter(None, paths):
+            path.unlink(missing_ok=True)
+        self._call(job, [*arguments, *(f"--output={f'@{p}' if p else ''}" for p in paths)])
+        return [
+            _with_sign(_read_result(job, path, index, printed), reference)
+            if path and reference
+            else None
+            for index, (path, reference) in enumerate(
+                zip(paths, invocation.references, strict=True)
+            )
+        ]
+
+    def _call(self, job: Job, arguments: list[str]) -> Completed:
+        argv = [str(self.tool), *self.flags, *arguments]
+        done = job.run_tool("iree-run-module", Command(argv, job.case.folder, self.environment))
+        if done.exit_code:
+            raise job.fail(*runtime_error(done), done.stderr)
+        return done
+
+
+def invocation_arguments(job: Job, program: Program, invocation: Invocation) -> list[str]:
+    """Return the flags that say what to run, which all of IREE's run tools share."""
+    return [
+        *(f"--module={path}" for path in [*program.files, *invocation.extra_modules]),
+        *([f"--function={invocation.function}"] if invocation.function else []),
+        *(_parameters_flag(job, weights) for weights in invocation.weights),
+        *(_input_flag(job, index, value) for index, value in enumerate(invocation.arguments)),
+        *invocation.run_flags,
+    ]
+
+
+def _parameters_flag(job: Job, weights: Weights) -> str:
+    source = weights.source
+    path = source if isinstance(source, Path) else splat_archive(source, job.cache)
+    return f"--parameters={weights.scope}={path}" if weights.scope else f"--parameters={path}"
+
+
+def _input_flag(job: Job, index: int, argument: Argument) -> str:
+    value = argument.value
+    if isinstance(value, str) and len(value) < _ARGUMENT_LIMIT:
+        return f"--input={value}"
+    if isinstance(value, str):
+        (path := job.folder / f"input_{index}.txt").write_text(f"--input={value}\n")
+        return f"--flagfile={path}"
+    (path := job.folder / f"input_{index}.bin").write_bytes(to_bytes(value))
+    return f"--input={describe(value.shape, value.dtype)}=@{path}"
+
+
+def _suffix(reference: Reference) -> str:
+    """The tool writes .npy files only for numpy's own types."""
+    return "npy" if reference.dtype.isbuiltin == 1 else "bin"
+
+
+def _read_result(job: Job, path: Path, index: int, printed: str) -> Tensor:
+    try:
+        if path.suffix == ".npy":
+            tensor: Tensor = np.load(path)
+            return tensor
+        types = {int(found[1]): found for found in _PRINTED_TYPE.finditer(printed)}
+        shape, dtype = tuple(map(int, types[index][2].split("x")[:-1])), DTYPES[types[index][3]]
+        return from_bytes(path.read_bytes()[: byte_count(shape, dtype)], shape, dtype)
+    except (OSError, ValueError, EOFError, KeyError) as error:
+        cause = f"iree-run-module exited with 0, but result {index} cannot be read"
+        raise job.fail(FailureKind.DIAGNOSTIC, cause, f"{error!r}\n{printed}") from error
+
+
+def _with_sign(result: Tensor, reference: Reference) -> Tensor:
+    """IREE's integers have no sign, so an unsigned result comes back looking signed."""
+    signless = type_name(reference.dtype) == f"u{type_name(result.dtype)}"
+    return result.view(reference.dtype) if signless else result

@@ -1,0 +1,34 @@
+"""Splat weights: one value for each parameter, in an archive that takes no room on disk."""
+
+from pathlib import Path
+
+from mlassay.backends.iree.tools import find_tool
+from mlassay.numerics.element_types import DTYPES, describe, is_integer
+from mlassay.spec.case_file import Parameter, ParameterManifest
+from mlassay.system.cache import Cache
+from mlassay.system.command import Command
+from mlassay.system.errors import UnfitError
+from mlassay.system.process import run_tool
+
+_ARCHIVE = "splats.irpa"
+
+
+def splat_archive(manifest: ParameterManifest, cache: Cache) -> Path:
+    def build(folder: Path) -> None:
+        (folder / "flags.txt").write_text("".join(map(_flag, manifest.parameters)))
+        tool = find_tool("iree-create-parameters", None)
+        done = run_tool(
+            Command([str(tool), "--flagfile=flags.txt", f"--output={_ARCHIVE}"], folder)
+        )
+        if done.exit_code:
+            raise UnfitError(f"iree-create-parameters failed: {done.stderr.strip()}")
+
+    return cache.entry("weights", ["splats", manifest.model_dump()], build).folder / _ARCHIVE
+
+
+def _flag(parameter: Parameter) -> str:
+    dtype = DTYPES[parameter.dtype]
+    # Not zero, on which a GPU draws less power and runs faster than on real data.
+    value = parameter.center + parameter.spread / 100
+    text = f"{int(value)}" if is_integer(dtype) else f"{value:g}"
+    return f"--splat={parameter.name}={describe(parameter.shape or (1,), dtype)}={text}\n"

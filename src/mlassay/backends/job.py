@@ -1,0 +1,137 @@
+"""One attempt at one test: what a back end works with, and where it notes what it did."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from mlassay.backends.faults import StageError, common_fault, stage_error
+from mlassay.records import Failure, FailureKind, Stage, Step
+from mlassay.spec.case import Case
+from mlassay.spec.file_finder import FileFinder
+from mlassay.system.cache import Cache, Entry, digest_of
+from mlassay.system.command import Command, Completed
+from mlassay.system.process import run_tool
+from mlassay.system.progress import Progress
+
+_NOTES_FILE = "notes.json"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled case."""
+
+    files: tuple[Path, ...]
+    digests: tuple[str, ...]
+    dispatch_count: int | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def sha256(self) -> str:
+        return self.digests[0] if len(self.digests) == 1 else digest_of(self.digests)
+
+
+class _Notes(BaseModel):
+    """Kept beside a compile's output, so that a cached compile reports as a fresh one does."""
+
+    steps: list[Step]
+    warnings: list[str]
+    failure: Failure | None
+
+
+@dataclass
+class Job:
+    label: str
+    case: Case
+    cache: Cache
+    compile_cache: Cache
+    work_root: Path
+    progress: Progress
+    seconds_left: float | None
+    """Only tools use it up: downloads, making weights and waiting for a lock do not."""
+    stage: Stage = Stage.PREPARE
+    steps: list[Step] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    compile_flags: list[str] = field(default_factory=list)
+    run_flags: list[str] = field(default_factory=list)
+    last_command: str = ""
+
+    @cached_property
+    def files(self) -> FileFinder:
+        return FileFinder(self.case, self.cache, self.progress.update)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Scratch space. It is kept when the test is red, since its commands refer to it."""
+        self.work_root.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{self.case.folder.name[:80]}-", dir=self.work_root))
+
+    def discard_folder(self) -> None:
+        if folder := self.__dict__.pop("folder", None):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def enter(self, stage: Stage) -> None:
+        self.stage = stage
+        self.progress.begin(self.label, stage)
+
+    def run_tool(self, name: str, command: Command, shown: Command | None = None) -> Completed:
+        """Run a tool within the deadline. A hang, a crash or a machine fault raises.
+
+        `shown` is the command to paste, where that differs from the one that writes the cache.
+        """
+        self.last_command = str(shown or command)
+        self.progress.update(f"{self.stage} ({name})")
+        done = run_tool(command, self.seconds_left)
+        if self.seconds_left is not None:
+            self.seconds_left -= done.seconds
+        memory = done.peak_memory_bytes
+        self.steps.append(
+            Step(stage=self.stage, name=name, seconds=done.seconds, peak_memory_bytes=memory)
+        )
+        if fault := common_fault(name, done):
+            note = f"Stopped after {done.seconds:.0f} s (--timeout).\n" if done.timed_out else ""
+            raise self.fail(*fault, f"{note}{done.stderr}\n{done.stdout}")
+        return done
+
+    def fail(self, kind: FailureKind, cause: str, details: str = "") -> StageError:
+        """Return the error for a failure of the tool that ran last."""
+        return stage_error(self.stage, kind, cause, details, self.last_command)
+
+    def compile_once(
+        self, key: Any, build: Callable[[Path], object], shown: Command | None = None
+    ) -> Entry:
+        """Return the cached result of `build`. A diagnostic is cached too, and raised again."""
+        steps, warnings = len(self.steps), len(self.warnings)
+
+        def build_with_notes(folder: Path) -> None:
+            failure = None
+            try:
+                build(folder)
+            except StageError as error:
+                if error.failure.kind is not FailureKind.DIAGNOSTIC:
+                    raise
+                failure = error.failure
+            notes = _Notes(
+                steps=self.steps[steps:], warnings=self.warnings[warnings:], failure=failure
+            )
+            (folder / _NOTES_FILE).write_text(notes.model_dump_json())
+
+        self.progress.update(f"{self.stage} (in another worker)")
+        entry = self.compile_cache.entry("compiled", key, build_with_notes)
+        notes = _Notes.model_validate_json((entry.folder / _NOTES_FILE).read_bytes())
+        if entry.reused:
+            self.steps += [step.model_copy(update={"cached": True}) for step in notes.steps]
+            self.warnings += notes.warnings
+        if notes.failure:
+            # The entry may have been made from a copy of the case in another place.
+            command = str(shown or notes.failure.command)
+            raise StageError(notes.failure.model_copy(update={"command": command}))
+        return entry

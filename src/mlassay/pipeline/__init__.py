@@ -1,0 +1,1 @@
+"""Takes one case and one config through the stages, and decides the outcome."""

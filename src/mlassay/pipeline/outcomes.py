@@ -1,0 +1,128 @@
+"""The outcome table: the one place where what happened meets what the lists expect.
+
+what happened        listed for                      outcome
+-------------------  ------------------------------  ------------------------------
+not the stack's      anything                        error
+  fault
+a stage failed       that, in the way listed         expected failure
+a stage failed       something else, or nothing      failed, or timeout for a hang
+no failure           a stage that ran and succeeded  unexpected pass
+no failure           a stage that did not run, an    passed, or flaky after a retry
+                     intermittent failure, nothing
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mlassay.records import Extent, Failure, FailureKind, Outcome, Stage
+from mlassay.spec.lists import Listing, ListName, parts_of
+
+EXPECTATION_LISTS = (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES, ListName.TIMEOUTS)
+_NOT_THE_STACKS_FAULT = (FailureKind.MACHINE, FailureKind.CASE, FailureKind.HARNESS)
+# A second try would hide these, and they are the failures that matter most.
+_NEVER_RETRIED = (FailureKind.WRONG_OUTPUT, FailureKind.MEMORY_FAULT, FailureKind.CASE)
+
+
+@dataclass(frozen=True)
+class Observation:
+    extent: Extent
+    failure: Failure | None = None
+    variant: str = ""
+    retried: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str = ""
+    disproved: tuple[Listing, ...] = ()
+    """The entries that this test shows to be wrong."""
+
+
+def list_for(failure: Failure) -> ListName | None:
+    """Return the list that can excuse this failure."""
+    if failure.kind in _NOT_THE_STACKS_FAULT or failure.stage is Stage.PREPARE:
+        return None
+    if failure.kind is FailureKind.TIMEOUT:
+        return ListName.TIMEOUTS
+    if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
+        return ListName.COMPILE_FAILURES
+    return ListName.RUN_FAILURES
+
+
+def may_retry(failure: Failure) -> bool:
+    """Tell whether the fault can be a passing one. A compiler's diagnostic cannot."""
+    refused = failure.kind is FailureKind.DIAGNOSTIC and failure.stage is not Stage.RUN
+    return failure.kind not in _NEVER_RETRIED and not refused
+
+
+def in_force(listings: Iterable[Listing], compiler_version: str | None) -> list[Listing]:
+    return [listing for listing in listings if listing.entry.applies_to(compiler_version)]
+
+
+def decide(seen: Observation, listings: Iterable[Listing]) -> Verdict:
+    failure = seen.failure
+    needed = list_for(failure) if failure else None
+    if failure and needed is None:
+        return Verdict(Outcome.ERROR)
+    expected = [listing for listing in listings if listing.list_name in EXPECTATION_LISTS]
+    excuse = next((listing for listing in expected if failure and _excuses(listing, failure)), None)
+    disproved = tuple(
+        listing
+        for listing in expected
+        if _is_disproved(listing, seen) and not (excuse and listing.list_name is needed)
+    )
+    if excuse and not disproved:
+        return Verdict(Outcome.EXPECTED_FAILURE, listed_reason(excuse))
+    if failure:
+        outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
+        return Verdict(
+            outcome, "; ".join(_misfiled(wrong, needed) for wrong in disproved), disproved
+        )
+    if disproved:
+        edits = dict.fromkeys(f"remove {_place(listing)}" for listing in disproved)
+        return Verdict(Outcome.UNEXPECTED_PASS, f"it now passes: {'; '.join(edits)}", disproved)
+    spared = [listing for listing in expected if listing.entry.intermittent]
+    ran = [listing for listing in spared if _was_tried(listing, seen)]
+    reason = f"passed this time; {listed_reason(ran[0])}" if ran else ""
+    return Verdict(Outcome.FLAKY if seen.retried else Outcome.PASSED, reason)
+
+
+def listed_reason(listing: Listing) -> str:
+    entry = listing.entry
+    kind = f"{listing.list_name}{' (intermittent)' if entry.intermittent else ''}"
+    return ": ".join(filter(None, [kind, f"{entry.reason} {entry.link}".strip()]))
+
+
+def _excuses(listing: Listing, failure: Failure) -> bool:
+    pattern = listing.entry.match
+    as_listed = pattern is None or re.search(pattern, f"{failure.cause}\n{failure.details}")
+    return listing.list_name is list_for(failure) and bool(as_listed)
+
+
+def _is_disproved(listing: Listing, seen: Observation) -> bool:
+    if seen.failure and listing.list_name is list_for(seen.failure):
+        return not _excuses(listing, seen.failure)
+    return _was_tried(listing, seen) and not listing.entry.intermittent
+
+
+def _was_tried(listing: Listing, seen: Observation) -> bool:
+    """Tell whether everything that the entry could be about ran to its end."""
+    if listing.list_name is ListName.COMPILE_FAILURES:
+        return seen.extent is not Extent.NOTHING
+    if seen.failure:  # Only a hang that has turned into a run failure, or the reverse, is settled.
+        return seen.extent is not Extent.NOTHING
+    if seen.variant == "splats" and parts_of(listing.entry.case)[-1] != "splats":
+        return False  # The entry may be about wrong numbers, and splats compare nothing.
+    return seen.extent in (Extent.RAN_UNCHECKED, Extent.VERIFIED)
+
+
+def _misfiled(listing: Listing, needed: ListName | None) -> str:
+    if listing.list_name is needed:
+        return f"it fails in another way than {_place(listing)} expects ({listing.entry.match})"
+    return f"it fails at another point than listed: move {_place(listing)} to {needed}"
+
+
+def _place(listing: Listing) -> str:
+    return f"'{listing.entry.case}' in {listing.list_name} of {listing.file.name}"

@@ -1,0 +1,150 @@
+"""One attempt: prepare, compile, run, compare."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from mlassay.backends.faults import StageError, stage_error
+from mlassay.backends.job import Job, Program
+from mlassay.backends.protocol import Backend
+from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
+from mlassay.numerics.element_types import Tensor
+from mlassay.records import Extent, Failure, FailureKind, OutputError, Stage, Step
+from mlassay.spec.case import Invocation
+from mlassay.spec.invocations import load_invocation
+from mlassay.system.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
+
+Results = list[Tensor | None]
+
+
+@dataclass
+class Attempt:
+    job: Job
+    backend: Backend
+    extent: Extent = Extent.NOTHING
+    failure: Failure | None = None
+    lacks_optional_file: bool = False
+    program: Program | None = None
+    invocation: Invocation | None = None
+    outputs: list[OutputError] = field(default_factory=list)
+
+    def perform(self, *, runs: int, strict: bool) -> None:
+        """Go through the stages, stopping at the first failure. With no runs, only compile."""
+        with self._noting_failure():
+            self._prepare(for_run=runs > 0, strict=strict)
+            self.job.enter(Stage.COMPILE)
+            self.program = self.backend.compile(self.job)
+            self.extent = Extent.COMPILED
+            if self.invocation:
+                self._run_and_compare(self.program, self.invocation, runs)
+                self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
+
+    def _prepare(self, *, for_run: bool, strict: bool) -> None:
+        job, case = self.job, self.job.case
+        with self._timed(Stage.PREPARE):
+            if case.problem:
+                raise BadFileError(case.problem)
+            for name in case.modules or [str(case.onnx)]:
+                job.files.locate(name)
+            if not for_run:
+                return
+            flags = self.backend.invocation_flags
+            self.invocation = load_invocation(job.files, flags, self.backend.precision)
+            if flags and case.document:
+                job.warnings.append("the case has its own inputs; the config's are not used")
+            for reference in filter(None, self.invocation.references):
+                if accepts_zeros(reference):
+                    weakness = f"weak check: an all-zero {reference.name} would pass"
+                    if strict:
+                        raise BadFileError(f"{weakness}, which --strict-checks refuses")
+                    job.warnings.append(weakness)
+
+    def _run_and_compare(self, program: Program, invocation: Invocation, runs: int) -> None:
+        job, allowance = self.job, self.job.seconds_left
+        first: Results = []
+        wrong: list[StageError] = []
+        for number in range(1, runs + 1):
+            job.enter(Stage.RUN)
+            job.seconds_left = allowance
+            results = self.backend.run(job, program, invocation)
+            first = first or results
+            with self._timed(Stage.COMPARE):
+                verdicts = _compare_all(results, invocation.references)
+                if not wrong:
+                    self.outputs = [_output_error(*verdict) for verdict in verdicts]
+                    wrong += self._mismatch(verdicts)
+                if number > 1:
+                    self._check_repeats(first, results, invocation, number)
+        if wrong:
+            raise wrong[0]
+
+    def _check_repeats(
+        self, first: Results, results: Results, invocation: Invocation, number: int
+    ) -> None:
+        references = [
+            None if reference is None or result is None else _as_reference(result, reference)
+            for reference, result in zip(invocation.references, first, strict=True)
+        ]
+        for varied in self._mismatch(_compare_all(results, tuple(references))):
+            details = f"run {number} against run 1:\n{varied.failure.details}"
+            raise self.job.fail(FailureKind.WRONG_OUTPUT, "results vary from run to run", details)
+
+    def _mismatch(self, verdicts: list[tuple[Reference, Comparison]]) -> list[StageError]:
+        wrong = [(reference, verdict) for reference, verdict in verdicts if not verdict.matches]
+        if not wrong:
+            return []
+        details = "\n".join(f"{reference.name}: {verdict.details}" for reference, verdict in wrong)
+        return [self.job.fail(FailureKind.WRONG_OUTPUT, wrong[0][1].problem, details)]
+
+    @contextmanager
+    def _timed(self, stage: Stage) -> Iterator[None]:
+        self.job.enter(stage)
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.job.steps.append(Step(stage=stage, name=stage, seconds=time.monotonic() - started))
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StageError as error:
+            self.failure = error.failure
+        except (MlassayError, OSError, MemoryError) as error:
+            self.lacks_optional_file = isinstance(error, OptionalFileError)
+            machine = isinstance(error, UnfitError | OSError | MemoryError)
+            kind = FailureKind.MACHINE if machine else FailureKind.CASE
+            message = str(error) or "the harness ran out of memory"
+            self.failure = Failure(stage=self.job.stage, kind=kind, cause=message)
+        except Exception as error:
+            cause, trace = f"{type(error).__name__} in mlassay: {error}", traceback.format_exc()
+            self.failure = stage_error(self.job.stage, FailureKind.HARNESS, cause, trace).failure
+        finally:
+            self.job.progress.end()
+
+
+def _compare_all(
+    results: Results, references: tuple[Reference | None, ...]
+) -> list[tuple[Reference, Comparison]]:
+    return [
+        (reference, Comparison("no result") if result is None else compare(result, reference))
+        for result, reference in zip(results, references, strict=True)
+        if reference is not None
+    ]
+
+
+def _as_reference(result: Tensor, like: Reference) -> Reference:
+    return replace(like, shape=result.shape, dtype=result.dtype, values=result, sample_step=1)
+
+
+def _output_error(reference: Reference, verdict: Comparison) -> OutputError:
+    return OutputError(
+        name=reference.name,
+        matches=verdict.matches,
+        largest_error=verdict.largest_error,
+        relative_l2=verdict.relative_l2,
+        share_off=verdict.share_off,
+    )

@@ -1,0 +1,130 @@
+"""One config, ready to test cases: its probe, its retries and its records."""
+
+import os
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mlassay.backends.registry import create_backend
+from mlassay.pipeline.outcomes import (
+    Observation,
+    Verdict,
+    decide,
+    in_force,
+    listed_reason,
+    may_retry,
+)
+from mlassay.pipeline.stages import Attempt
+from mlassay.pipeline.workspace import Workspace
+from mlassay.records import Failure, Outcome, Record, Stack
+from mlassay.spec.case import Case
+from mlassay.spec.config import Config
+from mlassay.spec.lists import Listing, ListName
+from mlassay.spec.suite import Suite
+from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.machine import this_runner
+
+_PROBE_SECONDS = 120.0
+
+
+class Target:
+    def __init__(self, config: Config, workspace: Workspace, stack: Stack | None = None) -> None:
+        self.config, self.workspace, self.stack = config, workspace, stack
+        self.backend = create_backend(config, workspace.options.toolchains)
+        self._options = workspace.options
+
+    def probe(self, cases: Sequence[Case] = (), *, run: bool | None = None) -> Stack:
+        """Try the flags and the device once, so that their faults never reach a list."""
+        folder = self.config.path.parent
+        stand_in = Case(Suite(folder), folder, self.config.path)
+        job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
+        run = not self._options.skip_all_runs if run is None else run
+        try:
+            self.stack = self.backend.probe(job, cases, run=run)
+        except NoDeviceError as error:
+            remedy = "To compile only, add --skip-all-runs."
+            raise NoDeviceError(f"{self.config.path}: {error}\n{remedy}") from error
+        except UnfitError as error:
+            raise UnfitError(f"{self.config.path}: {error}") from error
+        finally:
+            job.progress.end()
+            job.discard_folder()
+        return self.stack
+
+    def test(self, case: Case) -> Record:
+        return self.test_with_attempt(case)[0]
+
+    def test_with_attempt(self, case: Case) -> tuple[Record, Attempt | None]:
+        """Also return the last attempt, which holds the program for those who go on to use it."""
+        record = self.blank_record(case)
+        version = self.stack.compiler_version if self.stack else None
+        listings = in_force(self.config.listings_for(case), version)
+        skips = {listing.list_name: listing for listing in listings}
+        if case.skip or ListName.SKIP_COMPILE in skips:
+            record.reason = case.skip or listed_reason(skips[ListName.SKIP_COMPILE])
+            return record, None
+        record.run_requested = not (self._options.skip_all_runs or ListName.SKIP_RUN in skips)
+        expected = [] if self._options.ignore_xfails else listings
+        attempt, verdict = self._attempt_with_retries(record, case, expected)
+        if attempt.failure and attempt.lacks_optional_file and self._options.skip_missing_files:
+            record.reason = attempt.failure.cause
+            return record, None
+        _fill(record, attempt, verdict)
+        if ListName.SKIP_RUN in skips and not record.reason and not record.failure:
+            record.reason = listed_reason(skips[ListName.SKIP_RUN])
+        if record.outcome.green:
+            attempt.job.discard_folder()
+        return record, attempt
+
+    def blank_record(self, case: Case) -> Record:
+        return Record(
+            case=case.name,
+            variant=case.variant,
+            case_folder=str(case.folder),
+            suite=case.suite.name,
+            config=self.config.name,
+            config_file=_portable(self.config.path),
+            started=datetime.now(UTC),
+            outcome=Outcome.SKIPPED,
+            environment=self.config.settings.environment,
+            stack=self.stack,
+            runner=this_runner(),
+        )
+
+    def _attempt_with_retries(
+        self, record: Record, case: Case, listings: list[Listing]
+    ) -> tuple[Attempt, Verdict]:
+        options = self._options
+        earlier: list[Failure] = record.retried_failures
+        while True:
+            label = f"{record.name} [{self.config.name}]"
+            job = self.workspace.new_job(label, case, options.seconds_allowed(case.suite))
+            attempt = Attempt(job, self.backend)
+            runs = options.repeat if record.run_requested else 0
+            attempt.perform(runs=runs, strict=options.is_strict(case.suite))
+            failure = attempt.failure
+            seen = Observation(attempt.extent, failure, case.variant, bool(earlier))
+            verdict = decide(seen, listings)
+            settled = verdict.outcome.green or len(earlier) >= options.retries
+            if failure is None or settled or not may_retry(failure):
+                return attempt, verdict
+            earlier.append(failure)
+            job.discard_folder()
+            time.sleep(options.retry_delay)
+
+
+def _fill(record: Record, attempt: Attempt, verdict: Verdict) -> None:
+    job = attempt.job
+    record.outcome, record.reason = verdict.outcome, verdict.reason
+    record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
+    record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
+    record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
+    if program := attempt.program:
+        record.dispatch_count = program.dispatch_count
+        record.binary_bytes, record.binary_sha256 = program.size, program.sha256
+
+
+def _portable(path: Path) -> str:
+    """Relative where it can be, so that results from CI lead to the config in a checkout."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,49 @@
+"""The folders that one run works in, all inside the cache."""
+
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+
+from mlassay.backends.job import Job
+from mlassay.pipeline.options import RunOptions
+from mlassay.spec.case import Case
+from mlassay.system.cache import Cache
+from mlassay.system.errors import UnfitError
+from mlassay.system.progress import Progress
+
+_KEPT_SECONDS = 7 * 24 * 3600
+
+
+class Workspace:
+    def __init__(self, options: RunOptions, progress: Progress | None = None) -> None:
+        self.options = options
+        self.cache = Cache(options.cache_dir)
+        self._progress = progress or Progress()
+        self._folder = self.cache.root / "work" / options.run_id
+        # Even without the compile cache, tests of one run share a module that they all use.
+        self._compile_cache = self.cache if options.compile_cache else Cache(self._folder)
+
+    def check_writable(self) -> None:
+        try:
+            self.cache.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.cache.root).close()
+        except OSError as error:
+            raise UnfitError(
+                f"cannot write to the cache {self.options.cache_dir}: {error.strerror}; "
+                "give another with --cache-dir"
+            ) from error
+
+    def new_job(self, label: str, case: Case, seconds: float | None) -> Job:
+        return Job(
+            label, case, self.cache, self._compile_cache, self._folder, self._progress, seconds
+        )
+
+    def close(self, *, keep: bool) -> None:
+        """Remove this run's scratch files unless its failures refer to them, and old runs' too."""
+        if not keep:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in self._folder.parent.glob("*"):
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+                    shutil.rmtree(folder)
