@@ -90,7 +90,12 @@ def _is_random(test: TestCase, inputs: list[tuple[str, Tensor]]) -> bool:
 
 def _write_tensor(path: Path, name: str, tensor: Tensor) -> dict[str, Any]:
     path.write_bytes(to_bytes(tensor))
-    return {"name": name, "shape": tensor.shape, "dtype": type_name(tensor.dtype), "file": path.name}
+    return {
+        "name": name,
+        "shape": tensor.shape,
+        "dtype": type_name(tensor.dtype),
+        "file": path.name,
+    }
 
 
 def _tolerances(test: TestCase, tensor: Tensor) -> dict[str, Tolerance]:

@@ -1,0 +1,5 @@
+import sys
+
+from mlassay.cli.main import main
+
+sys.exit(main())

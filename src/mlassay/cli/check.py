@@ -1,0 +1,52 @@
+"""Validate configs and cases without compiling anything: names, schemas and lists.
+
+With no arguments it checks the bundled configs against the bundled suites. The exit code is 1 if
+there is a problem.
+"""
+
+import argparse
+from pathlib import Path
+
+from mlassay.cli import common
+from mlassay.export.generated_suites import cases_under
+from mlassay.spec.checks import check_config
+from mlassay.spec.config import bundled_configs, find_config
+from mlassay.spec.schemas import write_schemas
+from mlassay.spec.suite import SuiteFinder
+from mlassay.system.cache import Cache
+from mlassay.system.errors import BadFileError
+from mlassay.system.machine import bundle_root
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="*", type=common.full_path, metavar="PATH", help="suites, or config files"
+    )
+    common.add_config_files(parser, default="all bundled configs")
+    common.add_cache_dir(parser)
+    parser.add_argument(
+        "--write-schemas", type=Path, metavar="DIR", help="write JSON Schemas for editors, and stop"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.write_schemas:
+        print(*write_schemas(args.write_schemas), sep="\n")
+        return 0
+    if absent := [path for path in args.paths if not path.exists()]:
+        raise BadFileError(f"{absent[0]}: no such file or folder")
+    folders = [path for path in args.paths if path.is_dir()]
+    named = [path for path in args.paths if not path.is_dir()]
+    named += map(find_config, args.config_files or ())
+    configs = named or ([] if folders else bundled_configs())
+    roots = folders or [bundle_root() / "suites"]
+    finder, cache = SuiteFinder(roots, Path.cwd()), Cache(args.cache_dir)
+    cases = [case for root in roots for case in cases_under(root, finder, cache, unrequested=True)]
+    problems = [case.problem for case in cases if case.problem]
+    problems += [] if cases else [f"{', '.join(map(str, roots))}: no cases found"]
+    for path in configs:
+        problems += check_config(path, cases, suites_given=bool(folders))
+    for problem in problems:
+        print(problem)
+    print(f"{len(configs)} configs and {len(cases):,} cases checked: {len(problems)} problems")
+    return 1 if problems else 0

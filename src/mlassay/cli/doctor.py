@@ -1,0 +1,45 @@
+"""Say which configs can compile and run on this machine, and what the others lack.
+
+Each config's flags and device are tried on a trivial model. With --config-files, the exit code is
+4 unless all of those can run.
+"""
+
+import argparse
+from pathlib import Path
+
+from mlassay.cli import common
+from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.spec.config import bundled_configs, find_config, load_config
+from mlassay.system.errors import MlassayError, NoDeviceError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_config_files(parser, default="all bundled configs")
+    common.add_toolchains(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    paths = list(map(find_config, args.config_files)) if args.config_files else bundled_configs()
+    workspace = Workspace(common.run_options(args))
+    workspace.check_writable()
+    width = max(len(path.stem) for path in paths)
+    print(f"{'config':{width}}  compile  run")
+    all_run = True
+    for path in paths:
+        compiles, runs, note = _examine(path, workspace)
+        all_run &= runs
+        marks = f"{'yes' if compiles else 'no':7}  {'yes' if runs else 'no':3}"
+        print(f"{path.stem:{width}}  {marks}  {note}", flush=True)
+    workspace.close(keep=False)
+    return 0 if all_run or not args.config_files else 4
+
+
+def _examine(path: Path, workspace: Workspace) -> tuple[bool, bool, str]:
+    try:
+        stack = Target(load_config(path), workspace).probe(run=True)
+    except MlassayError as error:
+        lack = str(error).removeprefix(f"{path}: ").splitlines()[0]
+        return isinstance(error, NoDeviceError), False, lack
+    compiler = f"{stack.backend} {stack.compiler_version or '(local build)'}"
+    return True, True, f"{compiler} on {stack.device} ({stack.driver})"

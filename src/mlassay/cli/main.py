@@ -1,0 +1,61 @@
+"""The `mlassay` command. It imports only the subcommand that was asked for, to start quickly."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from mlassay.system.errors import MlassayError
+
+COMMANDS = {
+    "run": "Run cases under configs. Takes pytest's arguments.",
+    "doctor": "Say which configs can compile and run on this machine.",
+    "check": "Validate configs and cases without compiling anything.",
+    "update-xfails": "Edit configs' lists so that they are true of a run.",
+    "export": "Remake the SDXL cases, or pin real weights to them.",
+}
+UNFIT = 4
+INTERRUPTED = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["run"]:  # pytest parses these itself.
+        from mlassay.cli.run import run
+
+        return run(arguments[1:])
+    args = _parser(arguments[0] if arguments else None).parse_args(arguments)
+    try:
+        return int(args.run(args))
+    except (MlassayError, OSError) as error:
+        print(f"mlassay: {error}", file=sys.stderr)
+        return UNFIT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(UNFIT, f"{self.prog}: {message}\n")  # As pytest does, where 2 means interrupted.
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="mlassay", description="A regression and benchmark suite for ML compilers."
+    )
+    if chosen == "--version":
+        from importlib.metadata import version
+
+        parser.add_argument("--version", action="version", version=f"mlassay {version('mlassay')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name == chosen:
+            module = import_module(f"mlassay.cli.{name.replace('-', '_')}")
+            command.description = module.__doc__
+            command.formatter_class = argparse.RawDescriptionHelpFormatter
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

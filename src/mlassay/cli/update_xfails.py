@@ -1,0 +1,38 @@
+"""Edit configs' lists, in place, so that they are true of a run.
+
+Only cases that ran are touched. Comments, order and formatting are kept, and an error is never
+listed. The exit code is 1 if a red test remains that no edit can mend.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mlassay.cli import common
+from mlassay.records import read_results
+from mlassay.report.xfail_updates import plan_update
+from mlassay.spec.config import load_configs
+from mlassay.system.files import write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results", nargs="+", type=Path, metavar="RESULTS", help="files from --results-file"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the diff and change nothing")
+    common.add_config_files(parser, default="those that the results name")
+
+
+def run(args: argparse.Namespace) -> int:
+    records = [record for path in args.results for record in read_results(path).records]
+    update = plan_update(records, load_configs(args.config_files) if args.config_files else ())
+    for edit in update.edits:
+        print(edit.diff(), end="")
+        if not args.dry_run:
+            write_atomically(edit.path, edit.after)
+    for note in update.left_alone:
+        print(f"left alone: {note}", file=sys.stderr)
+    changed = ", ".join(edit.path.name for edit in update.edits)
+    verb = "would change" if args.dry_run else "changed"
+    print(f"{verb} {changed}" if changed else "no list needs a change", file=sys.stderr)
+    return 1 if update.left_alone else 0

@@ -1,0 +1,1 @@
+"""The pytest plugin. `hooks` is the module to load."""

@@ -1,0 +1,118 @@
+"""Turning case folders into pytest's collection tree."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mlassay.export.generated_suites import generated_cases
+from mlassay.plugin.items import CaseItem
+from mlassay.plugin.run_state import RunState
+from mlassay.spec.case import Case
+from mlassay.spec.discovery import cases_in, scan_folder
+from mlassay.spec.suite import SUITE_FILE
+
+_OPT_IN_MARK = "full"
+
+
+class CaseSource(pytest.File):
+    """The file that defines some cases."""
+
+    def __init__(self, *, cases: list[Case], state: RunState, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._cases, self._state = cases, state
+
+    def collect(self) -> Iterator[CaseItem]:
+        for case in self._cases:
+            own_folder = case.folder == self.path.parent
+            name = (case.variant or "test") if own_folder else case.folder.name
+            for target in self._state.targets:
+                if case.problem or case.skip or target.backend.accepts(case):
+                    label = f"{name}[{target.config.name}]"
+                    yield CaseItem.from_parent(self, name=label, case=case, target=target)
+
+
+class CaseFolder(pytest.Directory):
+    """Offers none of its files to other plugins, which is most of what collecting costs."""
+
+    def __init__(
+        self, *, cases: list[Case], subfolders: list[str], state: RunState, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._cases, self._subfolders, self._state = cases, subfolders, state
+
+    def collect(self) -> Iterator[pytest.Collector]:
+        by_file: dict[Path, list[Case]] = {}
+        for case in self._cases:
+            own = case.file if case.folder == self.path else self.path / SUITE_FILE
+            by_file.setdefault(own, []).append(case)
+        for file, cases in by_file.items():
+            node_id = f"{self.nodeid}/{file.name}".removeprefix("./")
+            yield CaseSource.from_parent(
+                self, path=file, nodeid=node_id, cases=cases, state=self._state
+            )
+        hooks = self.config.hook
+        for path in (self.path / name for name in self._subfolders):
+            asked = self.session.isinitpath(path, with_parents=True)
+            if asked or not hooks.pytest_ignore_collect(collection_path=path, config=self.config):
+                yield hooks.pytest_collect_directory(path=path, parent=self)
+
+
+class Collection:
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._marks: set[str] = set()
+        self._left_out = 0
+
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        if not collection_path.is_dir():
+            return True if config.option.cases_only else None
+        return True if self._state.finder.is_left_out(collection_path) else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> CaseFolder | None:
+        finder, config = self._state.finder, parent.config
+        if not any(path.parts[: len(given.parts)] == given.parts for given in finder.given):
+            return None  # Only on the way to a path that was asked for.
+        files, subfolders = scan_folder(path)
+        cases = cases_in(path, files, finder)
+        if SUITE_FILE in files:
+            cases += generated_cases(finder.suite_of(path), self._state.workspace.cache)
+        if not cases:
+            return None
+        for mark in {mark for case in cases for mark in case.marks} - self._marks:
+            self._marks.add(mark)
+            config.addinivalue_line("markers", f"{mark}: given in a case.json")
+        # pytest's own names for paths outside its root are not unique.
+        root = config.rootpath.parts
+        inside = path.parts[: len(root)] == root
+        node_id = ("/".join(path.parts[len(root) :]) or ".") if inside else path.as_posix()
+        return CaseFolder.from_parent(
+            parent, path=path, nodeid=node_id, cases=cases, subfolders=subfolders, state=self._state
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        if self._state.workspace.options.retries:
+            # The pipeline retries: it knows which faults can pass, and renews the deadline.
+            for item in items:
+                if isinstance(item, CaseItem):
+                    item.add_marker(pytest.mark.flaky(condition=False))
+        if _OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
+            left_out = [item for item in items if _is_opt_in(item)]
+            if left_out:
+                self._left_out = len(left_out)
+                items[:] = [item for item in items if not _is_opt_in(item)]
+                config.hook.pytest_deselected(items=left_out)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        hint = f"{self._left_out} full-size tests are left out; -m {_OPT_IN_MARK} selects them"
+        return [hint] if self._left_out else []
+
+
+def _is_opt_in(item: pytest.Item) -> bool:
+    return isinstance(item, CaseItem) and _OPT_IN_MARK in item.case.marks

@@ -1,0 +1,130 @@
+"""The plugin's entry: options, and the objects that hold a run's state."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mlassay.plugin.collection import Collection
+from mlassay.plugin.interrupts import Interrupts
+from mlassay.plugin.items import CaseItem
+from mlassay.plugin.options import add_options, run_options
+from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting
+from mlassay.plugin.run_state import RunState
+from mlassay.records import Outcome
+from mlassay.system.cache import digest_of
+from mlassay.system.errors import MlassayError
+from mlassay.system.machine import bundle_root
+
+_STATE = pytest.StashKey[RunState]()
+_REPORTING = pytest.StashKey[Reporting]()
+_OUTCOME_ATTRIBUTE = "mlassay_outcome"
+# Category, letter and word, for the outcomes that pytest has no name for.
+_STATUS = {
+    Outcome.ERROR: ("error", "E", "ERROR"),
+    Outcome.TIMEOUT: ("failed", "T", "TIMEOUT"),
+    Outcome.UNEXPECTED_PASS: ("failed", "X", "UNEXPECTED PASS"),
+    Outcome.FLAKY: ("passed", "R", "FLAKY"),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Set the defaults that must be in place before any other plugin reads them."""
+    if not (config.option.help or config.option.version):
+        _default_to_bundled_suites(config)
+        _keep_pytests_cache_out_of_suites(config)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "full: full-size models, left out unless -m names them")
+    config.stash[_STATE] = state = RunState(config)
+    config.pluginmanager.register(Collection(state))
+    Interrupts(config)
+    if not hasattr(config, "workerinput"):
+        config.stash[_REPORTING] = Reporting(config, state)
+        config.pluginmanager.register(config.stash[_REPORTING])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Runs before xdist starts its workers, so that an unfit run gives one message."""
+    if reporting := session.config.stash.get(_REPORTING, None):
+        reporting.check_destinations()
+        try:
+            session.config.stash[_STATE].check_fitness()
+        except MlassayError as error:
+            reporting.finish(str(error))
+            raise pytest.UsageError(str(error)) from error
+        except KeyboardInterrupt:
+            reporting.finish("The run was interrupted.")
+            raise
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.config.stash[_STATE].hand_to_worker(node.workerinput)
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return [
+        f"config: {target.config.name}, {stack.backend} {stack.compiler_version or '(local build)'}"
+        f", {stack.device or 'compile only'}"
+        for target in config.stash[_STATE].targets
+        if (stack := target.stack)
+    ]
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
+    """The pipeline keeps the deadline: it can kill a tool's whole tree, and name the stage."""
+    return True if isinstance(item, CaseItem) else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if call.when == "call" and isinstance(item, CaseItem) and item.record:
+        # Plain attributes of a report travel from an xdist worker to its controller.
+        setattr(report, RECORD_ATTRIBUTE, item.record.model_dump_json())
+        setattr(report, _OUTCOME_ATTRIBUTE, item.record.outcome.value)
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    outcome = getattr(report, _OUTCOME_ATTRIBUTE, None)
+    return _STATUS.get(Outcome(outcome)) if outcome else None
+
+
+def _default_to_bundled_suites(config: pytest.Config) -> None:
+    """Outside the checkout, no path means the bundled suites, and `suites/sdxl` one of them."""
+    if config.args_source is pytest.Config.ArgsSource.INVOCATION_DIR:
+        cwd = config.invocation_params.dir
+        if config.option.cases_only or not cwd.is_relative_to(bundle_root() / "suites"):
+            config.args[:] = [str(bundle_root() / "suites")]
+    for index, argument in enumerate(config.args):
+        path = argument.partition("::")[0]
+        if (
+            path.startswith("suites")
+            and not Path(path).exists()
+            and (bundle_root() / path).exists()
+        ):
+            config.args[index] = f"{bundle_root()}/{argument}"
+
+
+def _keep_pytests_cache_out_of_suites(config: pytest.Config) -> None:
+    """pytest keeps what --lf needs in its root folder, which may be a user's suite."""
+    if not config.pluginmanager.has_plugin("cacheprovider") or config.rootpath == bundle_root():
+        return
+    if config.getini("cache_dir") == ".pytest_cache":
+        folder = run_options(config).cache_dir / "pytest" / digest_of(str(config.rootpath))[:16]
+        config._inicache["cache_dir"] = str(folder)  # No public call sets an ini value.

@@ -1,0 +1,15 @@
+"""`mlassay run`: pytest with the plugin on, and the tree's own pytest set-up off."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from mlassay.plugin.autoload import PLUGIN
+
+
+def run_pytest(arguments: Sequence[str]) -> int:
+    ours = ["-p", PLUGIN, "--noconftest", "-c", os.devnull, "--rootdir", str(Path.cwd())]
+    # A suite's folder may hold its old harness and other scripts, which are not ours to import.
+    return int(pytest.main([*ours, "--cases-only", *arguments]))

@@ -1,0 +1,152 @@
+"""Gathering records, from this process or from workers, and writing what is made of them."""
+
+import os
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from mlassay.plugin.run_state import RunState
+from mlassay.records import (
+    Failure,
+    FailureKind,
+    Outcome,
+    Record,
+    Results,
+    Stage,
+    write_results,
+)
+from mlassay.report import markdown, wording
+from mlassay.report.summary import render_summary
+from mlassay.report.xfail_updates import plan_update
+from mlassay.system.errors import MlassayError, UnfitError
+
+RECORD_ATTRIBUTE = "mlassay_record"
+_LINES_SHOWN = 60
+_ENDINGS = {
+    pytest.ExitCode.INTERRUPTED: "The run was interrupted.",
+    pytest.ExitCode.INTERNAL_ERROR: "pytest ended with an internal error.",
+    pytest.ExitCode.USAGE_ERROR: "pytest refused the command line.",
+    pytest.ExitCode.NO_TESTS_COLLECTED: "No test was selected.",
+}
+
+
+class Reporting:
+    def __init__(self, config: pytest.Config, state: RunState) -> None:
+        self._config, self._state = config, state
+        self._started, self._clock = datetime.now(UTC), time.monotonic()
+        self._records: dict[str, Record] = {}
+        self._results: Results | None = None
+
+    def check_destinations(self) -> None:
+        """Find out now, not after an hour of tests, that a file cannot be written."""
+        for path in filter(None, [self._config.option.results_file, self._summary_file]):
+            nearest = next(place for place in (path, *path.parents) if place.exists())
+            if path.is_dir() or (nearest != path and not nearest.is_dir()):
+                raise pytest.UsageError(f"cannot write the file {path}: {nearest} is in the way")
+            if not os.access(nearest, os.W_OK):
+                raise pytest.UsageError(f"cannot write the file {path}: permission denied")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if text := getattr(report, RECORD_ATTRIBUTE, None):
+            self._records[report.nodeid] = Record.model_validate_json(text)
+        elif report.failed:  # A worker died, or another plugin failed the test.
+            self._records[report.nodeid] = _lost_test(report)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._config.option.collectonly:
+            return
+        ending = _ENDINGS.get(pytest.ExitCode(exitstatus)) if exitstatus <= 5 else "It was ended."
+        if len(self._records) < session.testscollected and self._records:
+            ending = ending or "The run stopped early."
+            ending += f" {len(self._records)} of {session.testscollected} tests finished."
+        elif exitstatus and all(record.outcome.green for record in self._records.values()):
+            ending = ending or "pytest failed outside the tests."
+        try:
+            self.finish(ending)
+        except UnfitError as error:
+            self._state.warnings.append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def finish(self, incomplete: str | None) -> None:
+        self._results = results = Results(
+            file_format="mlassay_results_v1",
+            started=self._started,
+            seconds=time.monotonic() - self._clock,
+            incomplete=incomplete,
+            records=list(self._records.values()),
+        )
+        results.warnings = self._state.warnings
+        self._state.workspace.close(keep=not all(r.outcome.green for r in results.records))
+        try:
+            if path := self._config.option.results_file:
+                write_results(path, results)
+            if (room := markdown.summary_room(self._summary_file)) is not None:
+                summary = render_summary(results, _xfail_diff(results), room)
+                markdown.write_summary(self._summary_file, summary)
+        except OSError as error:
+            raise UnfitError(f"cannot write the results: {error}") from error
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not (results := self._results) or not results.records:
+            return
+        write = terminalreporter.write_line
+        terminalreporter.section("mlassay")
+        if self._config.option.skip_all_runs or self._config.option.verbose > 0:
+            for line in _capped(_size_table(results.records)):
+                write(line)
+        for line in _capped(wording.notices(results)):
+            write(f"warning: {line}", yellow=True)
+        for line in _capped(wording.skip_reasons(results.records)):
+            write(f"skipped: {line}")
+        if any(record.reason for record in results.records if not record.outcome.green):
+            path = self._config.option.results_file
+            how = f"mlassay update-xfails {path}" if path else "--results-file, then update-xfails"
+            write(f"To bring the lists up to date: {how}")
+        write(wording.verdict_line(results), green=results.green, red=not results.green)
+
+    @property
+    def _summary_file(self) -> Path | None:
+        path: Path | None = self._config.option.summary_file
+        return path
+
+
+def _lost_test(report: pytest.TestReport) -> Record:
+    case, _, config = report.nodeid.removesuffix("]").rpartition("[")
+    cause = "the test ended without a result"
+    return Record(
+        test_id=report.nodeid,
+        case=case or report.nodeid,
+        config=config if case else "",
+        started=datetime.now(UTC),
+        outcome=Outcome.ERROR,
+        failure=Failure(
+            stage=Stage.PREPARE, kind=FailureKind.HARNESS, cause=cause, details=report.longreprtext
+        ),
+    )
+
+
+def _xfail_diff(results: Results) -> str:
+    if all(record.outcome.green or record.outcome is Outcome.ERROR for record in results.records):
+        return ""
+    try:
+        return "".join(edit.diff() for edit in plan_update(results.records).edits)
+    except MlassayError:  # A config changed during the run; the verdicts stand without the diff.
+        return ""
+
+
+def _size_table(records: list[Record]) -> list[str]:
+    compiled = {(r.case, r.config): r for r in records if r.binary_bytes is not None}
+    rows = [
+        f"{'' if r.dispatch_count is None else format(r.dispatch_count, ','):>10}"
+        f"  {wording.size_text(r.binary_bytes or 0):>10}  {case} [{config}]"
+        for (case, config), r in sorted(compiled.items())
+    ]
+    return [f"dispatches  {'size':>10}", *rows] if rows else []
+
+
+def _capped(lines: list[str]) -> list[str]:
+    more = len(lines) - _LINES_SHOWN
+    return lines if more <= 0 else [*lines[:_LINES_SHOWN], f"and {more:,} more"]

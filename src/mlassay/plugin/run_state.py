@@ -1,0 +1,92 @@
+"""What one pytest process knows of the run: its configs, their probes and the suites asked for."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mlassay.export.generated_suites import cases_under
+from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.plugin.options import run_options
+from mlassay.records import Stack
+from mlassay.spec.case import Case
+from mlassay.spec.config import load_configs
+from mlassay.spec.staleness import stale_entries
+from mlassay.spec.suite import SuiteFinder
+from mlassay.system.errors import UnfitError
+from mlassay.system.machine import bundle_root
+from mlassay.system.progress import Progress
+
+_WORKER_KEY = "mlassay"
+
+
+class RunState:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.warnings: list[str] = []
+        options = run_options(config)
+        handed: dict[str, Any] = getattr(config, "workerinput", {}).get(_WORKER_KEY, {})
+        self._stacks = {name: Stack(**stack) for name, stack in handed.get("stacks", {}).items()}
+        options = replace(options, run_id=handed.get("run_id", options.run_id))
+        # Copied before pytest captures it. A local xdist worker shares it with its controller.
+        terminal = os.fdopen(os.dup(sys.__stderr__.fileno()), "w") if sys.__stderr__ else None
+        self.workspace = Workspace(options, Progress(terminal))
+
+    @cached_property
+    def finder(self) -> SuiteFinder:
+        cwd = self._config.invocation_params.dir
+        paths = [cwd / argument.partition("::")[0] for argument in self._config.args]
+        return SuiteFinder([path for path in paths if path.exists()], cwd)
+
+    @cached_property
+    def targets(self) -> list[Target]:
+        configs = load_configs(self._config.option.config_files)
+        return [Target(c, self.workspace, self._stacks.get(c.name)) for c in configs]
+
+    def check_fitness(self) -> None:
+        """Refuse a bad config or an unfit machine, once, before any test runs."""
+        self.workspace.check_writable()
+        targets = self.targets
+        cases = [case for path in self.finder.given for case in self._cases(path)]
+        if not cases:
+            return
+        problems = []
+        for target in targets if not self._config.option.collectonly else ():
+            try:
+                target.probe(cases)
+            except UnfitError as error:
+                problems.append(str(error))
+        if problems:
+            raise UnfitError("\n\n".join(problems))
+        self._check_lists(cases)
+
+    def hand_to_worker(self, worker_input: dict[str, Any]) -> None:
+        stacks = {t.config.name: t.stack.model_dump() for t in self.targets if t.stack}
+        worker_input[_WORKER_KEY] = {"stacks": stacks, "run_id": self.workspace.options.run_id}
+
+    def _check_lists(self, cases: list[Case]) -> None:
+        suites = {case.suite.root: case.suite for case in cases}
+        names = {suite.name for suite in suites.values() if suite.name}
+        strict = any(map(self.workspace.options.is_strict, suites.values()))
+        bundled = bundle_root() / "suites"
+
+        def whole_suites(with_bundled: bool) -> Iterator[Case]:
+            yield from cases
+            for root in [*suites, *([bundled] if with_bundled else [])]:
+                yield from self._cases(root, unrequested=True)
+
+        for target in self.targets:
+            ours = target.config.path.parent == bundle_root() / "configs" or strict
+            self.warnings += stale_entries(target.config, whole_suites(ours), names)
+        if strict and self.warnings:
+            remedy = "Remove them, or allow them with --no-strict-checks."
+            raise UnfitError("\n".join([*self.warnings, remedy]))
+
+    def _cases(self, path: Path, *, unrequested: bool = False) -> Iterator[Case]:
+        return cases_under(path, self.finder, self.workspace.cache, unrequested=unrequested)

@@ -1,0 +1,181 @@
+"""The job summary: the verdict, a table of cases by configs, then everything else folded."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from mlassay.records import Extent, Outcome, Record, Results, Stage
+from mlassay.report import markdown as md
+from mlassay.report import wording
+
+_MARKS = {
+    Outcome.ERROR: "🛑",
+    Outcome.FAILED: "❌",
+    Outcome.TIMEOUT: "⏱️",
+    Outcome.UNEXPECTED_PASS: "❗",
+    Outcome.FLAKY: "⚠️",
+    Outcome.EXPECTED_FAILURE: "🟡",
+    Outcome.SKIPPED: "⏭️",
+}
+# Each size is tried in turn, until the summary fits: rows of a table, failures shown per cause.
+_SIZES = ((200, 10), (100, 3), (50, 1), (10, 1), (3, 0))
+
+
+def render_summary(results: Results, xfail_diff: str = "", limit: int = md.SUMMARY_LIMIT) -> str:
+    for rows, examples in _SIZES:
+        summary = "\n\n".join(_sections(results, xfail_diff, rows, examples)) + "\n"
+        if len(summary.encode()) <= limit:
+            return summary
+    return f"{_title(results)}\n"
+
+
+def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> Iterator[str]:
+    records = sorted(results.records, key=lambda record: (record.name, record.config))
+    yield _title(results)
+    if results.incomplete:
+        yield md.code_block(results.incomplete)
+    if records:
+        yield _grid(records, rows)
+    if causes := wording.by_cause(records):
+        yield "### Failures, by cause"
+        yield from (_cause(line, group, rows, examples) for line, group in causes[:rows])
+        yield from _more(len(causes) - rows, "causes")
+    if xfail_diff:
+        lines = xfail_diff.splitlines()
+        body = [
+            "Apply it with `mlassay update-xfails RESULTS.json`, unless a failure is a regression.",
+            md.code_block("\n".join(lines[: 5 * rows]), "diff"),
+            *_more(len(lines) - 5 * rows, "lines"),
+        ]
+        yield md.folded("The change that would make the lists true", "\n\n".join(body))
+    if notices := wording.notices(results):
+        yield "### Warnings"
+        yield _bullets(notices, min(rows, 25))
+    if records:
+        yield from _reasons(records, rows)
+        yield from _measurements(records, rows)
+        yield _provenance(results)
+
+
+def _title(results: Results) -> str:
+    # A run in which nothing was tried is not red, but neither has it verified anything.
+    tried = any(record.outcome is not Outcome.SKIPPED for record in results.records)
+    mark = "❌" if not results.green else "✅" if tried else _MARKS[Outcome.SKIPPED]
+    return f"## {mark} {wording.verdict_line(results)}"
+
+
+def _grid(records: list[Record], limit: int) -> str:
+    configs = list(dict.fromkeys(sorted(record.config for record in records)))
+    cells = {(record.name, record.config): _cell(record) for record in records}
+    red = {record.name for record in records if not record.outcome.green}
+    names = sorted({record.name for record in records}, key=lambda name: (name not in red, name))
+    shown = names if len(names) <= limit else names[: min(len(red), limit)]
+    rows = [[md.text(name), *(cells.get((name, c), "") for c in configs)] for name in shown]
+    if len(shown) < len(names):
+        rest = set(names[len(shown) :])
+        counts = [
+            wording.tally(r for r in records if r.config == c and r.name in rest) for c in configs
+        ]
+        rows.append([f"{len(rest):,} {'more ' if shown else ''}cases", *counts])
+    return md.table(["Case", *map(md.text, configs)], rows)
+
+
+def _cell(record: Record) -> str:
+    passed = "✅" if record.extent is Extent.VERIFIED else "☑️"
+    return f"{_MARKS.get(record.outcome, passed)} {wording.status_word(record)}"
+
+
+def _cause(line: str, group: list[Record], rows: int, examples: int) -> str:
+    parts = [
+        f"**{md.text(_label(record))}**\n\n{md.code_block(wording.failure_text(record))}"
+        for record in group[:examples]
+    ]
+    if others := group[examples:]:
+        parts += ["Also:"] if examples else []
+        parts.append(_bullets([_label(record) for record in others], rows))
+    count = "1 test" if len(group) == 1 else f"{len(group):,} tests"
+    return md.folded(f"{count}: {line[:300]}", "\n\n".join(parts))
+
+
+def _reasons(records: list[Record], limit: int) -> Iterator[str]:
+    titles = {Outcome.EXPECTED_FAILURE: "Expected failures", Outcome.SKIPPED: "Skipped"}
+    for outcome, title in titles.items():
+        if group := [record for record in records if record.outcome is outcome]:
+            counts = Counter(record.reason for record in group)
+            first = {record.reason: record for record in reversed(group)}
+            rows = [
+                [f"{count:,}", md.text(reason), md.text(_label(first[reason]))]
+                for reason, count in counts.most_common(limit)
+            ]
+            body = [
+                md.table(["Tests", "Reason", "For example"], rows, right=[0]),
+                *_more(len(counts) - limit, "reasons"),
+            ]
+            yield md.folded(f"{title} ({len(group):,})", "\n\n".join(body))
+
+
+def _measurements(records: list[Record], limit: int) -> Iterator[str]:
+    compiled = [record for record in records if record.binary_bytes is not None]
+    if compiled:
+        header = ["Case", "Config", "Dispatches", "Size", "Compile", "Run", "Relative L2 error"]
+        rows = [
+            [md.text(record.name), md.text(record.config), *_figures(record)]
+            for record in compiled[:limit]
+        ]
+        body = [md.table(header, rows, right=range(2, 7)), *_more(len(compiled) - limit, "tests")]
+        yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
+
+
+def _figures(record: Record) -> list[str]:
+    errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
+    return [
+        "" if record.dispatch_count is None else f"{record.dispatch_count:,}",
+        wording.size_text(record.binary_bytes or 0),
+        _stage_time(record, Stage.COMPILE),
+        _stage_time(record, Stage.RUN),
+        f"{max(errors):.1e}" if errors else "",
+    ]
+
+
+def _stage_time(record: Record, stage: Stage) -> str:
+    steps = [step for step in record.steps if step.stage is stage]
+    if not steps:
+        return ""
+    cached = " (cached)" if all(step.cached for step in steps) else ""
+    return wording.seconds_text(sum(step.seconds for step in steps)) + cached
+
+
+def _provenance(results: Results) -> str:
+    rows = []
+    for config, record in sorted({r.config: r for r in results.records if r.stack}.items()):
+        stack = record.stack
+        assert stack is not None
+        cells = [
+            config,
+            _build(stack.backend, stack.compiler_version, stack.compiler_commit),
+            f"{stack.device} ({stack.driver})" if stack.device else "none: compiled only",
+            record.runner.name if record.runner else "",
+        ]
+        rows.append(list(map(md.text, cells)))
+    parts = [md.table(["Config", "Compiler", "Device", "Runner"], rows)]
+    if runner := next((record.runner for record in results.records if record.runner), None):
+        harness = _build("mlassay", runner.harness_version, runner.harness_commit)
+        when = f"{results.started:%Y-%m-%d %H:%M} UTC"
+        parts.append(md.text(f"{harness}, {when}, {wording.seconds_text(results.seconds)}."))
+    return md.folded("Versions and devices", "\n\n".join(parts))
+
+
+def _build(name: str, version: str | None, commit: str | None) -> str:
+    return f"{name} {version or '(local build)'}{f' ({commit[:10]})' if commit else ''}"
+
+
+def _label(record: Record) -> str:
+    return f"{record.name} [{record.config}]"
+
+
+def _bullets(lines: Sequence[str], limit: int) -> str:
+    items = "\n".join(f"- {md.text(line[:1000])}" for line in lines[:limit])
+    return "\n\n".join([items, *_more(len(lines) - limit, "lines")])
+
+
+def _more(count: int, things: str) -> list[str]:
+    return [f"{count:,} more {things} are left out here."] if count > 0 else []

@@ -1,0 +1,111 @@
+"""The phrases that the terminal and the job summary share."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from mlassay.records import Extent, Outcome, Record, Results
+
+_PLURALS = {
+    Outcome.ERROR: "errors",
+    Outcome.TIMEOUT: "timeouts",
+    Outcome.UNEXPECTED_PASS: "unexpected passes",
+    Outcome.EXPECTED_FAILURE: "expected failures",
+}
+_EXTENTS = {
+    Extent.VERIFIED: "verified",
+    Extent.RAN_UNCHECKED: "ran unchecked",
+    Extent.COMPILED: "compiled only",
+}
+
+
+def tally(records: Iterable[Record]) -> str:
+    """Count the outcomes, saying how far the passes went."""
+    records = list(records)
+    outcomes = Counter(record.outcome for record in records)
+    extents = Counter(record.extent for record in records if record.outcome is Outcome.PASSED)
+    parts = []
+    for outcome in filter(outcomes.get, Outcome):
+        count = outcomes[outcome]
+        part = f"{count:,} {outcome if count == 1 else _PLURALS.get(outcome, outcome)}"
+        if outcome is Outcome.PASSED:
+            how_far = [f"{extents[key]:,} {word}" for key, word in _EXTENTS.items() if extents[key]]
+            part += f" ({', '.join(how_far)})"
+        parts.append(part)
+    return ", ".join(parts) or "no tests ran"
+
+
+def verdict_line(results: Results) -> str:
+    unfinished = "Unfinished run: " if results.incomplete and results.records else ""
+    return f"{unfinished}{tally(results.records)}"
+
+
+def status_word(record: Record) -> str:
+    if record.outcome is Outcome.PASSED:
+        return _EXTENTS[record.extent]
+    if record.failure and record.outcome is not Outcome.ERROR:
+        return f"{record.outcome} at {record.failure.stage}"
+    return record.outcome
+
+
+def headline(record: Record) -> str:
+    """Say in a line what went wrong. Tests with the same line have the same cause."""
+    if failure := record.failure:
+        word = "error" if record.outcome is Outcome.ERROR else "failed"
+        return f"{failure.stage} {word}: {failure.cause}"
+    return record.outcome
+
+
+def failure_text(record: Record) -> str:
+    failure = record.failure
+    if failure is None:
+        return f"{record.outcome}: {record.reason}"
+    tries = len(record.retried_failures) + 1
+    parts = [
+        headline(record),
+        failure.details,
+        record.reason[:1].upper() + record.reason[1:],
+        f"It failed on all {tries} tries." if tries > 1 else "",
+        f"To repeat it:\n  {failure.command}" if failure.command else "",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def by_cause(records: Iterable[Record]) -> list[tuple[str, list[Record]]]:
+    """Group the red tests by their headline, the largest group first."""
+    groups = defaultdict(list)
+    for record in records:
+        if not record.outcome.green:
+            groups[headline(record)].append(record)
+    return sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+
+
+def notices(results: Results) -> list[str]:
+    """List what is green but must be seen: warnings, passes on a retry, intermittent failures."""
+    lines = list(results.warnings)
+    for record in results.records:
+        label = f"{record.name} [{record.config}]"
+        lines += [f"{label}: {warning}" for warning in record.warnings]
+        if record.outcome is Outcome.FLAKY:
+            first = record.retried_failures[0]
+            lines.append(f"{label}: flaky; passed on a retry after {first.stage}: {first.cause}")
+        if record.outcome.green and "(intermittent)" in record.reason:
+            lines.append(f"{label}: {record.reason}")
+    return lines
+
+
+def skip_reasons(records: Iterable[Record]) -> list[str]:
+    reasons = Counter(record.reason for record in records if record.outcome is Outcome.SKIPPED)
+    return [f"{reason} ({count:,})" for reason, count in reasons.most_common()]
+
+
+def size_text(count: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB")):
+        if count >= unit:
+            return f"{count / unit:.2f} {name}"
+    return f"{count / 1024:.1f} KiB"
+
+
+def seconds_text(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"

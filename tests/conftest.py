@@ -1,0 +1,30 @@
+import os
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from support import run_mlassay
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache for all tests and workers, so that each module is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLASSAY_CACHE", str(cache))
+        # Our own pytest children are not xdist workers, and must not write the job's summary.
+        for name in list(os.environ):
+            if name.startswith(("PYTEST_XDIST", "IREE_TEST_", "GITHUB_")):
+                patch.delenv(name)
+        yield cache
+
+
+@pytest.fixture
+def mlassay(tmp_path):
+    """Run the `mlassay` command in the test's folder."""
+    return partial(run_mlassay, tmp_path)

@@ -1,0 +1,107 @@
+"""Small cases and configs for tests to run through the real compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlassay.backends.iree.tools import find_tool
+from mlassay.records import read_results
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+CPU_FLAGS = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=generic",
+]
+ABS = """\
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = math.absf %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+"""
+UNCOMPILABLE = 'func.func @main() {\n  "nowhere.op"() : () -> ()\n  return\n}\n'
+HANG = (CHECKOUT / "tests/traps/hang/case/model.mlir").read_text()
+RIGHT = "--input=4xf32=-1 2 -3 4\n--expected_output=4xf32=1 2 3 4\n"
+WRONG = "--input=4xf32=-1 2 -3 4\n--expected_output=4xf32=1 2 3 5\n"
+
+
+def write_case(folder, flags=RIGHT, source=ABS):
+    """Write a case folder of the kind that has a flag file."""
+    folder.mkdir(parents=True)
+    (folder / "model.mlir").write_text(source)
+    (folder / "run_module_io_flags.txt").write_text(flags)
+    return folder
+
+
+def write_config(path, **keys):
+    defaults = {
+        "config_name": "cpu",
+        "iree_compile_flags": CPU_FLAGS,
+        "iree_run_module_flags": ["--device=local-sync"],
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(defaults | keys, indent=2) + "\n")
+    return path
+
+
+def write_faulty_tools(folder, compiler="", runtime=""):
+    """Make an --iree-bin-dir whose tools run a shell fragment on any real case, then the real tool.
+
+    For faults that the real tools cannot be made to have. `$0.count` holds one line per call.
+    """
+    folder.mkdir()
+    for name, fault in (("iree-compile", compiler), ("iree-run-module", runtime)):
+        real = find_tool(name, None)
+        script = (
+            f'#!/bin/sh\ncase "$*" in *model.mlir*|*"=4xf32=-1"*)\necho >> "$0.count"\n'
+            f'calls=$(wc -l < "$0.count")\nreal="{real}"\n{fault}\n;; esac\nexec "{real}" "$@"\n'
+        )
+        (folder / name).write_text(script)
+        (folder / name).chmod(0o755)
+    return folder
+
+
+@dataclass
+class Finished:
+    code: int
+    output: str
+    results_file: Path
+
+    @property
+    def results(self):
+        return read_results(self.results_file)
+
+    @property
+    def records(self):
+        return {record.name: record for record in self.results.records}
+
+    @property
+    def record(self):
+        (only,) = self.results.records
+        return only
+
+    @property
+    def outcomes(self):
+        return {name: record.outcome.value for name, record in self.records.items()}
+
+
+def mlassay_command(*arguments):
+    return [sys.executable, "-m", "mlassay", *map(str, arguments)]
+
+
+def run_mlassay(cwd, *arguments, env=None):
+    """Run the command as a user would. `run` also gets --results-file, for the test to read."""
+    results = cwd / "results.json"
+    extra = ["--results-file", results] if arguments[0] == "run" else []
+    done = subprocess.run(
+        mlassay_command(*arguments, *extra),
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return Finished(done.returncode, done.stdout, results)
