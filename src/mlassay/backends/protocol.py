@@ -49,3 +49,6 @@ class Backend(Protocol):
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         """Return one result for each of the invocation's references; None where that is None."""
+
+    def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
+        """Warm up, then time the invocation for about `seconds`, in one fresh process."""

@@ -7,6 +7,8 @@ from mlassay.spec.config import Config
 
 _CLASSES = {
     "iree": "IreeBackend",
+    "migraphx": "MigraphxBackend",
+    "onnxruntime": "OnnxRuntimeBackend",
 }
 
 

@@ -47,6 +47,7 @@ def add_options(parser: pytest.Parser) -> None:
         help="Fail on weak checks and stale list entries. Default: on for the bundled suites.",
     )
     add("--iree-bin-dir", type=full_path, metavar="DIR", help="Test this build of IREE.")
+    add("--migraphx-root", type=full_path, metavar="DIR", help="Test this install of MIGraphX.")
     add(
         "--repeat",
         type=_count,
@@ -76,7 +77,7 @@ def run_options(config: pytest.Config) -> RunOptions:
     given = config.option
     options = RunOptions(
         compile_cache=not given.no_compile_cache,
-        toolchains=Toolchains(given.iree_bin_dir),
+        toolchains=Toolchains(given.iree_bin_dir, given.migraphx_root),
         skip_all_runs=given.skip_all_runs,
         ignore_xfails=given.ignore_xfails,
         skip_missing_files=given.skip_tests_missing_files,

@@ -20,11 +20,15 @@ from mlassay.spec.lists import (
     listings_of,
     names_path,
 )
+from mlassay.spec.migraphx_options import MigraphxOptions
+from mlassay.spec.onnxruntime_options import OnnxRuntimeOptions
 from mlassay.system.errors import BadFileError
 from mlassay.system.machine import bundle_root
 
 DEFAULT_CONFIG = "iree_cpu_default"
 CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
+_SECTIONS = ("migraphx", "onnxruntime")
+_IREE_KEYS = ("iree_compile_flags", "iree_run_module_flags", "tuning_spec", "case_flags")
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
@@ -53,6 +57,8 @@ class ConfigFile(Lists):
     tuning_spec: str | None = None
     """An IREE tuning spec, relative to this file."""
     case_flags: tuple[CaseFlags, ...] = ()
+    migraphx: MigraphxOptions | None = None
+    onnxruntime: OnnxRuntimeOptions | None = None
     environment: dict[VariableName, str] = {}
     """Set for every compiler and runtime process."""
     suite_lists: dict[str, str] = {}
@@ -67,14 +73,17 @@ class ConfigFile(Lists):
 
     @model_validator(mode="after")
     def _names_a_stack(self) -> Self:
-        for key in ("iree_compile_flags", "iree_run_module_flags"):
+        given = [key for key in (*_SECTIONS, *_IREE_KEYS) if key in self.model_fields_set]
+        if self.backend != "iree" and len(given) > 1:
+            raise ValueError(f"a config is for one stack, but has '{given[0]}' and '{given[1]}'")
+        for key in _IREE_KEYS[:2] if self.backend == "iree" else ():
             if getattr(self, key) is None:
                 raise ValueError(f"the key '{key}' is missing")
         return self
 
     @property
     def backend(self) -> str:
-        return "iree"
+        return next((name for name in _SECTIONS if getattr(self, name) is not None), "iree")
 
 
 @dataclass(frozen=True)

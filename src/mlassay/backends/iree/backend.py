@@ -13,7 +13,7 @@ from mlassay.backends.iree.devices import describe_device, device_uri
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.job import Job, Program
-from mlassay.backends.protocol import Toolchains
+from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import default_tolerance
@@ -76,6 +76,14 @@ class IreeBackend:
         runtime = self.runtime(self._config.flags_for(job.case))
         job.run_flags = [*runtime.flags, *invocation.run_flags]
         return runtime.run(job, program, invocation)
+
+    def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
+        from mlassay.backends.iree.timing import measure
+
+        runtime = self.runtime(self._config.flags_for(job.case))
+        return measure(
+            self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
+        )
 
     def tool(self, name: str) -> Path:
         return tools.find_tool(name, self._bin_dir)
