@@ -27,7 +27,7 @@ class Case:
     file: Path
     """The file that defines it."""
     variant: str = ""
-    """Its kind of weights, or its name in a `test_cases_v0` file."""
+    """Its kind of weights, its batch size (`batch_4`), or its name in a `test_cases_v0` file."""
     modules: tuple[str, ...] = ()
     onnx: str | None = None
     remote_files: Mapping[str, Remote] = field(default_factory=dict)

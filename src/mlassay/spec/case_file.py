@@ -54,6 +54,11 @@ def seeded_values(parameter: Parameter, seed: int) -> Iterator[Tensor]:
     return seeded_chunks(seed, parameter.name, count, dtype, parameter.center, parameter.spread)
 
 
+def splat_value(parameter: Parameter) -> float:
+    """Not zero, on which a GPU draws less power and runs faster than on real data."""
+    return parameter.center + parameter.spread / 100
+
+
 def seeded_checksum(parameters: tuple[Parameter, ...], seed: int) -> str:
     digest = hashlib.sha256()
     for parameter in parameters:
@@ -136,6 +141,14 @@ class WeightsSpec(Document):
     outputs: tuple[OutputSpec, ...] = ()
 
 
+class Batch(Document):
+    """The inputs and references of one further batch size."""
+
+    batch_size: PositiveInt
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...]
+
+
 class RemoteFile(Document):
     url: str
     """http(s)://… or hf://OWNER/REPOSITORY[@REVISION]/PATH"""
@@ -159,11 +172,16 @@ class CaseFile(Document):
     """MLIR sources, each compiled alone, in link order: the one with `function` is last."""
     function: str | None = None
     onnx: str | None = None
+    """The model as ONNX. IREE reads it only if there are no `modules`."""
+    dynamic_shapes: bool = False
+    """The ONNX model has dynamic dimensions. It is fixed to the shapes of `inputs`."""
     parameters: dict[str, str] = {}
     """The manifest of each parameter scope."""
     inputs: tuple[InputSpec, ...] = ()
     outputs: tuple[OutputSpec, ...] = ()
     """For a model that holds its own weights."""
+    batches: tuple[Batch, ...] = ()
+    """For a model with `dynamic_shapes`: one test for each of these, and one for `batch_size`."""
     weights: dict[WeightsKind, WeightsSpec] = {}
     """For a model with `parameters`: one test for each kind."""
     remote_files: dict[str, RemoteFile] = {}
@@ -179,4 +197,11 @@ class CaseFile(Document):
             raise ValueError("give 'parameters' and 'weights' together")
         if "seeded" in self.weights and not self.weights["seeded"].outputs:
             raise ValueError("seeded weights need 'outputs'; use 'splats' to run unchecked")
+        if self.batches and (self.modules or self.weights or not self.dynamic_shapes):
+            raise ValueError(
+                "'batches' needs 'dynamic_shapes', and neither 'modules' nor 'weights'"
+            )
+        sizes = [self.batch_size, *(batch.batch_size for batch in self.batches)]
+        if len(set(sizes)) < len(sizes):
+            raise ValueError(f"a batch size is given twice: {sizes}")
         return self

@@ -62,7 +62,7 @@ def cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
 
 
 def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
-    """Read a `case.json`: one case for each kind of weights."""
+    """Read a `case.json`: one case for each kind of weights, or for each batch size."""
     case = Case(suite, folder, folder / CASE_FILE)
     try:
         document = read_document(case.file, CaseFile)
@@ -76,6 +76,9 @@ def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
         skip=document.skip,
         remote_files={name: Remote(f.url, f.sha256) for name, f in document.remote_files.items()},
     )
+    if document.batches:
+        sized = [document, *(document.model_copy(update=dict(b)) for b in document.batches)]
+        return [replace(case, variant=f"batch_{one.batch_size}", document=one) for one in sized]
     return [replace(case, variant=kind) for kind in document.weights] or [case]
 
 

@@ -10,12 +10,12 @@ from mlassay.numerics.element_types import DTYPES, Tensor, describe, is_integer
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.spec.case import Argument, Invocation, Weights
-from mlassay.spec.case_file import CaseFile, InputSpec, OutputSpec, ParameterManifest, WeightsSpec
-from mlassay.spec.documents import read_document
+from mlassay.spec.case_file import CaseFile, InputSpec, OutputSpec, WeightsSpec
 from mlassay.spec.file_finder import FileFinder
 from mlassay.spec.flag_file import Flag, read_flag_file, read_invocation
+from mlassay.spec.onnx_model import onnx_model
 from mlassay.spec.tensor_files import read_tensor
-from mlassay.spec.weights import real_weights, seeded_weights
+from mlassay.spec.weights import UNPINNED, scope_weights
 from mlassay.system.errors import BadFileError, OptionalFileError
 
 
@@ -34,7 +34,7 @@ def load_invocation(
     kinds = {str(kind): spec for kind, spec in document.weights.items()}
     spec = kinds.get(case.variant, WeightsSpec(outputs=document.outputs))
     if case.variant == "real_weights" and not spec.outputs:
-        raise OptionalFileError("no real weights are pinned; see 'mlassay export --help'")
+        raise OptionalFileError(UNPINNED)
     inputs = document.inputs if spec.inputs is None else spec.inputs
     return Invocation(
         function=document.function,
@@ -43,7 +43,7 @@ def load_invocation(
             load_reference(output, precision or document.precision, files)
             for output in spec.outputs
         ),
-        weights=tuple(_weights(scope, document, spec, files) for scope in document.parameters),
+        weights=_weights(document, files),
     )
 
 
@@ -77,13 +77,8 @@ def load_reference(spec: OutputSpec, precision: str, files: FileFinder) -> Refer
     return Reference(spec.name, spec.shape, dtype, values, tolerance, spec.sample_step)
 
 
-def _weights(scope: str, document: CaseFile, spec: WeightsSpec, files: FileFinder) -> Weights:
-    path = files.locate(document.parameters[scope])
-    manifest = read_document(path, ParameterManifest)
-    if files.case.variant == "splats":
-        return Weights(scope, manifest)
-    if files.case.variant == "seeded":
-        return Weights(scope, seeded_weights(manifest, path, files))
-    if scope not in spec.sources:
-        raise BadFileError(f"{files.case.file}: real_weights has no source for '{scope}'")
-    return Weights(scope, real_weights(manifest, spec.sources[scope], files))
+def _weights(document: CaseFile, files: FileFinder) -> tuple[Weights, ...]:
+    if document.modules:
+        return tuple(scope_weights(scope, files) for scope in document.parameters)
+    weights = onnx_model(files).weights
+    return (weights,) if weights else ()

@@ -4,13 +4,16 @@ import hashlib
 import json
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count
-from mlassay.spec.case_file import Parameter, ParameterManifest, WeightsSource, seeded_values
+from mlassay.spec.case import Weights
+from mlassay.spec.case_file import ParameterManifest, TensorType, WeightsSource, seeded_values
 from mlassay.spec.checkpoint import checkpoint_file
+from mlassay.spec.documents import read_document
 from mlassay.spec.file_finder import FileFinder
 from mlassay.system.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.system.files import MIB
@@ -18,12 +21,34 @@ from mlassay.system.files import MIB
 WEIGHTS_FILE = "weights.safetensors"
 _ALIGNMENT = 64
 
-Values = Callable[[Parameter], Iterable[Tensor]]
+UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
+
+Entry = TypeVar("Entry", bound=TensorType)
+
+
+def scope_weights(scope: str, files: FileFinder) -> Weights:
+    """Return one scope's values for the case's kind of weights, making or fetching them."""
+    case, document = files.case, files.case.document
+    assert document is not None
+    path = files.locate(document.parameters[scope])
+    manifest = read_document(path, ParameterManifest)
+    if case.variant == "splats":
+        return Weights(scope, manifest)
+    if case.variant == "seeded":
+        return Weights(scope, seeded_weights(manifest, path, files))
+    pin = document.weights["real_weights"]
+    if not pin.outputs:
+        raise OptionalFileError(UNPINNED)
+    if scope not in pin.sources:
+        raise BadFileError(f"{case.file}: real_weights has no source for '{scope}'")
+    return Weights(scope, real_weights(manifest, pin.sources[scope], files))
 
 
 def seeded_weights(manifest: ParameterManifest, origin: Path, files: FileFinder) -> Path:
     def build(folder: Path) -> None:
-        checksum = _write(folder, manifest, lambda p: seeded_values(p, manifest.seed), files)
+        checksum = write_weights(
+            folder, manifest.parameters, lambda p: seeded_values(p, manifest.seed), files
+        )
         if checksum != manifest.sha256:
             raise BadFileError(
                 f"{origin}: the seeded weights have the checksum {checksum}, not {manifest.sha256}"
@@ -40,7 +65,7 @@ def real_weights(manifest: ParameterManifest, source: WeightsSource, files: File
 
     def build(folder: Path) -> None:
         with ExitStack() as opened:
-            _write(folder, manifest, _checkpoint_reader(paths, opened), files)
+            write_weights(folder, manifest.parameters, checkpoint_reader(paths, opened), files)
 
     checkpoint, base = str(source.checkpoint), files.case.folder
     files.report(f"fetching {checkpoint}")
@@ -68,7 +93,10 @@ def _pinned(path: Path, sha256: str, files: FileFinder) -> Path:
     return path
 
 
-def _checkpoint_reader(paths: list[Path], opened: ExitStack) -> Values:
+def checkpoint_reader(
+    paths: list[Path], opened: ExitStack
+) -> Callable[[TensorType], Iterable[Tensor]]:
+    """Return a function that reads a tensor by name, in the type that is asked for."""
     from safetensors import safe_open
 
     holders = {}
@@ -76,7 +104,7 @@ def _checkpoint_reader(paths: list[Path], opened: ExitStack) -> Values:
         file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def values(parameter: Parameter) -> Iterator[Tensor]:
+    def values(parameter: TensorType) -> Iterator[Tensor]:
         if parameter.name not in holders:
             raise BadFileError(f"{paths[0]} has no tensor '{parameter.name}'")
         tensor = holders[parameter.name].get_tensor(parameter.name)
@@ -90,9 +118,14 @@ def _checkpoint_reader(paths: list[Path], opened: ExitStack) -> Values:
     return values
 
 
-def _write(folder: Path, manifest: ParameterManifest, values: Values, files: FileFinder) -> str:
+def write_weights(
+    folder: Path,
+    parameters: Sequence[Entry],
+    values: Callable[[Entry], Iterable[Tensor]],
+    files: FileFinder,
+) -> str:
     """Write the file and return the checksum of its values. The library cannot stream."""
-    header, total = _header(manifest)
+    header, total = _header(parameters)
     if (free := shutil.disk_usage(folder).free) < total:
         raise UnfitError(
             f"the weights take {total // MIB:,} MiB, but {files.cache.root} has {free // MIB:,} "
@@ -101,7 +134,7 @@ def _write(folder: Path, manifest: ParameterManifest, values: Values, files: Fil
     digest = hashlib.sha256()
     with (folder / WEIGHTS_FILE).open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
-        for parameter in manifest.parameters:
+        for parameter in parameters:
             files.report(f"writing weights: {file.tell() // MIB:,} of {total // MIB:,} MiB")
             for chunk in values(parameter):
                 digest.update(raw := chunk.tobytes())
@@ -109,9 +142,9 @@ def _write(folder: Path, manifest: ParameterManifest, values: Values, files: Fil
     return digest.hexdigest()
 
 
-def _header(manifest: ParameterManifest) -> tuple[bytes, int]:
+def _header(parameters: Sequence[TensorType]) -> tuple[bytes, int]:
     entries, offset = {}, 0
-    for parameter in manifest.parameters:
+    for parameter in parameters:
         end = offset + byte_count(parameter.shape, DTYPES[parameter.dtype])
         dtype = "BOOL" if parameter.dtype == "i1" else parameter.dtype.upper().replace("UI", "U")
         entries[parameter.name] = {

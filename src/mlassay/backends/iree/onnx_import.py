@@ -1,12 +1,14 @@
 """Turning an ONNX model into MLIR with IREE's importer."""
 
 import re
+import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from mlassay.backends.job import Job
 from mlassay.records import FailureKind
+from mlassay.spec.onnx_model import onnx_model
 from mlassay.system.command import Command
 from mlassay.system.errors import UnfitError
 
@@ -18,8 +20,24 @@ _OLDEST_OPSET = 17
 
 
 def import_onnx(job: Job, model: Path) -> Path:
+    """Import the case's model. Weights that lie in a file of their own stay there, as parameters.
+
+    The importer then never holds them, and has no need for its temporary files beside the model.
+    """
+    assembled, options = onnx_model(job.files), []
+    if assembled.bare_graph:
+        model = assembled.bare_graph
+    if assembled.weights:
+        options = [
+            "--externalize-params",
+            "--no-save-params",
+            f"--params-scope={assembled.weights.scope}",
+            f"--externalize-inputs-threshold={assembled.input_count}",
+            f"--num-elements-threshold={sys.maxsize}",
+        ]
+
     def command(output: Path) -> Command:
-        arguments = [str(model), f"--opset-version={_OLDEST_OPSET}", "-o", str(output)]
+        arguments = [str(model), f"--opset-version={_OLDEST_OPSET}", *options, "-o", str(output)]
         return Command.python_module(_IMPORTER, arguments, _PRELOAD)
 
     def build(folder: Path) -> None:
@@ -32,7 +50,7 @@ def import_onnx(job: Job, model: Path) -> Path:
             raise job.fail(FailureKind.DIAGNOSTIC, cause, done.stderr)
 
     shown = command(Path("/dev/null"))
-    key = [_IMPORTER, _importer_versions(), _OLDEST_OPSET, job.cache.file_digest(model)]
+    key = [_IMPORTER, _importer_versions(), _OLDEST_OPSET, job.cache.file_digest(model), *options]
     return job.compile_once(key, build, shown).folder / _IMPORTED_FILE
 
 

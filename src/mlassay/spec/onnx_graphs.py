@@ -1,0 +1,124 @@
+"""Reading an ONNX graph without its external data, and fixing its shapes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+
+from mlassay.numerics.element_types import Shape, type_name
+from mlassay.spec.case_file import TensorType
+from mlassay.system.errors import BadFileError
+
+# Before this version every initializer had to be an input too.
+_INITIALIZERS_APART = 4
+
+Dimension = int | str | None
+"""A size, the name of a dynamic one, or None for one that has no name."""
+
+
+def read_graph(path: Path) -> ModelProto:
+    """Read the model. Inputs that only restate an initializer are dropped."""
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        raise BadFileError(f"{path} is corrupt, or is not an ONNX model: {error}") from error
+    if not (model.graph.output and model.opset_import):
+        raise BadFileError(f"{path} is corrupt, or is not an ONNX model: it has no whole graph")
+    constant = {tensor.name for tensor in model.graph.initializer}
+    keep_only(model.graph.input, [info.name not in constant for info in model.graph.input])
+    model.ir_version = max(model.ir_version, _INITIALIZERS_APART)
+    return model
+
+
+def keep_only(repeated: Any, wanted: Sequence[bool]) -> None:
+    """Filter a repeated field in place, which copies none of its tensors."""
+    for index in reversed(range(len(wanted))):
+        if not wanted[index]:
+            del repeated[index]
+
+
+def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
+    """Yield the graph, and the bodies of its loops and branches."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from graphs_in(body)
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    graphs = list(graphs_in(model.graph))
+    nodes = [node for owner in (*graphs, *model.functions) for node in owner.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    return [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+
+
+def external_data(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_locations(model: ModelProto) -> list[str]:
+    return sorted({external_data(tensor).get("location", "") for tensor in external_tensors(model)})
+
+
+def point_at(tensor: TensorProto, **external: object) -> None:
+    """Make the tensor an external one, with these keys."""
+    tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in external.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def element_type(code: int) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def dimensions(info: ValueInfoProto) -> list[Dimension]:
+    # Some exporters write -1 for a dynamic dimension.
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def fix_shapes(
+    model: ModelProto, inputs: Sequence[TensorType], outputs: Sequence[TensorType], origin: Path
+) -> None:
+    """Give the graph the shapes of these inputs and outputs, and forget other dynamic ones."""
+    graph = model.graph
+    if (given := [item.name for item in inputs]) != (taken := [info.name for info in graph.input]):
+        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {given}")
+    for info, item in zip(graph.input, inputs, strict=True):
+        _refuse_misfit(info, item, origin)
+        _set_shape(info, item.shape)
+    shapes = {item.name: item.shape for item in outputs}
+    for info in graph.output:
+        if info.name in shapes:
+            _set_shape(info, shapes[info.name])
+    keep_only(graph.value_info, [_is_static(info) for info in graph.value_info])
+
+
+def _refuse_misfit(info: ValueInfoProto, item: TensorType, origin: Path) -> None:
+    declared, kind = dimensions(info), info.type.tensor_type
+    dtype = type_name(element_type(kind.elem_type))
+    fits = len(declared) == len(item.shape) and all(
+        size == given or not isinstance(size, int)
+        for size, given in zip(declared, item.shape, strict=True)
+    )
+    if dtype != item.dtype or (kind.HasField("shape") and not fits):
+        raise BadFileError(
+            f"{origin} takes '{info.name}' as {dtype} {declared}, "
+            f"but is given {item.dtype} {list(item.shape)}"
+        )
+
+
+def _set_shape(info: ValueInfoProto, shape: Shape) -> None:
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape))
+
+
+def _is_static(info: ValueInfoProto) -> bool:
+    return all(isinstance(size, int) for size in dimensions(info))
