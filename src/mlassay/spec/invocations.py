@@ -47,15 +47,20 @@ def load_invocation(
     )
 
 
-def load_input(spec: InputSpec, files: FileFinder) -> Tensor:
+def made_input(spec: InputSpec) -> Tensor:
+    """Return an input that is seeded or written out, and so needs no file."""
     dtype = DTYPES[spec.dtype]
     if seeded := spec.seeded:
         return seeded_tensor(
             seeded.seed, spec.name, spec.shape, dtype, seeded.center, seeded.spread
         )
+    return np.array(spec.values).astype(dtype).reshape(spec.shape)
+
+
+def load_input(spec: InputSpec, files: FileFinder) -> Tensor:
     if spec.file is None:
-        return np.array(spec.values).astype(dtype).reshape(spec.shape)
-    path = files.locate(spec.file)
+        return made_input(spec)
+    dtype, path = DTYPES[spec.dtype], files.locate(spec.file)
     tensor = read_tensor(path, spec.file, spec.shape, dtype)
     if (tensor.shape, tensor.dtype) != (spec.shape, dtype):
         held, declared = describe(tensor.shape, tensor.dtype), describe(spec.shape, dtype)
