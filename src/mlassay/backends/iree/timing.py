@@ -1,0 +1,142 @@
+"""Timing a compiled program with `iree-benchmark-module`."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mlassay.backends.faults import StageError
+from mlassay.backends.iree.diagnostics import runtime_error
+from mlassay.backends.iree.runtime import Runtime, invocation_arguments
+from mlassay.backends.job import Job, Program
+from mlassay.backends.protocol import Timing
+from mlassay.records import FailureKind
+from mlassay.spec.case import Invocation
+from mlassay.system.command import Command
+
+TIMER = "iree-benchmark-module"
+
+_MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
+_MOST_SAMPLES = 200
+_WARM_UP_SHARE = 0.2
+_PILOT_FILE = "pilot.json"
+_EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
+_EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
+
+
+class _Row(BaseModel):
+    name: str
+    run_type: str
+    real_time: float
+    time_unit: Literal["ns", "us", "ms", "s"]
+    calls: float | None = None
+    """Only the rows of kernels have it."""
+    error_occurred: bool = False
+
+
+class Report(BaseModel):
+    """What the tool writes, in Google Benchmark's format."""
+
+    benchmarks: list[_Row]
+
+    @property
+    def latencies_ms(self) -> list[float]:
+        return [ms for row, ms in self._times() if row.calls is None]
+
+    @property
+    def kernels_ms(self) -> dict[str, float]:
+        return {
+            row.name.partition("/")[2]: ms for row, ms in self._times() if row.calls is not None
+        }
+
+    def _times(self) -> list[tuple[_Row, float]]:
+        rows = [r for r in self.benchmarks if r.run_type == "iteration" and not r.error_occurred]
+        return [(row, row.real_time * _MS_PER_UNIT[row.time_unit]) for row in rows]
+
+
+class _Pilot(BaseModel):
+    """What an untimed first process tells all later ones."""
+
+    function: str
+    latency_ms: float
+    kernels_ms: dict[str, float]
+
+
+def measure(
+    tool: Path, runtime: Runtime, job: Job, program: Program, invocation: Invocation, seconds: float
+) -> Timing:
+    """Each sample is one call, or for a very quick program the mean of a few."""
+    timer = replace(runtime, tool=tool)
+    pilot = _pilot(timer, job, program, invocation, seconds)
+    calls = max(1, round(1000 * seconds / pilot.latency_ms))
+    samples = min(calls, _MOST_SAMPLES)
+    warm_up = math.ceil(_WARM_UP_SHARE * samples)
+    report = _run(
+        timer,
+        job,
+        invocation_arguments(job, program, replace(invocation, function=pilot.function)),
+        [
+            f"--benchmark_min_time={calls // samples}x",
+            f"--benchmark_repetitions={warm_up + samples}",
+        ],
+    )
+    return Timing(TIMER, tuple(report.latencies_ms[warm_up:]), pilot.kernels_ms)
+
+
+def _pilot(
+    timer: Runtime, job: Job, program: Program, invocation: Invocation, seconds: float
+) -> _Pilot:
+    """Profiling slows the program, so the kernels are timed here and never in a timed process."""
+    path = job.folder / _PILOT_FILE
+    if path.exists():
+        return _Pilot.model_validate_json(path.read_bytes())
+    function = invocation.function or _only_function(timer, job, program)
+    arguments = invocation_arguments(job, program, replace(invocation, function=function))
+    flags = [f"--benchmark_min_time={seconds / 4:f}s", "--benchmark_repetitions=2"]
+    try:
+        report = _run(timer, job, arguments, [*flags, "--dispatch_statistics"])
+    except StageError as error:
+        if error.failure.kind not in (FailureKind.DIAGNOSTIC, FailureKind.CASE):
+            raise
+        report = _run(timer, job, arguments, flags)  # Not every release and driver can profile.
+    pilot = _Pilot(
+        function=function, latency_ms=min(report.latencies_ms), kernels_ms=report.kernels_ms
+    )
+    path.write_text(pilot.model_dump_json())
+    return pilot
+
+
+def _only_function(timer: Runtime, job: Job, program: Program) -> str:
+    """iree-run-module finds a module's only function by itself. The timer must be told."""
+    argv = [str(timer.tool.with_name("iree-dump-module")), str(program.files[-1])]
+    exports = _EXPORTS.search(job.run_tool("iree-dump-module", Command(argv)).stdout)
+    names: list[str] = _EXPORT.findall(exports[1]) if exports else []
+    if len(names) != 1:
+        raise job.fail(FailureKind.CASE, "the case must name the function to time (--function)")
+    return names[0]
+
+
+def _run(timer: Runtime, job: Job, arguments: Sequence[str], flags: Sequence[str]) -> Report:
+    path = job.folder / "times.json"
+    path.unlink(missing_ok=True)
+    shown = Command(
+        [str(timer.tool), *timer.flags, *arguments, *flags], job.case.folder, timer.environment
+    )
+    to_file = [f"--benchmark_out={path}", "--benchmark_out_format=json"]
+    done = job.run_tool(TIMER, replace(shown, argv=[*shown.argv, *to_file]), shown)
+    if done.exit_code:
+        kind, cause = runtime_error(done)
+        raise job.fail(kind, cause.replace("iree-run-module", TIMER), done.stderr)
+    try:
+        report = Report.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        report = Report(benchmarks=[])
+    if min(report.latencies_ms, default=0) <= 0:
+        raise job.fail(
+            FailureKind.DIAGNOSTIC, f"{TIMER} exited with 0, but gave no time", done.stderr
+        )
+    return report

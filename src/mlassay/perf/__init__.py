@@ -1,0 +1,1 @@
+"""Timing cases, comparing runs, and finding changes in their history."""

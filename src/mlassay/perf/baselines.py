@@ -1,0 +1,115 @@
+"""Baselines: one file for each config and hardware, written from a run and never by hand."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveInt, ValidationError
+
+from mlassay.perf.changes import fingerprint_of
+from mlassay.perf.results import Benchmark, Milliseconds, first_problem, hardware_of
+from mlassay.records import Record, Stored
+from mlassay.system.errors import BadFileError
+from mlassay.system.files import read_text, write_atomically
+
+_NO_HARDWARE = "compile-only"
+
+
+class Baseline(Stored):
+    recorded: date
+    compiler_version: str | None = None
+    compiler_commit: str | None = None
+    dispatch_count: int | None = None
+    binary_bytes: int | None = None
+    fingerprint: str | None = None
+    batch_size: PositiveInt = 1
+    process_medians_ms: list[Milliseconds] = []
+
+
+class BaselineFile(Stored):
+    file_format: Literal["mlassay_baseline_v1"]
+    config: str
+    hardware: str | None
+    """None for figures that need no device."""
+    cases: dict[str, Baseline] = {}
+
+
+class Baselines:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[Path, BaselineFile] = {}
+
+    def find(self, record: Record) -> Baseline | None:
+        """Return this hardware's baseline, or else the one that needs no device."""
+        for hardware in (hardware_of(record), None):
+            file = self._read(record.config, hardware)
+            if file.hardware == hardware and (found := file.cases.get(_key(record, hardware))):
+                return found
+        return None
+
+    def update(self, benchmarks: Iterable[Benchmark]) -> list[Path]:
+        """Replace the baselines of those that passed, keep all others, and return the files."""
+        groups = defaultdict(list)
+        for benchmark in filter(can_be_baseline, benchmarks):
+            record = benchmark.record
+            groups[record.config, hardware_of(record)].append(benchmark)
+        for (config, hardware), group in groups.items():
+            file = self._read(config, hardware)
+            fresh = {_key(b.record, hardware): _baseline_of(b) for b in group}
+            file.hardware, file.cases = hardware, dict(sorted((file.cases | fresh).items()))
+            text = file.model_dump_json(indent=2, exclude_defaults=True)
+            write_atomically(self._path(config, hardware), f"{text}\n")
+        return [self._path(*key) for key in groups]
+
+    def _path(self, config: str, hardware: str | None) -> Path:
+        return self.folder / _file_name(config) / f"{_file_name(hardware or _NO_HARDWARE)}.json"
+
+    def _read(self, config: str, hardware: str | None) -> BaselineFile:
+        path = self._path(config, hardware)
+        if path not in self._files:
+            empty = BaselineFile(
+                file_format="mlassay_baseline_v1", config=config, hardware=hardware
+            )
+            self._files[path] = _read_file(path) if path.exists() else empty
+        return self._files[path]
+
+
+def can_be_baseline(benchmark: Benchmark) -> bool:
+    record = benchmark.record
+    return record.outcome.green and record.failure is None and record.binary_bytes is not None
+
+
+def _key(record: Record, hardware: str | None) -> str:
+    """A case compiles to one binary whatever its weights are, but its time depends on them."""
+    return record.name if hardware else record.case
+
+
+def _baseline_of(benchmark: Benchmark) -> Baseline:
+    record, stack = benchmark.record, benchmark.record.stack
+    return Baseline(
+        recorded=record.started.date(),
+        compiler_version=stack.compiler_version if stack else None,
+        compiler_commit=stack.compiler_commit if stack else None,
+        dispatch_count=record.dispatch_count,
+        binary_bytes=record.binary_bytes,
+        fingerprint=fingerprint_of(record) if benchmark.samples_ms else None,
+        batch_size=benchmark.batch_size,
+        process_medians_ms=[float(f"{time:.6g}") for time in benchmark.process_medians],
+    )
+
+
+def _read_file(path: Path) -> BaselineFile:
+    try:
+        return BaselineFile.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise BadFileError(
+            f"{path} is not a baseline ({first_problem(error)}): restore it, "
+            "or delete it and run 'mlassay bench --update-baseline'"
+        ) from error
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"\W+", "-", name).strip("-").lower() or "unnamed"

@@ -1,0 +1,89 @@
+"""A benchmark run: for each case, verify it under each target, and only then time it."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
+from mlassay.perf.sampling import Contender, Effort, time_case
+from mlassay.pipeline.target import Target
+from mlassay.records import Extent
+from mlassay.spec.case import Case
+from mlassay.system.errors import UnfitError
+
+Side = Sequence[Target]
+"""The targets of one run. With two sides, the n-th of each take turns."""
+
+_RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
+_OPT_IN_MARK = "full"
+
+
+def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> list[Case]:
+    """Keep one kind of weights for each model: the kinds differ in values, not in work."""
+    distinct = {(case.folder, case.file, case.variant): case for case in found}.values()
+    wanted = [case for case in distinct if full or _OPT_IN_MARK not in case.marks]
+    if not wanted:
+        raise UnfitError("these are all full-size models: add --full" if found else "no case found")
+    if chosen := [case for case in wanted if _has_weights(case, weights)]:
+        return chosen
+    raise UnfitError(f"none of these cases has weights of the kind '{weights}'")
+
+
+def benchmark_all(
+    sides: Sequence[Side],
+    cases: Sequence[Case],
+    effort: Effort,
+    announce: Callable[[Benchmark], None],
+) -> list[BenchmarkRun]:
+    """Return a run for each side. An interrupt ends them early, with what they have."""
+    turns = [
+        (targets, case)
+        for targets in zip(*sides, strict=True)
+        for case in cases
+        if all(case.problem or case.skip or target.backend.accepts(case) for target in targets)
+    ]
+    for targets in zip(*sides, strict=True):
+        if not any(taken == targets for taken, _ in turns):
+            names = " and ".join(dict.fromkeys(target.config.name for target in targets))
+            raise UnfitError(f"none of these cases has a form that {names} can read")
+    started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
+    done: list[list[Benchmark]] = []
+    try:
+        for targets, case in turns:
+            done.append(benchmark_case(targets, case, effort))
+            for benchmark in done[-1]:
+                announce(benchmark)
+    except KeyboardInterrupt:
+        incomplete = f"Interrupted after {len(done):,} of {len(turns):,} benchmarks."
+    return [
+        BenchmarkRun(
+            file_format=BENCHMARKS_FORMAT,
+            started=started,
+            seconds=time.monotonic() - clock,
+            incomplete=incomplete,
+            benchmarks=[benchmarks[side] for benchmarks in done],
+        )
+        for side in range(len(sides))
+    ]
+
+
+def benchmark_case(targets: Sequence[Target], case: Case, effort: Effort) -> list[Benchmark]:
+    verified = [verify(target, case) for target in targets]
+    time_case([contender for _, contender in verified if contender], effort)
+    return [benchmark for benchmark, _ in verified]
+
+
+def verify(target: Target, case: Case) -> tuple[Benchmark, Contender | None]:
+    """Test the case. Only one that ran without a failure, expected or not, may be timed."""
+    record, attempt = target.test_with_attempt(case)
+    batch_size = case.document.batch_size if case.document else 1
+    benchmark = Benchmark(record=record, batch_size=batch_size)
+    if attempt is None or attempt.failure or attempt.extent not in _RAN:
+        return benchmark, None
+    deadline = target.workspace.options.seconds_allowed(case.suite)
+    return benchmark, Contender(benchmark, attempt, deadline)
+
+
+def _has_weights(case: Case, kind: str | None) -> bool:
+    kinds = list(case.document.weights) if case.document else []
+    return not kinds or case.variant == (kind or kinds[0])

@@ -1,0 +1,104 @@
+"""Joining two benchmark runs, row by row."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from mlassay.perf.changes import Change, Rules, Times, fingerprint_of, judge
+from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
+from mlassay.perf.statistics import Effect
+
+
+class Gap(StrEnum):
+    """Why a row has no two times to compare."""
+
+    FAILED = "failed"
+    MISSING = "missing"
+    ADDED = "added"
+    UNTIMED = "not timed"
+
+
+@dataclass(frozen=True)
+class KernelChange:
+    name: str
+    old_ms: float | None
+    new_ms: float | None
+
+    @property
+    def added_ms(self) -> float:
+        return (self.new_ms or 0) - (self.old_ms or 0)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    old: Benchmark | None
+    new: Benchmark | None
+    verdict: Change | Gap
+    effect: Effect | None = None
+
+    def kernel_changes(self) -> list[KernelChange]:
+        """Return the largest changes first. A renamed kernel shows as one gone and one new."""
+        if not (self.old and self.new and self.old.kernels_ms and self.new.kernels_ms):
+            return []
+        old, new = self.old.kernels_ms, self.new.kernels_ms
+        changes = [KernelChange(name, old.get(name), new.get(name)) for name in old | new]
+        return sorted(changes, key=lambda change: -abs(change.added_ms))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: BenchmarkRun
+    new: BenchmarkRun
+    rules: Rules
+    rows: list[Row]
+
+    @property
+    def red(self) -> bool:
+        bad = any(row.verdict in (Change.SLOWER, Gap.FAILED) for row in self.rows)
+        return bad or self.new.incomplete is not None
+
+    @property
+    def compared(self) -> bool:
+        """Whether any row had two times from the same hardware."""
+        verdicts = {row.verdict for row in self.rows}
+        return bool(verdicts & (set(Change) - {Change.OTHER_HARDWARE}))
+
+
+def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> Comparison:
+    """Join by case and config; by case alone if each run has one config, so that two can differ."""
+    by_config = any(len({b.record.config for b in run.benchmarks}) > 1 for run in (old, new))
+    olds, news = (_by_name(run, by_config) for run in (old, new))
+    gaps = {name: _gap(olds.get(name), news.get(name)) for name in sorted(olds | news)}
+    timed = [name for name, gap in gaps.items() if gap is None]
+    judged = judge([(times_of(olds[name]), times_of(news[name])) for name in timed], rules)
+    rows = [
+        Row(name, olds[name], news[name], judgement.change, judgement.effect)
+        for name, judgement in zip(timed, judged, strict=True)
+    ]
+    rows += [Row(name, olds.get(name), news.get(name), gap) for name, gap in gaps.items() if gap]
+    return Comparison(old, new, rules, sorted(rows, key=lambda row: row.name))
+
+
+def times_of(benchmark: Benchmark) -> Times:
+    record = benchmark.record
+    # Per inference, so that a change of batch size is not taken for a change of speed.
+    per_inference = [time / benchmark.batch_size for time in benchmark.process_medians]
+    return Times(per_inference, hardware_of(record), fingerprint_of(record), benchmark.pairing)
+
+
+def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:
+    return {
+        f"{b.record.name} [{b.record.config}]" if by_config else b.record.name: b
+        for b in run.benchmarks
+    }
+
+
+def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:
+    if new and not new.record.outcome.green:
+        return Gap.FAILED
+    had, has = bool(old and old.samples_ms), bool(new and new.samples_ms)
+    if had and has:
+        return None
+    if had or new is None:
+        return Gap.MISSING
+    return Gap.ADDED if has or old is None else Gap.UNTIMED

@@ -1,0 +1,62 @@
+"""Holding a run against its baselines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlassay.perf.baselines import Baseline, Baselines, can_be_baseline
+from mlassay.perf.changes import Change, Judgement, Rules, Times, judge
+from mlassay.perf.comparison import times_of
+from mlassay.perf.results import Benchmark, hardware_of
+
+SIZE_SLACK = 0.02
+"""A binary holds names and padding, which move a little with every release."""
+
+
+@dataclass(frozen=True)
+class Check:
+    benchmark: Benchmark
+    baseline: Baseline | None = None
+    time: Judgement | None = None
+    """None unless both have times."""
+
+    @property
+    def added_dispatches(self) -> int | None:
+        old = self.baseline.dispatch_count if self.baseline else None
+        new = self.benchmark.record.dispatch_count
+        return None if old is None or new is None else new - old
+
+    @property
+    def size_change(self) -> float | None:
+        old = self.baseline.binary_bytes if self.baseline else None
+        new = self.benchmark.record.binary_bytes
+        return new / old - 1 if old and new else None
+
+    @property
+    def grew(self) -> bool:
+        return (self.added_dispatches or 0) > 0 or (self.size_change or 0) > SIZE_SLACK
+
+    @property
+    def regressed(self) -> bool:
+        return self.grew or (self.time is not None and self.time.change is Change.SLOWER)
+
+    @property
+    def lacks_baseline(self) -> bool:
+        """Whether something was measured that there is nothing to hold against."""
+        lacks_time = bool(self.benchmark.samples_ms) and self.time is None
+        return can_be_baseline(self.benchmark) and (self.baseline is None or lacks_time)
+
+
+def check_all(benchmarks: Sequence[Benchmark], baselines: Baselines, rules: Rules) -> list[Check]:
+    found = [baselines.find(b.record) if can_be_baseline(b) else None for b in benchmarks]
+    pairs = {
+        index: (_times(baseline, benchmark), times_of(benchmark))
+        for index, (benchmark, baseline) in enumerate(zip(benchmarks, found, strict=True))
+        if baseline and baseline.process_medians_ms and benchmark.samples_ms
+    }
+    judged = dict(zip(pairs, judge(list(pairs.values()), rules), strict=True))
+    return [Check(b, found[index], judged.get(index)) for index, b in enumerate(benchmarks)]
+
+
+def _times(baseline: Baseline, benchmark: Benchmark) -> Times:
+    per_inference = [time / baseline.batch_size for time in baseline.process_medians_ms]
+    return Times(per_inference, hardware_of(benchmark.record), baseline.fingerprint)

@@ -1,0 +1,130 @@
+"""The versioned record of a benchmark run, with the raw samples from which all else follows."""
+
+from datetime import datetime
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, computed_field
+
+from mlassay.perf.statistics import median_interval
+from mlassay.records import RESULTS_LIMIT, Extent, Record, Results, Stage, Stored
+from mlassay.system.errors import BadFileError
+from mlassay.system.files import read_text, write_atomically
+
+BENCHMARKS_FORMAT: Literal["mlassay_benchmarks_v1"] = "mlassay_benchmarks_v1"
+Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Samples = Annotated[list[Milliseconds], Field(min_length=1)]
+
+
+class Latency(Stored):
+    median_ms: float
+    """The median of the processes' medians."""
+    interval_ms: tuple[float, float] | None
+    p95_ms: float
+    """Of all samples together."""
+    inferences_per_second: float
+    """Each item of a batch counts as one inference."""
+
+
+class Benchmark(Stored):
+    """One case under one config: how it was verified, and then timed."""
+
+    record: Record
+    batch_size: PositiveInt = 1
+    timer: str = ""
+    command: str = ""
+    samples_ms: list[Samples] = []
+    """One list for each process. Empty if the case was only compiled, or failed."""
+    precise: bool = False
+    """The interval was as tight as asked before the time budget ended."""
+    peak_memory_bytes: int | None = None
+    """Of the timed process, on the host."""
+    kernels_ms: dict[str, float] = {}
+    pairing: str | None = None
+    """Shared with the benchmark with which this one took turns."""
+
+    @property
+    def process_medians(self) -> list[float]:
+        return [median(samples) for samples in self.samples_ms]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def latency(self) -> Latency | None:
+        if not (medians := self.process_medians):
+            return None
+        return Latency(
+            median_ms=median(medians),
+            interval_ms=median_interval(medians),
+            p95_ms=float(np.percentile(np.concatenate(self.samples_ms), 95)),
+            inferences_per_second=1000 * self.batch_size / median(medians),
+        )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def compile_seconds(self) -> float | None:
+        stages = (Stage.QUANTIZE, Stage.COMPILE)
+        return sum(step.seconds for step in self.record.steps if step.stage in stages) or None
+
+    @property
+    def unchecked(self) -> bool:
+        return self.record.extent is Extent.RAN_UNCHECKED
+
+
+class BenchmarkRun(Stored):
+    file_format: Literal["mlassay_benchmarks_v1"]
+    started: datetime
+    seconds: float
+    incomplete: str | None = None
+    benchmarks: list[Benchmark]
+
+    def as_test_results(self) -> Results:
+        return Results(
+            file_format="mlassay_results_v1",
+            started=self.started,
+            seconds=self.seconds,
+            incomplete=self.incomplete,
+            records=[benchmark.record for benchmark in self.benchmarks],
+        )
+
+
+class _Labelled(BaseModel):
+    file_format: str
+
+
+def hardware_of(record: Record) -> str | None:
+    """Name what decides a time: the device, and the host that drives it. None if nothing ran."""
+    if not (record.stack and record.stack.device and record.runner):
+        return None
+    host = f"{record.runner.cpu}, {record.runner.cores} cores"
+    return host if record.stack.device == record.runner.cpu else f"{record.stack.device} on {host}"
+
+
+def write_run(path: Path, run: BenchmarkRun) -> None:
+    write_atomically(path, run.model_dump_json(indent=1) + "\n")
+
+
+def read_any_results(path: Path) -> BenchmarkRun | Results:
+    """Read what `mlassay bench` or a test run wrote with --results-file."""
+    text = read_text(path, RESULTS_LIMIT)
+    try:
+        of_tests = _Labelled.model_validate_json(text).file_format.startswith("mlassay_results")
+        return (Results if of_tests else BenchmarkRun).model_validate_json(text)
+    except ValidationError as error:
+        raise BadFileError(
+            f"{path} is not a file written by --results-file ({first_problem(error)})"
+        ) from error
+
+
+def read_run(path: Path) -> BenchmarkRun:
+    run = read_any_results(path)
+    if isinstance(run, Results):
+        raise BadFileError(f"{path} holds tests, not times: write one with 'mlassay bench'")
+    return run
+
+
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"]))
+    return f"{where}: {first['msg']}" if where else first["msg"]

@@ -1,0 +1,123 @@
+"""Timing verified programs, process after process, until the answer is tight or time is up."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from mlassay.backends.faults import StageError, stage_error
+from mlassay.backends.protocol import Timing
+from mlassay.perf.results import Benchmark
+from mlassay.perf.statistics import FEWEST_PROCESSES, median_interval, paired_effect
+from mlassay.pipeline.outcomes import Observation, decide
+from mlassay.pipeline.stages import Attempt
+from mlassay.records import Failure, FailureKind, Stage
+from mlassay.system.errors import MlassayError
+
+# The spread of fewer processes is too often small by luck to stop on.
+_FEWEST_TO_STOP_EARLY = 10
+_PROCESSES_PER_BUDGET = 100
+_LONGEST_PROCESS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Effort:
+    budget_seconds: float = 30.0
+    """For each case and config. Three processes run even if they take longer."""
+    precision: float = 0.01
+    """Sampling ends once the 95% interval is within this share of its centre."""
+
+    @property
+    def process_seconds(self) -> float:
+        """Short, since most of the noise is between processes and only more of them lower it."""
+        return min(self.budget_seconds / _PROCESSES_PER_BUDGET, _LONGEST_PROCESS_SECONDS)
+
+
+@dataclass
+class Contender:
+    """A program that has passed its check, and the benchmark that takes its times."""
+
+    benchmark: Benchmark
+    attempt: Attempt
+    deadline_seconds: float | None
+    """For each process."""
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def medians(self) -> list[float]:
+        return [median(timing.latencies_ms) for timing in self.timings]
+
+
+def time_case(contenders: Sequence[Contender], effort: Effort) -> None:
+    """Time one program, or two in turns, and fill in their benchmarks.
+
+    All timing of a case happens in here, and no compiling does. Two programs go in the order
+    AB BA AB, so that neither a drifting machine nor going first favours one.
+    """
+    ends = time.monotonic() + effort.budget_seconds * len(contenders)
+    running, rounds, precise = list(contenders), 0, False
+    while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
+        for contender in running[:: -1 if rounds % 2 else 1]:
+            if failure := _time_one_process(contender, effort.process_seconds):
+                _note_failure(contender, failure)
+                running = [other for other in running if other is not contender]
+        rounds += 1
+        precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= effort.precision
+    pairing = uuid.uuid4().hex if len(running) > 1 else None
+    for contender in running:
+        _note_times(contender, precise, pairing)
+
+
+def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
+    attempt, benchmark = contender.attempt, contender.benchmark
+    assert attempt.program is not None
+    assert attempt.invocation is not None
+    job = attempt.job
+    job.steps, job.seconds_left = [], contender.deadline_seconds  # The record keeps its own steps.
+    job.enter(Stage.RUN)
+    try:
+        timing = attempt.backend.measure(job, attempt.program, attempt.invocation, seconds)
+    except StageError as error:
+        return error.failure
+    except (MlassayError, OSError) as error:
+        return stage_error(Stage.RUN, FailureKind.MACHINE, str(error)).failure
+    finally:
+        job.progress.end()
+    if not timing.latencies_ms or not all(0 < ms < float("inf") for ms in timing.latencies_ms):
+        return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
+    contender.timings.append(timing)
+    peaks = [benchmark.peak_memory_bytes, *(step.peak_memory_bytes for step in job.steps[-1:])]
+    benchmark.peak_memory_bytes = max(filter(None, peaks), default=None)
+    return None
+
+
+def _margin(contenders: Sequence[Contender]) -> float:
+    """Return half the width of the interval that matters: of the time, or of the two's ratio."""
+    medians = [contender.medians for contender in contenders]
+    if len(medians) == 2:
+        effect = paired_effect(*medians)
+        return (effect.high - effect.low) / (1 + effect.change) / 2
+    interval = median_interval(medians[0]) if medians else None
+    return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else float("inf")
+
+
+def _note_failure(contender: Contender, failure: Failure) -> None:
+    """No list excuses it: the lists are about the test, which this program has just passed."""
+    record = contender.benchmark.record
+    record.failure = failure
+    record.outcome = decide(Observation(record.extent, failure), []).outcome
+
+
+def _note_times(contender: Contender, precise: bool, pairing: str | None) -> None:
+    benchmark, timings, job = contender.benchmark, contender.timings, contender.attempt.job
+    benchmark.timer, benchmark.command = timings[0].timer, job.last_command
+    benchmark.samples_ms = [[float(f"{ms:.6g}") for ms in t.latencies_ms] for t in timings]
+    benchmark.precise, benchmark.pairing = precise, pairing
+    benchmark.record.warnings = list(dict.fromkeys(job.warnings))
+    profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
+    names = {name for profile in profiles for name in profile}
+    kernels = {name: median(profile.get(name, 0) for profile in profiles) for name in sorted(names)}
+    benchmark.kernels_ms = dict(sorted(kernels.items(), key=lambda kernel: -kernel[1]))
+    if benchmark.record.outcome.green:
+        job.discard_folder()
