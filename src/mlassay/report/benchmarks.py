@@ -1,0 +1,176 @@
+"""The summary of a benchmark run: the verdict, the figures, and exactly what was measured."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from mlassay.perf.baselines import can_be_baseline
+from mlassay.perf.changes import Change
+from mlassay.perf.gate import Check
+from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
+from mlassay.records import Outcome, Stage
+from mlassay.report import markdown as md
+from mlassay.report import perf_wording as words
+from mlassay.report import wording
+from mlassay.report.perf_wording import Table
+
+_KERNELS_SHOWN = 10
+_HELD = "within baseline"
+_RED = ("failed", "regressed")
+_STANDINGS = (*_RED, Change.NOISY, "no baseline", "not timed", "unchecked", _HELD)
+
+
+def is_red(run: BenchmarkRun, checks: Sequence[Check]) -> bool:
+    return run.incomplete is not None or any(_standing(check) in _RED for check in checks)
+
+
+def verdict_line(run: BenchmarkRun, checks: Sequence[Check]) -> str:
+    counts = Counter(map(_standing, checks))
+    parts = [f"{counts[word]:,} {word}" for word in _STANDINGS if counts[word]]
+    start = "Unfinished run of " if run.incomplete else ""
+    return f"{start}{words.counted(len(checks), 'benchmark')}: {', '.join(parts) or 'none ran'}"
+
+
+def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[str]:
+    """Yield the Markdown sections, the most needed first."""
+    held = bool(checks) and all(_standing(check) == _HELD for check in checks)
+    mark = "❌" if is_red(run, checks) else "✅" if held else "⚪"
+    yield f"## {mark} {verdict_line(run, checks)}"
+    if run.incomplete:
+        yield md.code_block(run.incomplete)
+    yield from (table.markdown() for table in tables(checks))
+    for record in (b.record for b in run.benchmarks if not b.record.outcome.green):
+        title = f"{words.label(record)}: {wording.headline(record)[:300]}"
+        yield md.folded(title, md.code_block(wording.failure_text(record)))
+    if notices := wording.notices(run.as_test_results()):
+        yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
+    yield from what_was_measured(run)
+
+
+def what_was_measured(run: BenchmarkRun) -> Iterator[str]:
+    yield "### What was measured"
+    yield _stacks(run).markdown()
+    if runner := next((b.record.runner for b in run.benchmarks if b.record.runner), None):
+        harness = words.build_text(runner.harness_version, runner.harness_commit)
+        when = f"{run.started:%Y-%m-%d %H:%M} UTC, {wording.seconds_text(run.seconds)}"
+        yield md.text(f"mlassay {harness} on {runner.name} ({runner.system}), {when}.")
+    yield from (_details(b) for b in run.benchmarks if b.record.binary_sha256)
+
+
+def tables(checks: Sequence[Check]) -> Iterator[Table]:
+    """Yield the table of times, if any case was to run, and that of the compiled programs."""
+    if to_run := [check for check in checks if check.benchmark.record.run_requested]:
+        header = ["Case", "Config", "Output", "Median", "95% interval", "p95", "Batch"]
+        header += ["Inferences/s", "Peak memory", "Time against baseline"]
+        yield Table(header, list(map(_time_row, to_run)), range(3, 9))
+    records = [(check, check.benchmark.record) for check in checks]
+    if built := [check for check, r in records if r.binary_bytes or not r.run_requested]:
+        header = ["Case", "Config", "Compile", "Dispatches", "Size", "Against baseline"]
+        yield Table(header, list(map(_program_row, built)), range(2, 5))
+
+
+def _standing(check: Check) -> str:
+    if not check.benchmark.record.outcome.green:
+        return "failed"
+    if check.regressed:
+        return "regressed"
+    if not can_be_baseline(check.benchmark):
+        return "not timed"
+    if check.lacks_baseline:
+        return "no baseline"
+    if check.time and check.time.change is Change.NOISY:
+        return Change.NOISY
+    return "unchecked" if check.benchmark.unchecked else _HELD
+
+
+def _time_row(check: Check) -> list[str]:
+    benchmark, record = check.benchmark, check.benchmark.record
+    start = [record.name, record.config, wording.status_word(record)]
+    if not (latency := benchmark.latency):
+        why = record.reason if record.outcome is Outcome.SKIPPED else "no valid time"
+        return [*start, *[""] * 6, why]
+    memory = benchmark.peak_memory_bytes
+    return [
+        *start,
+        words.ms_text(latency.median_ms),
+        " to ".join(map(words.number_text, latency.interval_ms or ())),
+        words.ms_text(latency.p95_ms),
+        str(benchmark.batch_size),
+        words.number_text(latency.inferences_per_second),
+        wording.size_text(memory) if memory else "",
+        _time_verdict(check),
+    ]
+
+
+def _time_verdict(check: Check) -> str:
+    if check.time is None:
+        return "no baseline"
+    change, effect = check.time.change, check.time.effect
+    verdict = f"{'❌ ' if change is Change.SLOWER else ''}{change}"
+    return f"{verdict}: {words.effect_text(effect)}" if effect else verdict
+
+
+def _program_row(check: Check) -> list[str]:
+    benchmark, record = check.benchmark, check.benchmark.record
+    if record.binary_bytes is None:
+        return [record.name, record.config, "", "", "", wording.status_word(record)]
+    cached = any(step.cached for step in record.steps if step.stage is Stage.COMPILE)
+    seconds = benchmark.compile_seconds
+    return [
+        record.name,
+        record.config,
+        f"{wording.seconds_text(seconds)}{' (cached)' if cached else ''}" if seconds else "",
+        "" if record.dispatch_count is None else f"{record.dispatch_count:,}",
+        wording.size_text(record.binary_bytes),
+        _program_verdict(check),
+    ]
+
+
+def _program_verdict(check: Check) -> str:
+    if check.baseline is None:
+        return "no baseline" if can_be_baseline(check.benchmark) else "not compared"
+    changes = [
+        f"dispatches {check.added_dispatches:+,}" if check.added_dispatches else "",
+        f"size {words.percent_text(check.size_change)}" if check.size_change else "",
+    ]
+    compiler = words.build_text(check.baseline.compiler_version, check.baseline.compiler_commit)
+    said = ", ".join(filter(None, changes))
+    return f"{'❌ ' if check.grew else ''}{f'{said} since' if said else 'same as with'} {compiler}"
+
+
+def _stacks(run: BenchmarkRun) -> Table:
+    rows = []
+    for config, record in {b.record.config: b.record for b in run.benchmarks}.items():
+        stack, hardware = record.stack, hardware_of(record)
+        runtime = "none: compiled only"
+        if stack and hardware:
+            runtime = words.build_text(stack.runtime_version, stack.runtime_commit)
+            hardware += f" ({stack.driver})" if stack.driver else ""
+        rows.append([config, words.compiler_text(record), runtime, hardware or ""])
+    return Table(["Config", "Compiler", "Runtime", "Device"], rows)
+
+
+def _details(benchmark: Benchmark) -> str:
+    record = benchmark.record
+    settings = [f"{name}={value}" for name, value in record.environment.items()]
+    facts = {
+        "Program": f"sha256 {record.binary_sha256}",
+        "Compile flags": shlex.join(record.compile_flags),
+        "Run flags": shlex.join(record.run_flags),
+        "Environment": shlex.join(settings),
+        "Timer": benchmark.timer,
+        "Sampling": _sampling_text(benchmark) if benchmark.samples_ms else "",
+        "Command": benchmark.command,
+    }
+    parts = [md.code_block("\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact))]
+    if total := sum(benchmark.kernels_ms.values()):
+        slowest = sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])
+        rows = [[n, words.ms_text(ms), f"{ms / total:.1%}"] for n, ms in slowest[:_KERNELS_SHOWN]]
+        parts.append(Table(["Slowest kernels", "Time", "Share"], rows, (1, 2)).markdown())
+    return md.folded(words.label(record), "\n\n".join(parts))
+
+
+def _sampling_text(benchmark: Benchmark) -> str:
+    samples = sum(map(len, benchmark.samples_ms))
+    until = "the interval was tight" if benchmark.precise else "the time budget ended"
+    return f"{samples:,} samples from {len(benchmark.samples_ms)} processes, until {until}"

@@ -1,0 +1,148 @@
+"""The comment that a pull request gets: a verdict, a table of rates, and what lies behind them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from mlassay.perf.changes import Change
+from mlassay.perf.comparison import Comparison, Gap, Row
+from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
+from mlassay.report import markdown as md
+from mlassay.report import perf_wording as words
+from mlassay.report import wording
+from mlassay.report.perf_wording import Table
+
+_KERNELS_SHOWN = 5
+_HEADER = ("Test", "Batch", "Rate new", "Rate old", "Diff", "95% interval", "Compare")
+# In the order in which the verdict line counts them.
+_MARKS: dict[Change | Gap, str] = {
+    Gap.FAILED: "❌",
+    Change.SLOWER: "🔴",
+    Gap.MISSING: "⚠️",
+    Change.NOISY: "❔",
+    Change.OTHER_HARDWARE: "⚪",
+    Gap.UNTIMED: "⚪",
+    Gap.ADDED: "🆕",
+    Change.FASTER: "🔆",
+    Change.SAME: "✅",
+    Change.IDENTICAL: "✅",
+}
+_DOUBTS = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
+
+
+def verdict_line(comparison: Comparison) -> str:
+    counts = Counter(row.verdict for row in comparison.rows)
+    if comparison.new.incomplete:
+        start = "❌ The new run is unfinished"
+    elif comparison.red:
+        start = "❌ Regression" if counts[Change.SLOWER] else "❌ Failure"
+    elif not comparison.compared:
+        start = "⚪ Nothing was compared"
+    elif any(counts[doubt] for doubt in _DOUBTS):
+        start = "⚠️ Inconclusive"
+    else:
+        start = "✅ No regression"
+    parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
+    return f"{start}: {', '.join(parts) or 'no rows'}"
+
+
+def render_comparison(comparison: Comparison) -> Iterator[str]:
+    """Yield the Markdown sections, the most needed first."""
+    rows = comparison.rows
+    yield f"## {verdict_line(comparison)}"
+    yield Table(_HEADER, list(map(_cells, rows)), range(1, 6)).markdown()
+    yield _method(comparison)
+    sides = [_side("new", comparison.new), _side("old", comparison.old)]
+    yield Table(["Run", "Commit", "Compiler", "Config", "Hardware", "Started"], sides).markdown()
+    if failed := [row for row in rows if row.new and row.verdict is Gap.FAILED]:
+        yield "### Accuracy and other failures"
+        yield from map(_failure, failed)
+    yield from filter(None, (_slowdown(row) for row in rows if row.verdict is Change.SLOWER))
+
+
+def _cells(row: Row) -> list[str]:
+    batches = dict.fromkeys(str(side.batch_size) for side in (row.new, row.old) if side)
+    diff = interval = ""
+    if effect := row.effect:
+        diff = _rate_change(effect.change)
+        interval = f"{_rate_change(effect.high)} to {_rate_change(effect.low)}"
+    rates = [_rate(row.new), _rate(row.old)]
+    return [row.name, ", was ".join(batches), *rates, diff, interval, _verdict(row)]
+
+
+def _rate(benchmark: Benchmark | None) -> str:
+    latency = benchmark.latency if benchmark else None
+    return words.number_text(latency.inferences_per_second) if latency else ""
+
+
+def _rate_change(time_change: float) -> str:
+    return words.percent_text(1 / max(1 + time_change, 1e-6) - 1)
+
+
+def _verdict(row: Row) -> str:
+    said, new = str(row.verdict), row.new
+    if new and row.verdict is Gap.FAILED:
+        said = wording.status_word(new.record)
+        said += ", and failed before" if row.old and not row.old.record.outcome.green else ""
+    elif new and not new.samples_ms:
+        said += f" ({wording.status_word(new.record)})"
+    elif new and new.unchecked:
+        said += " (output unchecked)"
+    return f"{_MARKS[row.verdict]} {said}"
+
+
+def _method(comparison: Comparison) -> str:
+    paired = any(
+        row.old and row.new and row.old.pairing and row.old.pairing == row.new.pairing
+        for row in comparison.rows
+    )
+    how = (
+        "The two sides took turns in one run."
+        if paired
+        else "The two sides ran apart, so a change in the machine would show as a change in rate."
+    )
+    return (
+        "Rates are inferences per second. A row is slower or faster if its time changed by "
+        f"at least {100 * comparison.rules.threshold:g}%, and significantly for this many rows. "
+        f"{how}"
+    )
+
+
+def _side(name: str, run: BenchmarkRun) -> list[str]:
+    records = [benchmark.record for benchmark in run.benchmarks]
+    commits = [r.runner.tested_commit or r.runner.harness_commit for r in records if r.runner]
+    columns = [
+        [commit[:10] for commit in commits if commit],
+        [words.compiler_text(record) for record in records],
+        [record.config for record in records],
+        [hardware for hardware in map(hardware_of, records) if hardware],
+    ]
+    started = f"{run.started:%Y-%m-%d %H:%M} UTC{' (unfinished)' if run.incomplete else ''}"
+    return [name, *("; ".join(dict.fromkeys(column)) for column in columns), started]
+
+
+def _failure(row: Row) -> str:
+    assert row.new is not None
+    record = row.new.record
+    title = f"{row.name}: {wording.headline(record)[:300]}"
+    return md.folded(title, md.code_block(wording.failure_text(record)))
+
+
+def _slowdown(row: Row) -> str:
+    assert row.old is not None
+    assert row.new is not None
+    parts = []
+    old, new = row.old.record.dispatch_count, row.new.record.dispatch_count
+    if old is not None and new is not None and old != new:
+        parts.append(f"It has {new:,} dispatches, and had {old:,}.")
+    if changes := row.kernel_changes()[:_KERNELS_SHOWN]:
+        cells = [
+            [
+                change.name,
+                *("" if ms is None else words.ms_text(ms) for ms in (change.new_ms, change.old_ms)),
+                f"{'-' if change.added_ms < 0 else '+'}{words.ms_text(abs(change.added_ms))}",
+            ]
+            for change in changes
+        ]
+        header = ["Kernels that changed most", "New", "Old", "Change"]
+        parts.append(Table(header, cells, (1, 2, 3)).markdown())
+    return "\n\n".join([f"### {md.text(row.name)}", *parts]) if parts else ""
