@@ -1,0 +1,1 @@
+"""AMD's MIGraphX, through its Python module or its C library."""

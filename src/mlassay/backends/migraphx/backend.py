@@ -1,0 +1,187 @@
+"""MIGraphX under one config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mlassay.backends import quantization
+from mlassay.backends.job import Job, Program
+from mlassay.backends.migraphx.diagnostics import cause_of
+from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
+from mlassay.backends.migraphx.results import read_result
+from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
+from mlassay.backends.migraphx.worker import PROGRAM_FILE
+from mlassay.backends.onnx_outline import Outline, read_outline
+from mlassay.backends.protocol import Timing, Toolchains
+from mlassay.backends.workers import probing
+from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.serving import Json
+from mlassay.backends.workers.tensors import store_samples, write_inputs
+from mlassay.numerics.element_types import Tensor
+from mlassay.records import FailureKind, Stack, Stage
+from mlassay.spec.calibration import case_inputs
+from mlassay.spec.case import Case, Invocation
+from mlassay.spec.config import Config
+from mlassay.spec.flag_file import Flag
+from mlassay.spec.onnx_model import OnnxModel, onnx_model
+from mlassay.system.cache import digest_of
+from mlassay.system.command import Command
+from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.system.machine import cpu_identity
+
+_MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_binding"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigraphxProgram(Program):
+    outline: Outline
+    input_dims: Json
+    parameters: list[str]
+    counts: list[Json]
+
+
+class MigraphxBackend:
+    invocation_flags: Sequence[Flag] = ()
+
+    def __init__(self, config: Config, toolchains: Toolchains) -> None:
+        assert config.settings.migraphx is not None
+        self._options, self._environment = config.settings.migraphx, config.settings.environment
+        self._base, self._given_root = config.path.parent, toolchains.migraphx_root
+        self.precision = self._options.precision
+        self._description: Json | None = None
+        self._timers: dict[Path, DriverTimer] = {}
+
+    def accepts(self, case: Case) -> bool:
+        return quantization.accepts(case, self.precision)
+
+    def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
+        options, found = self._options, self._describe(job)
+        device, driver = cpu_identity()[0], f"target {options.target}"
+        if options.target == "gpu":
+            device, driver = probing.gpu_and_driver(found["gpu"], options.chip)
+        details = {"binding": found["binding"], "root": str(self.installation.root)}
+        stack = Stack(backend="migraphx", compiler_version=found["version"], details=details)
+        with probing.failure_is_unfitness():
+            job.enter(Stage.COMPILE)
+            model = probing.probe_model(job)
+            outline = read_outline(model.path)
+            samples = store_samples(job, probing.PROBE_SAMPLES, outline) if options.int8 else None
+            settings = self._settings({}) | {"exhaustive_tune": False}
+            program = self._compile(job, model, outline, settings, samples)
+            if run:
+                job.enter(Stage.RUN)
+                probing.check_probe_result(self.run(job, program, probing.PROBE_INVOCATION), device)
+                stack.runtime_version, stack.device, stack.driver = found["version"], device, driver
+                stack.details["runtime_sha256"] = digest_of(found["libraries"])
+        return stack
+
+    def compile(self, job: Job) -> Program:
+        options, model, samples = self._options, onnx_model(job.files), None
+        outline = read_outline(model.path)
+        settings = self._settings(self._input_dims(job.case, outline))
+        job.compile_flags = options.as_flags()
+        if options.int8 and quantization.is_quantized(outline):
+            quantization.note_already_quantized(job)
+        elif options.int8:
+            values = quantization.int8_samples(job, options.calibration, self._base)
+            samples = store_samples(job, values, outline)
+        program = self._compile(job, model, outline, settings, samples)
+        quantization.check_lowering(job, program.counts, outline)
+        return program
+
+    def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        assert isinstance(program, MigraphxProgram)
+        inputs, outputs = write_inputs(job, invocation, program.outline), program.outline.outputs
+        for given in inputs:
+            dims = program.input_dims.get(given["name"])
+            if dims is not None and dims != given["shape"]:
+                raise BadFileError(
+                    f"'input_dims' compiles '{given['name']}' for {list(dims)}, "
+                    f"but the case gives {list(given['shape'])}"
+                )
+        request = {"program": str(program.files[0]), "inputs": inputs}
+        results = self.worker.call(job, "run", request)["results"]
+        if len(results) != len(outputs):
+            cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
+            raise job.fail(FailureKind.WRONG_OUTPUT, cause)
+        # MIGraphX keeps the order of the graph's outputs, but not their names.
+        by_name = dict(zip(outputs, results, strict=True))
+        return [
+            read_result(by_name[reference.name], reference.shape) if reference else None
+            for reference in invocation.references
+        ]
+
+    def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
+        assert isinstance(program, MigraphxProgram)
+        options, file = self._options, program.files[0]
+        if (driver := self._describe(job)["driver"]) is None:
+            raise UnfitError(f"migraphx-driver is neither in {self.installation.root} nor on PATH")
+        argv = [
+            *(*options.launcher, *self.installation.loader, driver),
+            *("perf", str(file), "--migraphx", f"--{options.target}"),
+            *(["--enable-offload-copy"] if options.offload_copy else []),
+            *fill_flags(invocation, program.parameters),
+        ]
+        timer = self._timers.setdefault(file, DriverTimer(Command(argv, None, self._environment)))
+        return timer.measure(job, seconds)
+
+    @cached_property
+    def installation(self) -> Installation:
+        return find_installation(self._options, self._given_root, self._base)
+
+    @cached_property
+    def worker(self) -> Worker:
+        options, found = self._options, self.installation
+        common = options.model_dump(include={"binding", "target", "offload_copy"}) | {
+            "libraries": list(map(str, found.library_folders)),
+            "pinned": found.pinned,
+        }
+        environment = dict(self._environment)
+        preload: tuple[str, ...] = ()
+        # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
+        if found.c_library and options.target == "ref":
+            environment["MLASSAY_MIGRAPHX_LIBRARY"] = str(found.c_library)
+            preload = (f"{__package__}.preload",)
+        return Worker(
+            "MIGraphX", _MODULES, options, environment, cause_of, preload, found.loader, common
+        )
+
+    def _describe(self, job: Job) -> Json:
+        if self._description is None:
+            root = self.installation.root
+            found = self.worker.describe(job, {"root": str(root)})
+            if "absent" in found:
+                raise UnfitError(f"MIGraphX is missing. {HOW_TO_GET}\nIn {root}, {found['absent']}")
+            self._description = found
+        return self._description
+
+    def _input_dims(self, case: Case, outline: Outline) -> Json:
+        """MIGraphX would take 1 for every dynamic dimension."""
+        dynamic = {name for name, item in outline.inputs.items() if not item.is_static}
+        dims = {item.name: item.shape for item in case_inputs(case) if item.name in dynamic}
+        dims |= self._options.input_dims
+        return {name: shape for name, shape in dims.items() if name in outline.inputs}
+
+    def _settings(self, input_dims: Json) -> Json:
+        options = self._options
+        keys = {"int8_operators", "float_operators", "fast_math", "exhaustive_tune"}
+        extra = {"float_precision": options.float_precision, "input_dims": input_dims}
+        return options.model_dump(include=keys) | extra
+
+    def _compile(
+        self, job: Job, model: OnnxModel, outline: Outline, settings: Json, samples: Path | None
+    ) -> MigraphxProgram:
+        options, found = self._options, self._describe(job)
+        request = settings | {"model": str(model.path), "samples": samples and str(samples)}
+        stack = [found[key] for key in ("binding", "libraries", "gpu", "environment", "worker")]
+        device = [options.target, options.offload_copy, options.target == "cpu" and cpu_identity()]
+        key = [stack, device, settings, model.digest, samples and samples.parent.name]
+        entry, reply = self.worker.call_once(job, "compile", request, key)
+        return MigraphxProgram(
+            (entry.folder / PROGRAM_FILE,),
+            (entry.digests[PROGRAM_FILE],),
+            outline=outline,
+            input_dims=settings["input_dims"],
+            **reply,
+        )

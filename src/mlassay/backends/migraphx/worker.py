@@ -1,0 +1,150 @@
+"""The process in which MIGraphX runs: parse, quantize, compile and save; or load and run."""
+
+import ctypes
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mlassay.backends.migraphx.bindings import describe, load_binding
+from mlassay.backends.workers.serving import Json, Log, serve
+
+PROGRAM_FILE = "program.mxr"
+TYPE_NAMES = {
+    "i1": "bool_type",
+    "f16": "half_type",
+    "bf16": "bf16_type",
+    "f32": "float_type",
+    "f64": "double_type",
+    "f8E4M3FN": "fp8e4m3fn_type",
+    "f8E4M3FNUZ": "fp8e4m3fnuz_type",
+    "f8E5M2": "fp8e5m2_type",
+    "f8E5M2FNUZ": "fp8e5m2fnuz_type",
+    **{f"i{bits}": f"int{bits}_type" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}_type" for bits in (8, 16, 32, 64)},
+}
+_INSTRUCTION = re.compile(r"^\S+ = ([a-z][\w:]*).* -> (\w+_type)", re.MULTILINE)
+_INT8_OPERATORS = ("quantizelinear", "quant_convolution", "quant_dot")
+_WIDE_FLOATS = ("float_type", "double_type")
+
+# MIGraphX borrows the memory of its arguments.
+_borrowed: list[object] = []
+
+
+def build(migraphx: Any, request: Json, log: Log) -> tuple[Any, list[Json]]:
+    """Return the compiled program, and for each precision a count of what was lowered."""
+    target, counts = migraphx.get_target(request["target"]), []
+    with log.phase("compile", "parse"):
+        program = migraphx.parse_onnx(request["model"], map_input_dims=request["input_dims"])
+    # Calibration must see the full precision, so int8 comes first.
+    if request["samples"]:
+        with log.phase("quantize", "calibrate and quantize to int8 (holds a compile of its own)"):
+            counts.append(_quantize(migraphx, program, target, request))
+    if precision := request["float_precision"]:
+        with log.phase("quantize", f"convert to {precision}"):
+            counts.append(_lower_floats(migraphx, program, precision, request["float_operators"]))
+    with log.phase("compile", "compile"):
+        program.compile(
+            target,
+            offload_copy=request["offload_copy"],
+            fast_math=request["fast_math"],
+            exhaustive_tune=request["exhaustive_tune"],
+        )
+    return program, counts
+
+
+def evaluate(migraphx: Any, program: Any, request: Json) -> list[Json]:
+    """Run the program, and write its results as they lie in memory."""
+    shapes = program.get_parameter_shapes()
+    arguments = _arguments(migraphx, shapes, request["inputs"], Path())
+    if request["target"] == "gpu" and not request["offload_copy"]:
+        # Such a program also takes the memory for its results as parameters.
+        on_gpu = {
+            name: migraphx.to_gpu(arguments[name])
+            if name in arguments
+            else migraphx.allocate_gpu(shape)
+            for name, shape in shapes.items()
+        }
+        results = program.run(on_gpu)
+        migraphx.gpu_sync()
+        results = [migraphx.from_gpu(result) for result in results]
+    else:
+        results = program.run(arguments)
+    folder = Path(request["folder"])
+    return [_write(result, folder / f"result_{index}.bin") for index, result in enumerate(results)]
+
+
+def _compile(request: Json, log: Log) -> Json:
+    migraphx = load_binding(request)
+    program, counts = build(migraphx, request, log)
+    with log.phase("compile", "save"):
+        migraphx.save(program, str(Path(request["folder"], PROGRAM_FILE)))
+    return {"counts": counts, "parameters": sorted(program.get_parameter_shapes())}
+
+
+def _run(request: Json, log: Log) -> Json:
+    migraphx = load_binding(request)
+    with log.phase("run", "load"):
+        program = migraphx.load(request["program"])
+    with log.phase("run", "run"):
+        return {"results": evaluate(migraphx, program, request)}
+
+
+def _quantize(migraphx: Any, program: Any, target: Any, request: Json) -> Json:
+    listing, operators = Path(request["samples"]), request["int8_operators"]
+    found = sum(name in operators for name, _ in _instructions(program))
+    shapes = program.get_parameter_shapes()
+    samples = [
+        _arguments(migraphx, shapes, sample, listing.parent)
+        for sample in json.loads(listing.read_bytes())
+    ]
+    migraphx.quantize_int8(program, target, calibration=samples, ins_names=set(operators))
+    lowered = sum(name in _INT8_OPERATORS for name, _ in _instructions(program))
+    return {"precision": "int8", "found": found, "lowered": lowered}
+
+
+def _lower_floats(migraphx: Any, program: Any, precision: str, operators: list[str]) -> Json:
+    wide = [name for name, kind in _instructions(program) if kind in _WIDE_FLOATS]
+    found = sum("all" in operators or name in operators for name in wide)
+    lower = migraphx.quantize_fp16 if precision == "f16" else migraphx.quantize_bf16
+    lower(program, ins_names=operators)
+    lowered = sum(kind == TYPE_NAMES[precision] for _, kind in _instructions(program))
+    return {"precision": precision, "found": found, "lowered": lowered}
+
+
+def _instructions(program: Any) -> list[tuple[str, str]]:
+    """Return each operator with the type of its result. A conversion computes nothing."""
+    return [found for found in _INSTRUCTION.findall(repr(program)) if found[0] != "convert"]
+
+
+def _arguments(migraphx: Any, shapes: Json, tensors: list[Json], base: Path) -> Json:
+    arguments = {}
+    for tensor in (tensor for tensor in tensors if tensor["name"] in shapes):
+        shape, data = shapes[tensor["name"]], (base / tensor["file"]).read_bytes()
+        # MIGraphX has no rank 0: a scalar has the shape [1].
+        given = TYPE_NAMES.get(tensor["type"]), tensor["shape"] or [1], len(data)
+        if given != (shape.type_string(), shape.lens(), shape.bytes()):
+            raise RuntimeError(
+                f"an input of {tensor['type']} {tensor['shape']} is parsed as "
+                f"{shape.type_string()} {shape.lens()}"
+            )
+        _borrowed.append(memory := ctypes.create_string_buffer(data))
+        arguments[tensor["name"]] = migraphx.argument_from_pointer(shape, ctypes.addressof(memory))
+    return arguments
+
+
+def _write(result: Any, path: Path) -> Json:
+    shape = result.get_shape()
+    if (kind := shape.type_string()) not in TYPE_NAMES.values():
+        raise RuntimeError(f"a result has the type {kind}")
+    size = shape.bytes()
+    path.write_bytes((ctypes.c_char * size).from_address(result.data_ptr()) if size else b"")
+    return {"file": str(path), "type": kind, "lens": shape.lens(), "strides": shape.strides()}
+
+
+def main() -> None:
+    serve({"describe": describe, "compile": _compile, "run": _run})
+
+
+if __name__ == "__main__":
+    main()

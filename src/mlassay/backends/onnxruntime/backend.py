@@ -1,0 +1,157 @@
+"""ONNX Runtime under one config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlassay.backends import quantization
+from mlassay.backends.job import Job, Program
+from mlassay.backends.onnx_outline import Outline, read_outline
+from mlassay.backends.onnxruntime import providers
+from mlassay.backends.onnxruntime.diagnostics import cause_of
+from mlassay.backends.onnxruntime.int8 import Int8, Source
+from mlassay.backends.protocol import Timing, Toolchains
+from mlassay.backends.workers import probing
+from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.serving import Json
+from mlassay.backends.workers.tensors import write_inputs
+from mlassay.numerics.element_types import Tensor, from_bytes
+from mlassay.records import Stack, Stage
+from mlassay.spec.calibration import CASE_PLACEHOLDER
+from mlassay.spec.case import Case, Invocation
+from mlassay.spec.config import Config
+from mlassay.spec.flag_file import Flag
+from mlassay.spec.onnx_model import onnx_model
+from mlassay.spec.onnxruntime_options import CPU_PROVIDER, MIGRAPHX_PROVIDER
+from mlassay.system.cache import digest_of
+from mlassay.system.machine import cpu_identity
+
+TIMER = "a clock around InferenceSession.run"
+_MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "sessions", "quantizer"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session(Program):
+    """ONNX Runtime keeps no compiled form, apart from what a provider caches."""
+
+    outline: Outline
+    request: Json
+    nodes: Json
+
+
+class OnnxRuntimeBackend:
+    invocation_flags: Sequence[Flag] = ()
+
+    def __init__(self, config: Config, toolchains: Toolchains) -> None:
+        assert config.settings.onnxruntime is not None
+        options, environment = config.settings.onnxruntime, config.settings.environment
+        self._options, self._environment, self._base = options, environment, config.path.parent
+        self.precision = options.precision
+        self._description: Json | None = None
+        # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
+        preloaded = _MODULES[1 : 3 if options.int8 else 2]
+        preload = preloaded if options.providers == (CPU_PROVIDER,) else ()
+        self._worker = Worker("ONNX Runtime", _MODULES, options, environment, cause_of, preload)
+
+    def accepts(self, case: Case) -> bool:
+        return quantization.accepts(case, self.precision)
+
+    def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
+        options = self._options
+        providers.refuse_overrides(options, self._environment)
+        found = self._describe(job)
+        providers.refuse_absent_providers(options, found)
+        devices = {CPU_PROVIDER: (cpu_identity()[0], CPU_PROVIDER)}
+        if found["gpu"]:
+            name, driver = probing.gpu_and_driver(found["gpu"], options.chip)
+            devices[MIGRAPHX_PROVIDER] = name, f"{MIGRAPHX_PROVIDER}, {driver}"
+        version, commit = found["version"], found["commit"]
+        stack = Stack(backend="onnxruntime", compiler_version=version, compiler_commit=commit)
+        stack.details["binding"] = "import onnxruntime"
+        with probing.failure_is_unfitness():
+            session = self._compile_probe(job)
+            if run:
+                used = next((name for name in options.providers if name in session.nodes), None)
+                used = used or CPU_PROVIDER
+                stack.device, stack.driver = devices.get(used, (f"the device of {used}", used))
+                stack.runtime_version, stack.runtime_commit = version, commit
+                stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
+                job.enter(Stage.RUN)
+                results = self.run(job, session, probing.PROBE_INVOCATION)
+                probing.check_probe_result(results, stack.device)
+        return stack
+
+    def compile(self, job: Job) -> Program:
+        model = onnx_model(job.files)
+        outline = read_outline(model.path)
+        job.compile_flags = self._options.as_flags()
+        source = Source(model, outline.data_files)
+        if self.precision == "int8":
+            source = self._int8(job).prepare(job, model, outline)
+        return self._compile(job, source, outline)
+
+    def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        names = [reference.name for reference in invocation.references if reference]
+        results = self._call(job, "run", program, invocation, outputs=names)
+        return [
+            _read_result(results[reference.name]) if reference else None
+            for reference in invocation.references
+        ]
+
+    def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
+        reply = self._call(job, "measure", program, invocation, seconds=seconds)
+        return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
+
+    def _call(
+        self, job: Job, action: str, program: Program, invocation: Invocation, **more: object
+    ) -> Json:
+        assert isinstance(program, Session)
+        inputs = write_inputs(job, invocation, program.outline)
+        return self._worker.call(job, action, program.request | more | {"inputs": inputs})
+
+    def _describe(self, job: Job) -> Json:
+        if self._description is None:
+            on_gpu = MIGRAPHX_PROVIDER in self._options.providers
+            index = int(self._options.migraphx.get("device_id", 0)) if on_gpu else None
+            found = self._worker.describe(job, {"gpu_index": index})
+            self._description = found | {"cpu": cpu_identity()}
+        return self._description
+
+    def _int8(self, job: Job) -> Int8:
+        return Int8(self._options, self._base, self._worker, self._describe(job))
+
+    def _compile_probe(self, job: Job) -> Session:
+        model = probing.probe_model(job)
+        options, outline, source = self._options, read_outline(model.path), Source(model, ())
+        # A user's table, or another choice of operators, says nothing of the trivial model.
+        if options.table and CASE_PLACEHOLDER not in options.table:
+            self._int8(job).read_table(self._base / options.table)
+        elif options.calibrates and (not options.int8 or "MatMul" in options.int8.operators):
+            source = self._int8(job).quantize(job, model, outline, probing.PROBE_SAMPLES)
+        return self._compile(job, source, outline)
+
+    def _compile(self, job: Job, source: Source, outline: Outline) -> Session:
+        options, model = self._options, source.model
+        table = source.table if options.provider_quantizes else None
+        request = {"model": str(model.path), "session": providers.session_settings(options, table)}
+        job.enter(Stage.COMPILE)
+        # The options are part of the program: the same model under others is other code.
+        settings = providers.session_settings(options, None)
+        digest = digest_of([model.digest, settings, table and job.cache.file_digest(table)])
+        key = [self._describe(job), digest]
+        entry, reply = self._worker.call_once(job, "compile", request, key)
+        providers.check_placement(job, options, reply["nodes"])
+        return Session(
+            (model.path, *source.data_files),
+            (digest,),
+            outline=outline,
+            request=request | {"entry": str(entry.folder)},
+            nodes=reply["nodes"],
+        )
+
+
+def _read_result(result: Json) -> Tensor:
+    from mlassay.spec.onnx_graphs import element_type
+
+    data = Path(result["file"]).read_bytes()
+    return from_bytes(data, tuple(result["shape"]), element_type(result["onnx_type"]))

@@ -1,0 +1,22 @@
+"""Reading what ONNX Runtime says when it refuses a model."""
+
+import re
+
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : |Load model from .*? failed:"
+    # A source location, and the signature of the function there.
+    r"|\S+\.(?:cc|cpp|h):\d+ "
+    r"(?:(?:[\w:<>*&, ]+ )?[\w:<>~]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
+    r"| for node with name '.*?'| Name:'.*?' Status Message:"
+)
+_TOO_NEW = re.compile(
+    r"ONNX Runtime only \*guarantees\* support.*?(Opset \d+ is under development)"
+)
+
+
+def cause_of(message: str, _stderr: str) -> str:
+    """Drop paths, source locations and names of nodes."""
+    message = " ".join(message.split())
+    if too_new := _TOO_NEW.search(message):
+        return too_new[1]
+    return _NOISE.sub("", message)

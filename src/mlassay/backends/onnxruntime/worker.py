@@ -1,0 +1,102 @@
+"""The process in which ONNX Runtime runs: quantize and make a session; or run or time one."""
+
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from mlassay.backends.workers.hip import find_gpu
+from mlassay.backends.workers.serving import Json, Log, serve
+
+QUANTIZED_FILE = "quantized.onnx"
+_WARM_UP_RUNS = 2
+_MOST_SAMPLES = 10_000
+
+
+def _describe(request: Json, _log: Log) -> Json:
+    import onnxruntime as ort
+
+    commit = re.search(r"git-commit-id=(\w+)", ort.get_build_info())
+    libraries = sorted(Path(ort.__file__).parent.glob("capi/*.so*"))
+    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    on_gpu = request["gpu_index"] is not None
+    libraries += sorted(rocm.glob("libmigraphx_c.so*")) if on_gpu else []
+    return {
+        "version": ort.__version__,
+        "commit": commit and commit[1],
+        "providers": ort.get_available_providers(),
+        "libraries": [(path.resolve().name, path.stat().st_size) for path in libraries],
+        "gpu": find_gpu([str(rocm)], request["gpu_index"]) if on_gpu else {},
+    }
+
+
+def _quantize(request: Json, log: Log) -> Json:
+    from mlassay.backends.onnxruntime.quantizer import quantize
+
+    return {"counts": quantize(request, Path(request["folder"], QUANTIZED_FILE), log)}
+
+
+def _compile(request: Json, log: Log) -> Json:
+    from mlassay.backends.onnxruntime import sessions
+
+    with log.phase("compile", "parse and compile"):
+        session = sessions.create_session(request)
+    return {"nodes": sessions.nodes_by_provider(session)}
+
+
+def _run(request: Json, log: Log) -> Json:
+    from mlassay.backends.onnxruntime import sessions
+
+    with log.phase("run", "load"):
+        session = sessions.create_session(request)
+    inputs = {tensor["name"]: sessions.read_value(tensor) for tensor in request["inputs"]}
+    names, folder = [output.name for output in session.get_outputs()], Path(request["folder"])
+    with log.phase("run", "run"):
+        values = dict(zip(names, session.run_with_ort_values(names, inputs), strict=True))
+    return {
+        name: sessions.write_value(values[name], folder / f"result_{index}.bin")
+        for index, name in enumerate(request["outputs"])
+    }
+
+
+def _measure(request: Json, log: Log) -> Json:
+    from mlassay.backends.onnxruntime import sessions
+
+    with log.phase("run", "load"):
+        profile = Path(request["folder"], "profile")
+        session = sessions.create_session(request, profile)
+    inputs = {tensor["name"]: sessions.read_value(tensor) for tensor in request["inputs"]}
+    # The warm-up gives the kernels' times, so that the profiler is off while the clock runs.
+    with log.phase("run", "warm up"):
+        for _ in range(_WARM_UP_RUNS):
+            session.run_with_ort_values(None, inputs)
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+    latencies: list[float] = []
+    with log.phase("run", "measure"):
+        end = time.perf_counter() + request["seconds"]
+        while not latencies or (time.perf_counter() < end and len(latencies) < _MOST_SAMPLES):
+            started = time.perf_counter()
+            session.run_with_ort_values(None, inputs)
+            latencies.append(1000 * (time.perf_counter() - started))
+    return {"latencies_ms": latencies, "kernels_ms": _kernel_times(events)}
+
+
+def _kernel_times(events: list[Json]) -> dict[str, float]:
+    """Sum the last run's milliseconds by operator."""
+    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    times: dict[str, float] = defaultdict(float)
+    for event in events:
+        if event["ts"] >= start and event["name"].endswith("_kernel_time"):
+            times[event["args"]["op_name"]] += event["dur"] / 1000
+    return times
+
+
+def main() -> None:
+    actions = (_describe, _quantize, _compile, _run, _measure)
+    serve({action.__name__.lstrip("_"): action for action in actions})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""The harness's end: starting a worker, and turning its log into steps, a reply or a failure."""
+
+import json
+import os
+import re
+import sys
+import threading
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from mlassay.backends.faults import StageError
+from mlassay.backends.job import Job
+from mlassay.backends.workers.serving import Json
+from mlassay.records import FailureKind, Stage, Step
+from mlassay.spec.worker_options import WorkerOptions
+from mlassay.system.cache import Cache, Entry
+from mlassay.system.command import Command, Completed
+from mlassay.system.errors import UnfitError
+
+_SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.workers.hip")
+_ARCHIVE_FILE = "worker.pyz"
+_FORMAT = "mlassay_worker_reply_v1"
+_REPLY_FILE = "reply.json"
+_LOG_FILE = "worker.jsonl"
+_POLL_SECONDS = 1.0
+_SETTING = re.compile("MIGRAPHX_|MIOPEN_|ORT_")
+
+
+@dataclass(frozen=True)
+class Worker:
+    stack: str
+    modules: tuple[str, ...]
+    """Those of ours that it imports, starting with the one that has `main`."""
+    options: WorkerOptions
+    environment: Mapping[str, str]
+    cause_of: Callable[[str, str], str]
+    """Makes one line without particulars from an exception's message and from stderr."""
+    preload: tuple[str, ...] = ()
+    loader: tuple[str, ...] = ()
+    """Goes between the launcher and the program."""
+    common: Json = field(default_factory=dict)
+    """Part of every request."""
+
+    def command(self, job: Job, action: str, request: Json, folder: Path) -> Command:
+        places = {"folder": str(folder), "log": str(job.folder / _LOG_FILE)}
+        arguments = [action, json.dumps(self.common | request | places)]
+        launcher, python = self.options.launcher, self.options.python
+        if launcher or python:
+            program = [python or "python3", str(self._archive(job.cache))]
+            return Command([*launcher, *self.loader, *program, *arguments], None, self.environment)
+        argv = [*self.loader, sys.executable, "-m", self.modules[0], *arguments]
+        return Command(argv, None, self.environment, self.preload)
+
+    def call(self, job: Job, action: str, request: Json, folder: Path | None = None) -> Json:
+        """Have the worker do one action, writing into `folder` or else the job's own."""
+        shown = self.command(job, action, request, job.folder)
+        command = self.command(job, action, request, folder) if folder else shown
+        log = job.folder / _LOG_FILE
+        log.unlink(missing_ok=True)
+        try:
+            with _reporting_phases(job, log):
+                done = job.run_tool(self.stack, command, shown)
+        except StageError as error:
+            phase = _split_last_step(job, _read_log(log))
+            update = {"stage": phase.stage, "details": f"In {phase.name}.\n{error.failure.details}"}
+            raise StageError(error.failure.model_copy(update=update)) from error
+        events = _read_log(log)
+        phase = _split_last_step(job, events)
+        if done.exit_code or not events or "reply" not in events[-1]:
+            job.stage = phase.stage
+            raise self._failure(job, events, done)
+        reply: Json = events[-1]["reply"]
+        return reply
+
+    def call_once(self, job: Job, action: str, request: Json, key: object) -> tuple[Entry, Json]:
+        """Return the cached files and reply of an action, which the worker makes if need be."""
+
+        def build(folder: Path) -> None:
+            (folder / _REPLY_FILE).write_text(json.dumps(self.call(job, action, request, folder)))
+
+        shown = self.command(job, action, request, job.folder)
+        entry = job.compile_once([_FORMAT, self.stack, action, key], build, shown)
+        job.last_command = str(shown)
+        return entry, json.loads((entry.folder / _REPLY_FILE).read_bytes())
+
+    def describe(self, job: Job, request: Json) -> Json:
+        """Return all that identifies the stack. No list excuses a failure to find that out."""
+        steps = len(job.steps)
+        inherited = {name: value for name, value in os.environ.items() if _SETTING.match(name)}
+        ours = {
+            "environment": {**inherited, **self.environment},
+            "worker": self._digests(job.cache),
+        }
+        try:
+            return self.call(job, "describe", request) | ours
+        except StageError as error:
+            failure = error.failure
+            raise UnfitError(f"{failure.cause}\n{failure.details}\n{failure.command}") from error
+        finally:
+            del job.steps[steps:]
+
+    def _digests(self, cache: Cache) -> list[str]:
+        return [cache.file_digest(path) for path in self._sources().values()]
+
+    def _failure(self, job: Job, events: list[Json], done: Completed) -> StageError:
+        details = f"{done.stderr}\n{done.stdout}"
+        if events and "fault" in events[-1]:
+            kind, message = FailureKind(events[-1]["fault"]), events[-1]["message"]
+            if kind is FailureKind.DIAGNOSTIC:
+                message = self.cause_of(message, done.stderr)
+            return job.fail(kind, message, details)
+        if events:
+            return job.fail(FailureKind.CRASH, f"{self.stack} ended its process", details)
+        cause = f"the {self.stack} worker did not start, or cannot write to {job.work_root}"
+        return job.fail(FailureKind.MACHINE, cause, details)
+
+    def _sources(self) -> dict[str, Path]:
+        specs = filter(None, map(find_spec, (*self.modules, *_SHARED_MODULES)))
+        return {spec.name: Path(str(spec.origin)) for spec in specs}
+
+    def _archive(self, cache: Cache) -> Path:
+        """Pack the worker alone. Our site-packages would shadow those of another Python."""
+
+        def build(folder: Path) -> None:
+            names = {Path(*name.split(".")): path for name, path in self._sources().items()}
+            with zipfile.ZipFile(folder / _ARCHIVE_FILE, "w", strict_timestamps=False) as archive:
+                archive.writestr("__main__.py", f"from {self.modules[0]} import main\nmain()\n")
+                for package in {parent for name in names for parent in name.parents[:-1]}:
+                    archive.writestr(f"{package}/__init__.py", "")
+                for name, path in names.items():
+                    archive.write(path, f"{name}.py")
+
+        return cache.entry("workers", self._digests(cache), build).folder / _ARCHIVE_FILE
+
+
+def _read_log(path: Path) -> list[Json]:
+    with suppress(FileNotFoundError):
+        *whole_lines, _ = path.read_text().split("\n")
+        return [json.loads(line) for line in whole_lines]
+    return []
+
+
+def _split_last_step(job: Job, events: list[Json]) -> Step:
+    """Replace the step of the whole process by its phases, and return the last one begun."""
+    process = job.steps.pop()
+    begun = [event for event in events if "phase" in event]
+    times = [event["seconds"] for event in events if "seconds" in event]
+    rest = max(process.seconds - sum(times), 0)
+    if len(times) < len(begun):  # The process ended within its last phase.
+        times, rest = [*times, rest], 0
+    phases = [
+        Step(stage=Stage(event["stage"]), name=event["phase"], seconds=seconds)
+        for event, seconds in zip(begun, times, strict=True)
+    ]
+    process.name, process.seconds = "worker start-up", rest
+    job.steps += [process, *phases]
+    return job.steps[-1]
+
+
+@contextmanager
+def _reporting_phases(job: Job, log: Path) -> Iterator[None]:
+    def report() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            if begun := [event for event in _read_log(log) if "phase" in event]:
+                job.progress.update(begun[-1]["phase"])
+
+    ended = threading.Event()
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,71 @@
+"""The worker's end: one request from the command line, and a log of what came of it.
+
+Code that runs in a worker keeps to the standard library of Python 3.10 and to the stack itself,
+because the worker may run under a Python that has nothing else.
+"""
+
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class CaseError(Exception):
+    """The case or the config is at fault, not the stack."""
+
+
+class MachineError(Exception):
+    """Something that the stack needs is not on the machine."""
+
+
+class Log:
+    """One JSON object a line, written at once, so that a crash leaves the phase that it hit."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def write(self, **event: Any) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+    @contextmanager
+    def phase(self, stage: str, name: str) -> Iterator[None]:
+        self.write(stage=stage, phase=name)
+        started = time.perf_counter()
+        yield
+        self.write(seconds=time.perf_counter() - started)
+
+
+def serve(actions: Mapping[str, Callable[[Json, Log], Json]]) -> None:
+    action, request = sys.argv[1], json.loads(sys.argv[2])
+    log = Log(Path(request["log"]))
+    try:
+        Path(request["folder"]).mkdir(parents=True, exist_ok=True)
+        log.write(reply=actions[action](request, log))
+    except Exception as error:
+        fault = _whose_fault(error)
+        if fault == "harness fault":
+            traceback.print_exc()
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        log.write(fault=fault, message=str(error) or type(error).__name__)
+        sys.exit(1)
+
+
+def _whose_fault(error: Exception) -> str:
+    """Return a value of `FailureKind`. A bug of ours must never look like the stack's."""
+    if isinstance(error, CaseError):
+        return "case fault"
+    if isinstance(error, MachineError | ImportError | OSError | MemoryError):
+        return "machine fault"
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    # pybind11 turns the stacks' C++ exceptions into RuntimeError.
+    if isinstance(error, RuntimeError) or frame.f_globals["__name__"].startswith("onnx"):
+        return "diagnostic"
+    return "harness fault"

@@ -1,0 +1,81 @@
+"""The samples from which a quantizer learns the range of each tensor."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from pydantic import PositiveInt
+
+from mlassay.numerics.element_types import DTYPES, Tensor, describe
+from mlassay.spec.case import Case
+from mlassay.spec.case_file import InputSpec
+from mlassay.spec.documents import Document
+from mlassay.spec.file_finder import FileFinder
+from mlassay.spec.invocations import load_input
+from mlassay.system.errors import BadFileError
+
+CASE_PLACEHOLDER = "{case}"
+
+Sample = dict[str, Tensor]
+"""A value for every input, by name."""
+
+
+class Calibration(Document):
+    """Where calibration samples come from: seeds, or the user's files."""
+
+    samples: PositiveInt = 8
+    """How many to make, by varying the seed of each seeded input. Other inputs stay as they are."""
+    files: str | None = None
+    """A glob of .npz files to use instead, relative to the config; `{case}` is the case's name."""
+
+
+def case_inputs(case: Case) -> tuple[InputSpec, ...]:
+    assert case.document is not None
+    own = {str(kind): spec.inputs for kind, spec in case.document.weights.items()}
+    return own.get(case.variant) or case.document.inputs
+
+
+def calibration_samples(calibration: Calibration, files: FileFinder, base: Path) -> list[Sample]:
+    """Return the samples for a case. `base` is the config's folder."""
+    inputs = case_inputs(files.case)
+    if calibration.files is not None:
+        pattern = calibration.files.replace(CASE_PLACEHOLDER, glob.escape(files.case.name))
+        names = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207
+        if not names:
+            raise BadFileError(f"no calibration sample matches {base / pattern}")
+        return [read_sample(base / name, inputs) for name in names]
+    count = calibration.samples if any(item.seeded for item in inputs) else 1
+    return [
+        {item.name: load_input(_reseeded(item, step), files) for item in inputs}
+        for step in range(1, count + 1)
+    ]
+
+
+def read_sample(path: Path, inputs: Sequence[InputSpec]) -> Sample:
+    """Read one .npz file. A quantizer would fill an absent input with whatever is in memory."""
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+            held = {name: np.asarray(archive[name]) for name in archive.files}
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise BadFileError(f"the calibration sample {path} is not an .npz file: {error}") from error
+    for item in inputs:
+        if item.name not in held:
+            raise BadFileError(
+                f"the calibration sample {path} lacks the input '{item.name}'; it has {list(held)}"
+            )
+        value = held[item.name]
+        if (value.shape, value.dtype) != (item.shape, DTYPES[item.dtype]):
+            raise BadFileError(
+                f"the calibration sample {path} holds {describe(value.shape, value.dtype)}, but "
+                f"the input '{item.name}' is {describe(item.shape, DTYPES[item.dtype])}"
+            )
+    return {item.name: held[item.name] for item in inputs}
+
+
+def _reseeded(item: InputSpec, step: int) -> InputSpec:
+    if item.seeded is None:
+        return item
+    seeded = item.seeded.model_copy(update={"seed": item.seeded.seed + step})
+    return item.model_copy(update={"seeded": seeded})
