@@ -45,7 +45,7 @@ def assemble(
     # By number, since the graph's own names may hold characters that a stack rewrites.
     weights = {_type_of(tensor, f"mlassay.{index}"): tensor for index, tensor in enumerate(large)}
     with ExitStack() as opened:
-        read = _Reader(sources, opened).read
+        read = _Reader(graph, sources, opened).read
         if weights:
             write_weights(folder, list(weights), lambda entry: [read(weights[entry])], files)
         moved = set(map(id, large))
@@ -60,13 +60,13 @@ def assemble(
 
 
 class _Reader:
-    def __init__(self, sources: Mapping[str, Source], opened: ExitStack) -> None:
-        self._sources, self._opened = sources, opened
+    def __init__(self, graph: Path, sources: Mapping[str, Source], opened: ExitStack) -> None:
+        self._graph, self._sources, self._opened = graph, sources, opened
         self._by_name: dict[Path, Callable[[TensorType], Iterable[Tensor]]] = {}
 
     def read(self, tensor: TensorProto) -> Tensor:
         if tensor.data_location != TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
+            return self._inline(tensor)
         where, shape = onnx_graphs.external_data(tensor), tuple(tensor.dims)
         source = self._sources[where["location"]]
         if not isinstance(source, Path):
@@ -77,6 +77,12 @@ class _Reader:
         with source.open("rb") as file:
             file.seek(int(where.get("offset", 0)))
             return read_raw(file, source, shape, _dtype(tensor))
+
+    def _inline(self, tensor: TensorProto) -> Tensor:
+        try:
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise BadFileError(f"{self._graph}: '{tensor.name}' is corrupt: {error}") from error
 
     def _named(self, source: Path, wanted: TensorType) -> Tensor:
         try:

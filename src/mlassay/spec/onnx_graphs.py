@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
-from mlassay.numerics.element_types import Shape, type_name
+from mlassay.numerics.element_types import DTYPES, Shape, type_name
 from mlassay.spec.case_file import TensorType
 from mlassay.system.errors import BadFileError
 
@@ -65,7 +65,7 @@ def external_locations(model: ModelProto) -> list[str]:
     return sorted({external_data(tensor).get("location", "") for tensor in external_tensors(model)})
 
 
-def point_at(tensor: TensorProto, **external: object) -> None:
+def point_at(tensor: TensorProto, /, **external: object) -> None:
     """Make the tensor an external one, with these keys."""
     tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
     tensor.data_location = TensorProto.EXTERNAL
@@ -93,7 +93,7 @@ def fix_shapes(
     if (given := [item.name for item in inputs]) != (taken := [info.name for info in graph.input]):
         raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {given}")
     for info, item in zip(graph.input, inputs, strict=True):
-        _refuse_misfit(info, item, origin)
+        refuse_misfit(info, item, origin)
         _set_shape(info, item.shape)
     shapes = {item.name: item.shape for item in outputs}
     for info in graph.output:
@@ -102,14 +102,14 @@ def fix_shapes(
     keep_only(graph.value_info, [_is_static(info) for info in graph.value_info])
 
 
-def _refuse_misfit(info: ValueInfoProto, item: TensorType, origin: Path) -> None:
+def refuse_misfit(info: ValueInfoProto, item: TensorType, origin: Path) -> None:
     declared, kind = dimensions(info), info.type.tensor_type
     dtype = type_name(element_type(kind.elem_type))
     fits = len(declared) == len(item.shape) and all(
         size == given or not isinstance(size, int)
         for size, given in zip(declared, item.shape, strict=True)
     )
-    if dtype != item.dtype or (kind.HasField("shape") and not fits):
+    if dtype != type_name(DTYPES[item.dtype]) or (kind.HasField("shape") and not fits):
         raise BadFileError(
             f"{origin} takes '{info.name}' as {dtype} {declared}, "
             f"but is given {item.dtype} {list(item.shape)}"

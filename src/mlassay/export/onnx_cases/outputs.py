@@ -32,7 +32,7 @@ def derive_outputs(
     if references is None or not all(is_integer(v.dtype) for v in references.values()):
         (exact,) = evaluator.run()
         _refuse_useless(exact, evaluator)
-        tolerances[precision] = own_tolerances(evaluator, exact, precision)
+        tolerances[precision] = own_tolerances(evaluator, exact, precision, report)
         tolerances |= lower_tolerances(evaluator, exact, report) if lowerable else {}
         references = references or exact
     return [

@@ -18,7 +18,6 @@ from mlassay.system.errors import UnfitError
 
 QUANTIZED = "quantized"
 """The precision of a graph that holds its own quantizers."""
-LOWER_PRECISIONS = ("f16", "bf16", "int8")
 INT8_L2_MARGIN = 2
 """Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
 
@@ -36,28 +35,34 @@ Tolerances = dict[str, Tolerance]
 """By the name of a floating-point output."""
 
 
-def own_tolerances(evaluator: Evaluator, exact: Outputs, precision: str) -> Tolerances:
+def own_tolerances(
+    evaluator: Evaluator, exact: Outputs, precision: str, report: Report
+) -> Tolerances:
     """For the model as it is written."""
     noisy = simulation.with_noise(evaluator.graph, quantized=precision == QUANTIZED)
     method = _METHODS[QUANTIZED] if precision == QUANTIZED else _NOISE
-    found = _from_runs(exact, evaluator.run(noisy, _NOISY_RUNS), precision, method)
+    runs = evaluator.run(noisy, _NOISY_RUNS)
+    found = _from_runs(exact, runs, precision, method)
     for name, tolerance in found.items():
         if "zeros" in _accepted(exact[name], tolerance, precision):
             raise UnfitError(
                 f"'{name}' of {evaluator.origin} depends so much on rounding that zeros would "
                 f"pass its check, with these inputs. Its tolerance: {tolerance.basis}"
             )
+    for obstacle in _obstacles(exact, runs, found, precision):
+        report(f"warning: {obstacle}")
     return found
 
 
 def lower_tolerances(evaluator: Evaluator, exact: Outputs, report: Report) -> dict[str, Tolerances]:
     """For an f32 model under configs that lower it, at each precision where a check can fail."""
     found = {}
-    for precision in LOWER_PRECISIONS:
+    has_products = any(node.op_type in simulation.PRODUCTS for node in evaluator.graph.graph.node)
+    for precision in ("f16", "bf16", "int8") if has_products else ("f16", "bf16"):
         try:
             runs = evaluator.run(simulation.lowered(evaluator.graph, precision))
             tolerances = _from_runs(exact, runs, precision, _METHODS[precision])
-            obstacle = next(_obstacles(exact, runs[0], tolerances, precision), None)
+            obstacle = next(_obstacles(exact, runs, tolerances, precision), None)
         except (EvaluationError, ConvertError, RuntimeError, UnfitError) as error:
             obstacle = str(error)
         if obstacle:
@@ -67,13 +72,15 @@ def lower_tolerances(evaluator: Evaluator, exact: Outputs, report: Report) -> di
     return found
 
 
-def _obstacles(exact: Outputs, run: Outputs, found: Tolerances, precision: str) -> Iterator[str]:
+def _obstacles(
+    exact: Outputs, runs: Sequence[Outputs], found: Tolerances, precision: str
+) -> Iterator[str]:
     for name, values in exact.items():
         if name in found:
             for wrong in _accepted(values, found[name], precision):
                 yield f"the check of '{name}' would accept {wrong}"
-        elif not np.array_equal(values, run[name]):
-            yield f"the integers of '{name}' change"
+        elif not all(np.array_equal(values, run[name]) for run in runs):
+            yield f"the integers of '{name}' change with rounding"
 
 
 def _from_runs(exact: Outputs, runs: Sequence[Outputs], precision: str, method: str) -> Tolerances:
