@@ -97,6 +97,7 @@ def checkpoint_reader(
     paths: list[Path], opened: ExitStack
 ) -> Callable[[TensorType], Iterable[Tensor]]:
     """Return a function that reads a tensor by name, in the type that is asked for."""
+    import ml_dtypes  # noqa: F401  # Gives numpy the bf16 in which checkpoints may be.
     from safetensors import safe_open
 
     holders = {}
