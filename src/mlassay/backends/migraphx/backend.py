@@ -26,7 +26,6 @@ from mlassay.spec.config import Config
 from mlassay.spec.flag_file import Flag
 from mlassay.spec.onnx_model import OnnxModel, onnx_model
 from mlassay.system.cache import digest_of
-from mlassay.system.command import Command
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import cpu_identity
 
@@ -118,12 +117,11 @@ class MigraphxBackend:
         if (driver := self._describe(job)["driver"]) is None:
             raise UnfitError(f"migraphx-driver is neither in {self.installation.root} nor on PATH")
         argv = [
-            *(*options.launcher, *self.installation.loader, driver),
-            *("perf", str(file), "--migraphx", f"--{options.target}"),
+            *(driver, "perf", str(file), "--migraphx", f"--{options.target}"),
             *(["--enable-offload-copy"] if options.offload_copy else []),
             *fill_flags(invocation, program.parameters),
         ]
-        timer = self._timers.setdefault(file, DriverTimer(Command(argv, None, self._environment)))
+        timer = self._timers.setdefault(file, DriverTimer(self.worker.beside(argv)))
         return timer.measure(job, seconds)
 
     @cached_property
@@ -140,7 +138,7 @@ class MigraphxBackend:
         environment = dict(self._environment)
         preload: tuple[str, ...] = ()
         # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
-        if found.c_library and options.target == "ref":
+        if found.c_library and options.target == "ref" and not options.python:
             environment["MLASSAY_MIGRAPHX_LIBRARY"] = str(found.c_library)
             preload = (f"{__package__}.preload",)
         return Worker(

@@ -6,9 +6,9 @@ import re
 import sys
 import threading
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -48,12 +48,18 @@ class Worker:
     def command(self, job: Job, action: str, request: Json, folder: Path) -> Command:
         places = {"folder": str(folder), "log": str(job.folder / _LOG_FILE)}
         arguments = [action, json.dumps(self.common | request | places)]
-        launcher, python = self.options.launcher, self.options.python
-        if launcher or python:
-            program = [python or "python3", str(self._archive(job.cache))]
-            return Command([*launcher, *self.loader, *program, *arguments], None, self.environment)
-        argv = [*self.loader, sys.executable, "-m", self.modules[0], *arguments]
-        return Command(argv, None, self.environment, self.preload)
+        python = self.options.python
+        if python or self.options.launcher:
+            return self.beside([python or "python3", str(self._archive(job.cache)), *arguments])
+        own = self.beside([sys.executable, "-m", self.modules[0], *arguments])
+        return replace(own, preload=self.preload)
+
+    def beside(self, argv: Sequence[str]) -> Command:
+        """Return the command that runs a program where the worker runs."""
+        launcher = self.options.launcher
+        if launcher and self.environment:  # A container does not inherit it.
+            launcher += ("env", *(f"{name}={value}" for name, value in self.environment.items()))
+        return Command([*launcher, *self.loader, *argv], None, self.environment)
 
     def call(self, job: Job, action: str, request: Json, folder: Path | None = None) -> Json:
         """Have the worker do one action, writing into `folder` or else the job's own."""

@@ -1,0 +1,79 @@
+"""Lowering precision on MIGraphX's real `ref` target."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from backends.onnx_support import (
+    IDS,
+    WEIGHT,
+    X,
+    embedding_case,
+    quantized_case,
+    relu_case,
+    step_names,
+    write_onnx_case,
+)
+
+CALIBRATE = "calibrate and quantize to int8 (holds a compile of its own)"
+
+
+@pytest.mark.parametrize(
+    ("section", "steps", "least_error"),
+    [
+        ({"fp16": True}, ["convert to f16"], 1e-4),
+        ({"bf16": True}, ["convert to bf16"], 1e-3),
+        ({"fp16": True, "float_operators": ["dot"]}, ["convert to f16"], 1e-4),
+        ({"int8": True}, [CALIBRATE], 2e-3),
+        ({"int8": True, "fp16": True}, [CALIBRATE, "convert to f16"], 2e-3),
+    ],
+)
+def test_each_precision_is_verified_and_shows_in_the_error(
+    ref, tmp_path, section, steps, least_error
+):
+    record = ref(**section).test(embedding_case(tmp_path / "case"))
+    assert record.extent == "verified", record.failure
+    assert step_names(record, "quantize") == steps
+    assert record.outputs[0].relative_l2 > least_error
+
+
+def test_the_users_samples_set_the_ranges(ref, tmp_path):
+    case, target = embedding_case(tmp_path / "case"), ref(int8=True, calibration={"files": "*.npz"})
+    np.savez(tmp_path / "sample.npz", x=X, ids=IDS)
+    assert target.test(case).extent == "verified"
+    np.savez(tmp_path / "sample.npz", x=X * 1000, ids=IDS)
+    assert target.test(case).failure.kind == "wrong output"
+
+
+def test_a_sample_that_lacks_an_input_is_an_error_that_names_it(ref, tmp_path):
+    np.savez(tmp_path / "sample.npz", x=X)
+    record = ref(int8=True, calibration={"files": "*.npz"}).test(embedding_case(tmp_path / "case"))
+    assert (record.outcome, record.failure.stage) == ("error", "quantize")
+    assert "sample.npz lacks the input 'ids'" in record.failure.cause
+
+
+def test_a_product_that_is_left_in_floats_fails_the_quantize_stage(ref, tmp_path):
+    # MIGraphX folds the product of two constants before it quantizes.
+    nodes = [
+        helper.make_node("MatMul", ["w", "turned"], ["product"]),
+        helper.make_node("ReduceMax", ["product"], ["top"]),
+        helper.make_node("Add", ["x", "top"], ["y"]),
+    ]
+    outputs, weights = {"y": X + (WEIGHT @ WEIGHT.T).max()}, {"w": WEIGHT, "turned": WEIGHT.T}
+    case = write_onnx_case(tmp_path / "case", nodes, {"x": X}, outputs, weights)
+    record = ref(int8=True).test(case)
+    assert (record.outcome, record.failure.stage) == ("failed", "quantize")
+    assert record.failure.cause == "no operator was lowered to int8"
+
+
+@pytest.mark.parametrize("section", [{"int8": True}, {"fp16": True, "float_operators": ["dot"]}])
+def test_nothing_to_lower_is_not_the_compilers_fault(ref, tmp_path, section):
+    record = ref(**section).test(relu_case(tmp_path / "case"))
+    assert (record.outcome, record.failure.stage) == ("error", "quantize")
+    assert "nothing to lower" in record.failure.cause
+
+
+def test_a_quantized_model_is_not_quantized_again(ref, tmp_path):
+    record = ref(int8=True).test(quantized_case(tmp_path / "case"))
+    assert record.extent == "verified"
+    assert step_names(record, "quantize") == ["none: quantized already"]
