@@ -14,7 +14,7 @@ _MEMORY_FAULT = re.compile(
     r"|CUDA_ERROR_(ILLEGAL|MISALIGNED)_ADDRESS|VK_ERROR_DEVICE_LOST"
 )
 _MACHINE_FAULT = re.compile(
-    r"No space left on device|Disk quota exceeded|File too large|Too many open files"
+    r"No space left on device|out of disk space|Disk quota exceeded|Too many open files"
     r"|Cannot allocate memory|LLVM ERROR: out of memory|Resource temporarily unavailable"
     r"|error while loading shared libraries|(Device or resource|[Dd]evice( is)?) busy"
     r"|hipErrorNoDevice|hipErrorOutOfMemory|CUDA_ERROR_(NO_DEVICE|DEVICE_UNAVAILABLE|OUT_OF_MEMORY)"

@@ -119,6 +119,7 @@ def _compare_floats(actual: Tensor, reference: Reference) -> Comparison:
     if not off.size and (tolerance.relative_l2 is None or relative_l2 <= tolerance.relative_l2):
         return figures
 
+    worst = np.argsort(-atol_needed, kind="stable")
     allowed = "" if tolerance.relative_l2 is None else f" (allowed {tolerance.relative_l2:.3g})"
     would_pass = f"atol {_round_up(atol_needed.max(initial=0.0))} with rtol {tolerance.rtol:g}"
     if tolerance.relative_l2 is not None:
@@ -127,7 +128,7 @@ def _compare_floats(actual: Tensor, reference: Reference) -> Comparison:
         f"{_count(off, actual)} are outside atol {tolerance.atol:g} + rtol {tolerance.rtol:g}",
         f"relative L2 error {relative_l2:.3g}{allowed}, largest error {figures.largest_error:.3g}",
         "worst elements:",
-        *_rows(np.argsort(-atol_needed, kind="stable"), actual, expected, reference),
+        *_rows(worst[error[worst] > 0], actual, expected, reference),
         f"smallest tolerance that would pass: {would_pass}",
     ]
     return replace(figures, problem="wrong numbers", details="\n".join(lines))

@@ -1,43 +1,66 @@
 """Element types by their MLIR names, and how their values lie in a raw buffer."""
 
 import math
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Tensor = NDArray[Any]
 Shape = tuple[int, ...]
 
-_SIGNED = {2: ml_dtypes.int2, 4: ml_dtypes.int4, 8: "i1", 16: "i2", 32: "i4", 64: "i8"}
-_UNSIGNED = {2: ml_dtypes.uint2, 4: ml_dtypes.uint4, 8: "u1", 16: "u2", 32: "u4", 64: "u8"}
-_TYPES: dict[str, Any] = {
-    "f16": np.float16,
-    "f32": np.float32,
-    "f64": np.float64,
-    "bf16": ml_dtypes.bfloat16,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "f8E8M0FNU": ml_dtypes.float8_e8m0fnu,
-    "f4E2M1FN": ml_dtypes.float4_e2m1fn,
-    "cf64": np.complex64,
-    "cf128": np.complex128,
-    "i1": np.bool_,
-    **{f"i{bits}": dtype for bits, dtype in _SIGNED.items()},
-    **{f"ui{bits}": dtype for bits, dtype in _UNSIGNED.items()},
-    **{f"si{bits}": dtype for bits, dtype in _SIGNED.items()},
+_WIDTHS = (2, 4, 8, 16, 32, 64)
+_NUMPY_NAMES = {
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
+    "bf16": "bfloat16",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E4M3FNUZ": "float8_e4m3fnuz",
+    "f8E5M2": "float8_e5m2",
+    "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "f8E8M0FNU": "float8_e8m0fnu",
+    "f4E2M1FN": "float4_e2m1fn",
+    "cf64": "complex64",
+    "cf128": "complex128",
+    "i1": "bool",
+    **{f"i{bits}": f"int{bits}" for bits in _WIDTHS},
+    **{f"ui{bits}": f"uint{bits}" for bits in _WIDTHS},
+    **{f"si{bits}": f"int{bits}" for bits in _WIDTHS},
 }
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(dtype) for name, dtype in _TYPES.items()}
-_NAMES = {dtype: name for name, dtype in reversed(DTYPES.items())}
+_MLIR_NAMES = {numpy_name: name for name, numpy_name in reversed(_NUMPY_NAMES.items())}
 _PACKED_BITS = {"i2": 2, "ui2": 2, "i4": 4, "ui4": 4, "f4E2M1FN": 4}
 
 
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """Imports ml_dtypes only for a type that numpy lacks: that takes half a second."""
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if hasattr(np, numpy_name := _NUMPY_NAMES[name]):
+            return np.dtype(numpy_name)
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, numpy_name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in _NUMPY_NAMES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMPY_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NUMPY_NAMES)
+
+
+DTYPES = _Dtypes()
+
+
+@cache
 def type_name(dtype: np.dtype[Any]) -> str:
     """Return the MLIR name, or numpy's for a type that has none."""
-    return _NAMES.get(dtype, dtype.name)
+    return _MLIR_NAMES.get(dtype.name, dtype.name)
 
 
 def describe(shape: Shape, dtype: np.dtype[Any]) -> str:

@@ -43,6 +43,8 @@ class Target:
         try:
             self.stack = self.backend.probe(job, cases, run=run)
         except NoDeviceError as error:
+            if not run or not self._compiles_without_device(cases):
+                raise UnfitError(f"{self.config.path}: {error}") from error
             remedy = "To compile only, add --skip-all-runs."
             raise NoDeviceError(f"{self.config.path}: {error}\n{remedy}") from error
         except UnfitError as error:
@@ -91,6 +93,13 @@ class Target:
             stack=self.stack,
             runner=this_runner(),
         )
+
+    def _compiles_without_device(self, cases: Sequence[Case]) -> bool:
+        try:
+            self.probe(cases, run=False)
+        except UnfitError:
+            return False
+        return True
 
     def _attempt_with_retries(
         self, record: Record, case: Case, listings: list[Listing]

@@ -31,7 +31,11 @@ class CaseSource(pytest.File):
             for target in self._state.targets:
                 if case.problem or case.skip or target.backend.accepts(case):
                     label = f"{name}[{target.config.name}]"
-                    yield CaseItem.from_parent(self, name=label, case=case, target=target)
+                    # Given as text: --lf finds only ids that pytest has split as it splits its own.
+                    node_id = f"{self.nodeid}::{label}"
+                    yield CaseItem.from_parent(
+                        self, name=label, nodeid=node_id, case=case, target=target
+                    )
 
 
 class CaseFolder(pytest.Directory):

@@ -8,8 +8,11 @@ import pytest
 
 from mlassay.plugin.autoload import PLUGIN
 
+# Cases hold no assert statements, and have no use for the plugins that our libraries bring along.
+_QUICK_START = ["--assert=plain", "-pno:anyio", "-pno:huggingface_hub", "-pno:hypothesispytest"]
+
 
 def run_pytest(arguments: Sequence[str]) -> int:
     ours = ["-p", PLUGIN, "--noconftest", "-c", os.devnull, "--rootdir", str(Path.cwd())]
     # A suite's folder may hold its old harness and other scripts, which are not ours to import.
-    return int(pytest.main([*ours, "--cases-only", *arguments]))
+    return int(pytest.main([*ours, "--cases-only", *_QUICK_START, *arguments]))

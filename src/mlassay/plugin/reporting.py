@@ -114,12 +114,14 @@ class Reporting:
 
 
 def _lost_test(report: pytest.TestReport) -> Record:
-    case, _, config = report.nodeid.removesuffix("]").rpartition("[")
+    file, _, name = report.nodeid.partition("::")
+    test, _, config = name.removesuffix("]").partition("[")
     cause = "the test ended without a result"
     return Record(
         test_id=report.nodeid,
-        case=case or report.nodeid,
-        config=config if case else "",
+        case=Path(file).parent.as_posix(),
+        variant="" if test == "test" else test,
+        config=config,
         started=datetime.now(UTC),
         outcome=Outcome.ERROR,
         failure=Failure(

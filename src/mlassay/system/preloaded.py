@@ -15,8 +15,9 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from mlassay.system.command import Command
@@ -28,11 +29,13 @@ _LOST = (-signal.SIGKILL, 0)
 class _Server:
     """Runs one fork at a time, and ends when the harness closes the socket or dies."""
 
-    def __init__(self, preload: tuple[str, ...], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, python: Sequence[str], preload: tuple[str, ...], environment: Mapping[str, str]
+    ) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *preload],
+                [*python, "-P", "-m", __name__, *preload],
                 env={**os.environ, **environment},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -67,13 +70,14 @@ _servers: dict[tuple[Any, ...], _Server] = {}
 def fork_preloaded(
     command: Command, environment: dict[str, str], stdout: int, stderr: int
 ) -> Forked:
+    split = command.argv.index("-m")
+    python, module_argv = command.argv[:split], command.argv[split + 1 :]
     # Libraries read the environment as they load, so a config's settings need their own server.
-    key = (command.preload, *command.environment.items())
+    key = (*python, command.preload, *command.environment.items())
     if key not in _servers or _servers[key].process.poll() is not None:
-        _servers[key] = _Server(command.preload, command.environment)
+        _servers[key] = _Server(python, command.preload, command.environment)
     server = _servers[key]
-    cwd = os.fspath(command.cwd or os.curdir)
-    request = json.dumps([command.argv[2:], os.path.abspath(cwd), environment]).encode()  # noqa: PTH100
+    request = json.dumps([module_argv, str(Path.cwd() / (command.cwd or "")), environment]).encode()
     socket.send_fds(server.socket, [_NUMBERS.pack(len(request), 0)], [stdout, stderr])
     server.socket.sendall(request)
     if (reply := server.receive()) is None:

@@ -12,7 +12,7 @@ _STATUS = re.compile(r"\b([A-Z][A-Z_]{4,});([^;\n]*)")
 _CASE_FAULT = re.compile(
     r"FLAGS ERROR|parsing function inputs|input list and function mismatch|looking up function"
     r"|--function= must be specified|no parameter found|no (parameter )?provider registered"
-    r"|loading parameter file|parsing parameter"
+    r"|loading parameter file|parsing parameter|shape (rank|dimension \d+) mismatch"
 )
 
 

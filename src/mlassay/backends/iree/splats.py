@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlassay.backends.iree.tools import find_tool
 from mlassay.numerics.element_types import DTYPES, describe, is_integer
-from mlassay.spec.case_file import Parameter, ParameterManifest
+from mlassay.spec.case_file import Parameter, ParameterManifest, splat_value
 from mlassay.system.cache import Cache
 from mlassay.system.command import Command
 from mlassay.system.errors import UnfitError
@@ -28,7 +28,6 @@ def splat_archive(manifest: ParameterManifest, cache: Cache) -> Path:
 
 def _flag(parameter: Parameter) -> str:
     dtype = DTYPES[parameter.dtype]
-    # Not zero, on which a GPU draws less power and runs faster than on real data.
-    value = parameter.center + parameter.spread / 100
+    value = splat_value(parameter)
     text = f"{int(value)}" if is_integer(dtype) else f"{value:g}"
     return f"--splat={parameter.name}={describe(parameter.shape or (1,), dtype)}={text}\n"
