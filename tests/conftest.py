@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
+from file_server import FileServer
 from support import run_mlassay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,3 +29,10 @@ def shared_cache(tmp_path_factory):
 def mlassay(tmp_path):
     """Run the `mlassay` command in the test's folder."""
     return partial(run_mlassay, tmp_path)
+
+
+@pytest.fixture
+def server():
+    server = FileServer()
+    yield server
+    server.close()

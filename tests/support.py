@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
@@ -22,7 +25,7 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   return %y : tensor<4xf32>
 }
 """
-UNCOMPILABLE = 'func.func @main() {\n  "nowhere.op"() : () -> ()\n  return\n}\n'
+UNCOMPILABLE = "func.func @main() {\n  nowhere.op\n  return\n}\n"
 HANG = (CHECKOUT / "tests/traps/hang/case/model.mlir").read_text()
 RIGHT = "--input=4xf32=-1 2 -3 4\n--expected_output=4xf32=1 2 3 4\n"
 WRONG = "--input=4xf32=-1 2 -3 4\n--expected_output=4xf32=1 2 3 5\n"
@@ -105,3 +108,13 @@ def run_mlassay(cwd, *arguments, env=None):
         text=True,
     )
     return Finished(done.returncode, done.stdout, results)
+
+
+def processes_marked(mark):
+    """Return the live processes that inherited TEST_MARK=mark."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == str(mark):
+                found.append(process)
+    return found

@@ -1,0 +1,130 @@
+"""Flags, tuning specs and the compile cache, on the real compiler."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import run_cases, was_cached
+from mlassay.backends.iree import compiler
+from mlassay.backends.iree.diagnostics import compiler_errors
+from mlassay.backends.protocol import Toolchains
+from mlassay.system.errors import UnfitError
+from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
+
+GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
+SPEC = Path(__file__).with_name("matmul_spec.mlir").read_text()
+MATMUL = """
+func.func @main(%a: tensor<128x128xf32>, %b: tensor<128x128xf32>) -> tensor<128x128xf32> {
+  %zero = arith.constant dense<0.0> : tensor<128x128xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<128x128xf32>, tensor<128x128xf32>)
+      outs(%zero : tensor<128x128xf32>) -> tensor<128x128xf32>
+  return %c : tensor<128x128xf32>
+}
+"""
+
+
+@pytest.fixture
+def compile_case(tmp_path):
+    def compile_case(options=None, folder="case", **keys):
+        config = write_config(tmp_path / "configs/c.json", **keys)
+        (record,) = run_cases(tmp_path / folder, config, skip_all_runs=True, **options or {})
+        return record
+
+    return compile_case
+
+
+@pytest.fixture
+def own_case(tmp_path):
+    """A case that no other test has put in the cache."""
+    return write_case(tmp_path / "case", source=f"{ABS}// {tmp_path}")
+
+
+def test_a_tuning_spec_changes_the_module_exactly_when_it_matches(compile_case, tmp_path):
+    write_case(tmp_path / "case", "", MATMUL)
+    untuned = compile_case(iree_compile_flags=GFX90A)
+    (spec := tmp_path / "configs/my spec.mlir").write_text(SPEC)
+    tuned = compile_case(iree_compile_flags=GFX90A, tuning_spec=spec.name)
+    assert (tuned.outcome, tuned.warnings) == ("passed", [])
+    assert f"--iree-codegen-tuning-spec-path={spec}" in tuned.compile_flags
+    assert tuned.binary_sha256 != untuned.binary_sha256
+
+    # The same path and flags: only the file's content tells the cache that this is another module.
+    spec.write_text(SPEC.replace("tensor<128x128xf32>", "tensor<7x7xf32>"))
+    unmatched = compile_case(iree_compile_flags=GFX90A, tuning_spec=spec.name)
+    assert unmatched.binary_sha256 == untuned.binary_sha256
+
+
+def test_a_file_that_an_old_config_names_is_found_beside_the_case(compile_case, tmp_path):
+    (write_case(tmp_path / "case", "", MATMUL) / "my_spec.mlir").write_text(SPEC)
+    flag = "--iree-codegen-tuning-spec-path=${IREE_TEST_PATH_EXTENSION}/my_spec.mlir"
+    record = compile_case(iree_compile_flags=[*GFX90A, flag])
+    assert record.outcome == "passed"
+    assert record.compile_flags[-1].endswith(f"={tmp_path}/case/my_spec.mlir")
+
+
+def test_flags_for_some_cases_are_probed_and_reach_only_those(compile_case, own_case):
+    def extra(pattern, flag):
+        return [{"cases": [pattern], "iree_compile_flags": [flag]}]
+
+    flag = "--iree-opt-level=O2"
+    assert compile_case(case_flags=extra("case", flag)).compile_flags == [*CPU_FLAGS, flag]
+    assert compile_case(case_flags=extra("other", flag)).compile_flags == CPU_FLAGS
+    with pytest.raises(UnfitError, match="--no-such-flag"):
+        compile_case(case_flags=extra("other", "--no-such-flag"))
+
+
+def test_a_module_is_reused_wherever_its_source_lies(compile_case, own_case, tmp_path):
+    first = compile_case()
+    shutil.copytree(own_case, tmp_path / "copy")
+    again = compile_case(folder="copy")
+    assert (was_cached(first), was_cached(again)) == (False, True)
+    assert (again.binary_sha256, again.dispatch_count) == (first.binary_sha256, 1)
+    fresh = compile_case({"compile_cache": False}, folder="copy")
+    assert (was_cached(fresh), fresh.binary_sha256) == (False, first.binary_sha256)
+
+
+def test_whatever_can_change_the_module_misses_the_cache(
+    compile_case, own_case, tmp_path, monkeypatch
+):
+    on_host = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
+    compile_case()
+    compile_case(iree_compile_flags=on_host)
+    monkeypatch.setattr(compiler, "cpu_identity", lambda: ("another", "processor"))
+    assert was_cached(compile_case())
+    assert not was_cached(compile_case(iree_compile_flags=on_host))
+    assert not was_cached(compile_case(environment={"ANY": "1"}))
+    assert not was_cached(
+        compile_case({"toolchains": Toolchains(write_faulty_tools(tmp_path / "b"))})
+    )
+    monkeypatch.setenv("IREE_LLVM_SOMETHING", "1")
+    assert not was_cached(compile_case())
+
+
+def test_a_diagnostic_is_cached(compile_case, tmp_path):
+    write_case(tmp_path / "case", source=f"{UNCOMPILABLE}// {tmp_path}")
+    first, again = compile_case(), compile_case()
+    assert (was_cached(first), was_cached(again)) == (False, True)
+    assert again.failure == first.failure
+    assert again.failure.kind == "diagnostic"
+
+
+def test_a_build_folder_without_the_compiler_is_refused(compile_case, own_case, tmp_path):
+    with pytest.raises(UnfitError, match="has no iree-compile"):
+        compile_case({"toolchains": Toolchains(tmp_path)})
+
+
+def test_one_fault_has_one_cause_in_every_case_and_no_ir_dump():
+    def stderr(line, shape):
+        return (
+            f"m.mlir:{line}:3: error: 'linalg.fill' op cannot take 'tensor<{shape}xf32>'\n"
+            f"  %0 = linalg.fill\n  ^\nm.mlir:{line}:3: note: see current operation:\n  IR DUMP\n"
+        )
+
+    (cause, details), (other_cause, _) = (
+        compiler_errors(stderr(4, 2)),
+        compiler_errors(stderr(9, 64)),
+    )
+    assert cause == other_cause == "'linalg.fill' op cannot take 'tensor<…>'"
+    assert "tensor<2xf32>" in details
+    assert "IR DUMP" not in details

@@ -1,0 +1,75 @@
+import json
+
+from support import CPU_FLAGS, UNCOMPILABLE, WRONG, write_case, write_config
+
+RUN = ("run", "suite", "--config-files", "c.json")
+CONFIG = f"""\ufeff// Our CPU runner.
+{{
+\t"config_name": "cpu",
+\t"iree_compile_flags": {json.dumps(CPU_FLAGS)},
+\t"iree_run_module_flags": ["--device=local-sync"],
+\t"expected_compile_failures": [
+\t\t// Reported upstream.
+\t\t"not_run",
+\t\t"fixed",
+\t\t"moved",
+\t\t"long_gone", // Keep.
+\t],
+}}
+""".replace("\n", "\r\n")
+
+
+def test_the_lists_become_true_and_nothing_else_changes(mlassay, tmp_path):
+    write_case(tmp_path / "suite/fixed")
+    write_case(tmp_path / "suite/not_run")
+    write_case(tmp_path / "suite/moved", WRONG)
+    write_case(tmp_path / "suite/new", "", UNCOMPILABLE)
+    write_case(tmp_path / "suite/broken", "--input=@absent.npy")
+    (config := tmp_path / "c.json").write_bytes(CONFIG.encode())
+    assert mlassay(*RUN, "-k", "not not_run").code == 1
+
+    preview = mlassay("update-xfails", "results.json", "--dry-run")
+    assert '-\t\t"fixed",' in preview.output
+    assert config.read_bytes().decode() == CONFIG
+
+    done = mlassay("update-xfails", "results.json")
+    assert done.code == 1
+    assert "broken [cpu]: an error is never listed" in done.output
+    expected = CONFIG.replace('\t\t"fixed",\r\n\t\t"moved",\r\n', "").replace(
+        "// Keep.\r\n\t],\r\n",
+        '// Keep.\r\n\t\t"new",\r\n\t],\r\n\t"expected_run_failures": [\r\n\t\t"moved"\r\n\t],\r\n',
+    )
+    assert config.read_bytes().decode() == expected
+    assert "no list needs a change" in mlassay("update-xfails", "results.json").output
+    assert mlassay(*RUN, "-k", "not not_run and not broken").code == 0
+
+
+def test_a_compile_only_run_leaves_run_entries_and_globs_alone(mlassay, tmp_path):
+    write_case(tmp_path / "suite/a")
+    write_case(tmp_path / "suite/b")
+    lists = {"expected_run_failures": ["a"], "expected_compile_failures": ["b*"]}
+    before = write_config(tmp_path / "c.json", **lists).read_text()
+    mlassay(*RUN, "--skip-all-runs")
+    assert "the glob 'b*'" in mlassay("update-xfails", "results.json").output
+    assert (tmp_path / "c.json").read_text() == before
+
+
+def test_a_suites_own_lists_get_reasons_and_a_copy_can_be_edited(mlassay, tmp_path):
+    write_case(tmp_path / "suite/a", "", UNCOMPILABLE)
+    (tmp_path / "suite/suite.json").write_text('{"file_format": "mlassay_suite_v1"}')
+    empty = '{\n  "file_format": "mlassay_lists_v1"\n}\n'
+    for folder in (tmp_path, tmp_path / "copy"):
+        write_config(folder / "c.json", suite_lists={"suite": "lists.json"})
+        (folder / "lists.json").write_text(empty)
+    mlassay(*RUN)
+    assert mlassay("update-xfails", "results.json", "--config-files", "copy/c.json").code == 0
+    assert (tmp_path / "lists.json").read_text() == empty
+    (entry,) = json.loads((tmp_path / "copy/lists.json").read_text())["expected_compile_failures"]
+    assert entry["case"] == "suite/a"
+    assert "nowhere" in entry["reason"]
+
+
+def test_a_file_that_holds_no_results_is_refused(mlassay, tmp_path):
+    done = mlassay("update-xfails", write_config(tmp_path / "c.json"))
+    assert done.code == 4
+    assert "c.json is not a file written by --results-file" in done.output

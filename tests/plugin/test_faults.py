@@ -1,0 +1,146 @@
+"""Hangs, crashes, signals and machines that give out."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from mlassay.records import read_results
+from support import (
+    HANG,
+    WRONG,
+    mlassay_command,
+    processes_marked,
+    write_case,
+    write_config,
+    write_faulty_tools,
+)
+
+RUN = ("run", "suite", "--config-files", "c.json")
+LISTED_EVERYWHERE = {
+    "expected_compile_failures": [{"case": "case", "intermittent": True}],
+    "expected_run_failures": [{"case": "case", "intermittent": True}],
+}
+
+
+@pytest.fixture
+def run_faulty(mlassay, tmp_path):
+    def run(*arguments, config=None, flags=None, **faults):
+        write_case(tmp_path / "suite/case", *([flags] if flags else []))
+        write_config(tmp_path / "c.json", **config or {})
+        tools = write_faulty_tools(tmp_path / "bin", **faults)
+        return mlassay(*RUN, "--iree-bin-dir", tools, *arguments)
+
+    return run
+
+
+def calls(tmp_path, tool):
+    return len((tmp_path / f"bin/{tool}.count").read_text().splitlines())
+
+
+def test_a_crash_is_told_from_a_diagnostic_and_is_not_cached(run_faulty, mlassay, tmp_path):
+    done = run_faulty(compiler='[ $calls = 1 ] && echo "a.mlir:1:1: error: x" >&2 && kill -SEGV $$')
+    assert (done.record.outcome, done.record.failure.kind) == ("failed", "crash")
+    assert "iree-compile crashed (SIGSEGV)" in done.output
+    assert mlassay(*RUN, "--iree-bin-dir", tmp_path / "bin").record.outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ({"compiler": "kill -KILL $$"}, "lack of memory"),
+        ({"compiler": 'exec "$real" "$@" -o /dev/full'}, "No space left on device"),
+        ({"runtime": "echo 'hipErrorNoDevice' >&2; exit 1"}, "hipErrorNoDevice"),
+    ],
+    ids=["killed", "full disk", "device gone"],
+)
+def test_no_list_excuses_the_machine(run_faulty, fault, says):
+    done = run_faulty(config=LISTED_EVERYWHERE, **fault)
+    assert (done.code, done.record.outcome) == (1, "error")
+    assert says in done.record.failure.cause
+
+
+def test_a_runtime_that_succeeds_without_results_is_red(run_faulty):
+    assert run_faulty(runtime="exit 0").record.outcome == "failed"
+
+
+def test_a_pass_on_retry_is_shown_as_flaky_also_under_xdist(run_faulty):
+    busy = "[ $calls = 1 ] && echo 'Device or resource busy' >&2 && exit 1"
+    done = run_faulty("--retries=2", "-n1", runtime=busy)
+    assert (done.code, done.record.outcome) == (0, "flaky")
+    assert "passed on a retry after run: iree-run-module: Device or resource busy" in done.output
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"flags": WRONG}, {"runtime": "echo 'Memory access fault by GPU node-2' >&2; kill -ABRT $$"}],
+    ids=["wrong numbers", "memory fault"],
+)
+def test_what_a_retry_would_hide_is_never_retried(run_faulty, tmp_path, fault):
+    assert run_faulty("--retries=3", **fault).record.outcome == "failed"
+    assert calls(tmp_path, "iree-run-module") == 1
+
+
+def test_repeat_exposes_results_that_vary(run_faulty):
+    # Each run is within 1e-4 of the reference, but they are further than that from each other.
+    drift = """
+        [ $calls = 1 ] && x=0.99992 || x=1.00008
+        for a; do shift; case $a in --input=*) a="--input=4xf32=$x 2 3 4";; esac; set -- "$@" "$a"; done
+    """
+    failure = run_faulty("--repeat=3", runtime=drift).record.failure
+    assert failure.cause == "results vary from run to run"
+    assert "run 2 against run 1" in failure.details
+
+
+def test_each_retry_of_a_hang_gets_its_own_deadline_under_xdist(mlassay, tmp_path):
+    write_case(tmp_path / "suite/case", "--input=1", HANG)
+    write_config(tmp_path / "c.json")
+    assert mlassay(*RUN, "--skip-all-runs").code == 0
+    done = mlassay(*RUN, "--timeout=1", "--retries=1", "-n1", env={"TEST_MARK": str(tmp_path)})
+    record = done.record
+    assert (record.outcome, record.failure.stage, len(record.retried_failures)) == (
+        "timeout",
+        "run",
+        1,
+    )
+    assert record.steps[-1].seconds >= 1
+    assert processes_marked(tmp_path) == []
+
+
+def test_a_compile_hang_names_its_stage(run_faulty):
+    record = run_faulty("--timeout=1", compiler="sleep 99").record
+    assert (record.outcome, record.failure.stage) == ("timeout", "compile")
+
+
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 1)])
+def test_a_signal_leaves_no_child_and_the_results_so_far(tmp_path, number, workers):
+    write_case(tmp_path / "suite/a")
+    write_case(tmp_path / "suite/b", "--input=1", HANG)
+    write_config(tmp_path / "c.json")
+    command = mlassay_command(*RUN, f"-n{workers}", "--results-file=r.json", "--summary-file=s.md")
+    environment = os.environ | {"TEST_MARK": str(tmp_path)}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as harness:
+        while not any(is_hanging(process) for process in processes_marked(tmp_path)):
+            assert harness.poll() is None
+            time.sleep(0.1)
+        time.sleep(0.5)
+        harness.send_signal(number)
+    assert harness.returncode == 2
+    assert processes_marked(tmp_path) == []
+    results = read_results(tmp_path / "r.json")
+    assert [(record.case, record.outcome) for record in results.records] == [("a", "passed")]
+    assert (tmp_path / "s.md").read_text().startswith("## ❌ Unfinished run")
+
+
+def is_hanging(process):
+    with suppress(psutil.Error):
+        return "--input=1" in process.cmdline()
+
+
+def test_a_dead_worker_is_an_error_in_the_results(run_faulty):
+    done = run_faulty("-n1", runtime="kill -KILL $PPID; exit 0")
+    assert (done.code, done.record.outcome, done.record.case) == (1, "error", "suite/case")

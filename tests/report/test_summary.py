@@ -1,0 +1,73 @@
+import html
+import re
+from datetime import UTC, datetime
+
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from mlassay.records import Failure, OutputError, Record, Results, read_results, write_results
+from mlassay.report import markdown
+from mlassay.report.summary import render_summary
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+to_html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
+
+
+def record(case, config="cpu", cause=None, details=""):
+    failure = cause and Failure(stage="compile", kind="diagnostic", cause=cause, details=details)
+    outcome, extent = ("failed", "nothing") if cause else ("passed", "verified")
+    return Record(
+        case=case, config=config, started=NOW, outcome=outcome, extent=extent, failure=failure
+    )
+
+
+def results(*records):
+    return Results(file_format="mlassay_results_v1", started=NOW, seconds=1, records=records)
+
+
+def test_the_verdict_comes_first_then_the_table_then_causes_by_size():
+    records = [record("a"), record("a", "gpu", "rare"), *(record(c, "gpu", "common") for c in "bc")]
+    summary = render_summary(results(*records))
+    assert summary.startswith(
+        "## ❌ 3 failed, 1 passed (1 verified)\n\n| Case | cpu | gpu |\n| --- | --- | --- |\n"
+        "| a | ✅ verified | ❌ failed at compile |\n"
+    )
+    titles = re.findall("<summary>(.*?)</summary>", summary)
+    assert titles[:2] == ["2 tests: compile failed: common", "1 test: compile failed: rare"]
+
+
+def test_thousands_of_failures_fit_githubs_limit_and_stay_well_formed():
+    records = [record(f"c{n}", cause=f"cause {n % 900}", details="é" * 9000) for n in range(5000)]
+    summary = render_summary(results(*records), xfail_diff="+ entry\n" * 5000)
+    assert len(summary.encode()) <= 1 << 20
+    assert summary.startswith("## ❌ 5,000 failed")
+    assert summary.count("<details>") == summary.count("</details>") > 10
+    assert "more causes are left out" in summary
+
+
+def test_a_large_green_run_is_counted_not_listed():
+    summary = render_summary(results(*(record(f"c{n}") for n in range(1000))))
+    assert "| 1,000 cases | 1,000 passed (1,000 verified) |" in summary
+
+
+def test_a_tools_output_cannot_leave_its_block():
+    nasty = "```\n</details><script>x</script>\n````"
+    page = to_html(render_summary(results(record("<b>|*a*", "[x](y)", "<i>`", nasty))))
+    assert not re.search("<(script|b|i|em|a )>?\\b", page)
+    assert page.count("<details>") == page.count("</details>")
+
+
+@given(st.text("a_*`|[]()<>&\\!#~-+=: 1.\n", min_size=1).filter(str.strip))
+def test_any_text_stays_text_in_a_table(raw):
+    page = to_html(markdown.table(["h"], [[markdown.text(raw)]]))
+    (cell,) = re.findall("<td>(.*)</td>", page)
+    assert "<" not in cell
+    assert html.unescape(cell) == " ".join(raw.split())
+
+
+def test_results_survive_their_file_even_with_an_infinite_error(tmp_path):
+    stored = results(record("a"))
+    stored.records[0].outputs = [OutputError(name="y", matches=False, relative_l2=float("inf"))]
+    write_results(tmp_path / "r.json", stored)
+    assert read_results(tmp_path / "r.json") == stored
