@@ -45,10 +45,12 @@ class Rules:
 def fingerprint_of(record: Record) -> str | None:
     """Identify a binary with all that runs it, or return None if either is unknown."""
     stack = record.stack
-    if not (record.binary_sha256 and stack and (stack.runtime_version or stack.details)):
+    if not (record.binary_sha256 and stack and "runtime_sha256" in stack.details):
         return None
-    runtime = [stack.runtime_version, stack.runtime_commit, stack.driver, stack.details]
-    return digest_of([record.binary_sha256, runtime, record.run_flags, record.environment])
+    runtime = [stack.details["runtime_sha256"], stack.driver]
+    # A stack without run flags has one set of options, such as threads, for both stages.
+    flags = record.run_flags or record.compile_flags
+    return digest_of([record.binary_sha256, runtime, flags, record.environment])
 
 
 def judge(pairs: Sequence[tuple[Times, Times]], rules: Rules) -> list[Judgement]:

@@ -21,7 +21,7 @@ _MAD_TO_SPREAD = 1.4826
 _CANDIDATE_SCORE = 2.8
 _BUMP_WIDTHS = (4, 16)
 _BUMP_SCORE = 4.5
-# A few lucky nights would stay the baseline for good, so a young level needs more evidence.
+# A few lucky nights would stay the baseline for good, so a brief level needs more evidence.
 _SETTLED_NIGHTS = 10
 _UNSETTLED_PENALTY = 30
 
@@ -86,7 +86,8 @@ def cut_p_values(values: Floats, cuts: list[int]) -> Floats:
     errors = residual_noise(values, cuts) * np.sqrt(1 / lengths[:-1] + 1 / lengths[1:])
     scores = np.abs(np.diff(level_means(values, cuts))) / errors
     p_values: Floats = stdtr(len(values) - len(cuts) - 1, -scores)
-    return p_values * np.where(lengths[:-1] < _SETTLED_NIGHTS, _UNSETTLED_PENALTY, 1)
+    brief = np.append(lengths[:-1] < _SETTLED_NIGHTS, False)  # The last level may yet go on.
+    return p_values * np.where(brief[:-1] | brief[1:], _UNSETTLED_PENALTY, 1)
 
 
 def _proposed_cuts(values: Floats, start: int, end: int, noise: float) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
+from unicodedata import normalize
 
 from mlassay.perf.history.entries import in_utc
 
@@ -124,7 +125,7 @@ def _decimal_mark(cells: Collection[str], usual: DecimalMark | None) -> DecimalM
 
 
 def _number(cell: str, mark: DecimalMark) -> float | None:
-    text = _UNIT_OR_GROUPING.sub("", cell)
+    text = _UNIT_OR_GROUPING.sub("", normalize("NFKC", cell))
     if _NUMBERS[mark].fullmatch(text):
         with suppress(ValueError):
             return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
