@@ -5,6 +5,7 @@ are compared with each other instead. The exit code is 1 for a failure or a regr
 """
 
 import argparse
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -78,6 +79,8 @@ def seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
+    for path in filter(None, (args.results_file, args.against_results_file, args.summary_file)):
+        _check_writable(path)
     options = replace(
         common.run_options(args),
         skip_all_runs=args.skip_all_runs,
@@ -100,6 +103,13 @@ def run(args: argparse.Namespace) -> int:
             write_run(path, result)
     code = _compare(args, *runs) if old else _gate(args, runs[0], baselines)
     return _INTERRUPTED if runs[0].incomplete else code
+
+
+def _check_writable(path: Path) -> None:
+    """Find out now, and not after an hour of timing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UnfitError(f"cannot write the file {path}")
 
 
 def _cases(args: argparse.Namespace, workspace: Workspace) -> list[Case]:
@@ -147,7 +157,8 @@ def _compare(args: argparse.Namespace, old: BenchmarkRun, new: BenchmarkRun) -> 
     comparison = compare_runs(old, new, perf_common.rules(args))
     sections = list(render_comparison(comparison))
     print("\n\n".join(sections))
-    perf_common.write_sections(args, [*sections, *report.what_was_measured(new)])
+    sections += [*report.what_was_measured(new, "new"), *report.what_was_measured(old, "old")]
+    perf_common.write_sections(args, sections)
     return perf_common.exit_code(comparison)
 
 

@@ -47,8 +47,8 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     yield from what_was_measured(run)
 
 
-def what_was_measured(run: BenchmarkRun) -> Iterator[str]:
-    yield "### What was measured"
+def what_was_measured(run: BenchmarkRun, side: str = "") -> Iterator[str]:
+    yield f"### What was measured{f': {side}' if side else ''}"
     yield _stacks(run).markdown()
     if runner := next((b.record.runner for b in run.benchmarks if b.record.runner), None):
         harness = words.build_text(runner.harness_version, runner.harness_commit)
@@ -60,7 +60,7 @@ def what_was_measured(run: BenchmarkRun) -> Iterator[str]:
 def tables(checks: Sequence[Check]) -> Iterator[Table]:
     """Yield the table of times, if any case was to run, and that of the compiled programs."""
     if to_run := [check for check in checks if check.benchmark.record.run_requested]:
-        header = ["Case", "Config", "Output", "Median", "95% interval", "p95", "Batch"]
+        header = ["Case", "Config", "Output", "Median, ms", "95% interval", "p95, ms", "Batch"]
         header += ["Inferences/s", "Peak memory", "Time against baseline"]
         yield Table(header, list(map(_time_row, to_run)), range(3, 9))
     records = [(check, check.benchmark.record) for check in checks]
@@ -92,9 +92,9 @@ def _time_row(check: Check) -> list[str]:
     memory = benchmark.peak_memory_bytes
     return [
         *start,
-        words.ms_text(latency.median_ms),
+        words.number_text(latency.median_ms),
         " to ".join(map(words.number_text, latency.interval_ms or ())),
-        words.ms_text(latency.p95_ms),
+        words.number_text(latency.p95_ms),
         str(benchmark.batch_size),
         words.number_text(latency.inferences_per_second),
         wording.size_text(memory) if memory else "",

@@ -85,6 +85,8 @@ def _verdict(row: Row) -> str:
         said += ", and failed before" if row.old and not row.old.record.outcome.green else ""
     elif new and not new.samples_ms:
         said += f" ({wording.status_word(new.record)})"
+    elif row.old and not row.old.samples_ms and row.verdict is Gap.ADDED:
+        said += f" (was {wording.status_word(row.old.record)})"
     elif new and new.unchecked:
         said += " (output unchecked)"
     return f"{_MARKS[row.verdict]} {said}"
@@ -101,9 +103,9 @@ def _method(comparison: Comparison) -> str:
         else "The two sides ran apart, so a change in the machine would show as a change in rate."
     )
     return (
-        "Rates are inferences per second. A row is slower or faster if its time changed by "
-        f"at least {100 * comparison.rules.threshold:g}%, and significantly for this many rows. "
-        f"{how}"
+        "Rates are inferences per second. Diff is estimated from all processes, not from the two "
+        "rates. A row is slower or faster if its time changed by at least "
+        f"{100 * comparison.rules.threshold:g}%, and significantly for this many rows. {how}"
     )
 
 

@@ -13,7 +13,7 @@ from mlassay.perf.history.series import Acceptance, History, Key, Point
 from mlassay.perf.statistics import false_discovery_cutoff
 
 _FALSE_DISCOVERY_RATE = 0.1
-_PLACES_TRIED = 20
+_PLACES_TRIED = 40
 """About how much likelier a whole series is to reach a p-value by luck than one cut is."""
 _MACHINE_SHARE = 0.8
 _MACHINE_SERIES = 3
@@ -80,7 +80,7 @@ def findings_of(analyses: Sequence[Analysis], status: Status) -> list[Finding]:
 
 
 def beyond_luck(shifts: Sequence[Shift], series: int) -> list[bool]:
-    """Tell which shifts stand out among so many series. With up to ten, all do."""
+    """Tell which shifts stand out among so many series. With up to five, all do."""
     p_values = [shift.p_value * _PLACES_TRIED for shift in shifts]
     cutoff = false_discovery_cutoff(p_values, max(series, 1), _FALSE_DISCOVERY_RATE)
     return [p_value <= cutoff for p_value in p_values]
