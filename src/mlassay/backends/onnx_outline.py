@@ -19,8 +19,9 @@ class GraphInput:
     """None for a dynamic dimension, or for an unknown rank."""
 
     @property
-    def is_static(self) -> bool:
-        return self.shape is not None and None not in self.shape
+    def has_fixed_elements(self) -> bool:
+        """Tell whether it is neither dynamic nor empty."""
+        return self.shape is not None and all(self.shape)
 
     def takes(self, value: Tensor) -> bool:
         shape = value.shape if self.shape is None else self.shape

@@ -9,7 +9,7 @@ from mlassay.backends import quantization
 from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
-from mlassay.backends.migraphx.results import read_result
+from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
 from mlassay.backends.migraphx.worker import PROGRAM_FILE
 from mlassay.backends.onnx_outline import Outline, read_outline
@@ -17,7 +17,7 @@ from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import store_samples, write_inputs
+from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import FailureKind, Stack, Stage
 from mlassay.spec.calibration import case_inputs
@@ -91,14 +91,14 @@ class MigraphxBackend:
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         assert isinstance(program, MigraphxProgram)
-        inputs, outputs = write_inputs(job, invocation, program.outline), program.outline.outputs
-        for given in inputs:
-            dims = program.input_dims.get(given["name"])
-            if dims is not None and dims != given["shape"]:
+        values, outputs = checked_inputs(job, invocation, program.outline), program.outline.outputs
+        for name, dims in program.input_dims.items():
+            if dims != values[name].shape:
                 raise BadFileError(
-                    f"'input_dims' compiles '{given['name']}' for {list(dims)}, "
-                    f"but the case gives {list(given['shape'])}"
+                    f"'input_dims' compiles '{name}' for {list(dims)}, "
+                    f"but the case gives {list(values[name].shape)}"
                 )
+        inputs = write_inputs(job, {name: widened(value) for name, value in values.items()})
         request = {"program": str(program.files[0]), "inputs": inputs}
         results = self.worker.call(job, "run", request)["results"]
         if len(results) != len(outputs):
@@ -155,9 +155,9 @@ class MigraphxBackend:
         return self._description
 
     def _input_dims(self, case: Case, outline: Outline) -> Json:
-        """MIGraphX would take 1 for every dynamic dimension."""
-        dynamic = {name for name, item in outline.inputs.items() if not item.is_static}
-        dims = {item.name: item.shape for item in case_inputs(case) if item.name in dynamic}
+        """Unless told, MIGraphX takes 1 for every dimension that is dynamic or 0."""
+        unclear = {name for name, item in outline.inputs.items() if not item.has_fixed_elements}
+        dims = {item.name: item.shape for item in case_inputs(case) if item.name in unclear}
         dims |= self._options.input_dims
         return {name: shape for name, shape in dims.items() if name in outline.inputs}
 

@@ -14,7 +14,7 @@ from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import write_inputs
+from mlassay.backends.workers.tensors import checked_inputs, write_inputs
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import Stack, Stage
 from mlassay.spec.calibration import CASE_PLACEHOLDER
@@ -106,7 +106,7 @@ class OnnxRuntimeBackend:
         self, job: Job, action: str, program: Program, invocation: Invocation, **more: object
     ) -> Json:
         assert isinstance(program, Session)
-        inputs = write_inputs(job, invocation, program.outline)
+        inputs = write_inputs(job, checked_inputs(job, invocation, program.outline))
         return self._worker.call(job, action, program.request | more | {"inputs": inputs})
 
     def _describe(self, job: Job) -> Json:

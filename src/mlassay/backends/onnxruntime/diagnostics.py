@@ -7,7 +7,7 @@ _NOISE = re.compile(
     # A source location, and the signature of the function there.
     r"|\S+\.(?:cc|cpp|h):\d+ "
     r"(?:(?:[\w:<>*&, ]+ )?[\w:<>~]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
-    r"| for node with name '.*?'| Name:'.*?' Status Message:"
+    r"| node with name '.*?'| \(node:'.*| Name:'.*?' Status Message:"
 )
 _TOO_NEW = re.compile(
     r"ONNX Runtime only \*guarantees\* support.*?(Opset \d+ is under development)"

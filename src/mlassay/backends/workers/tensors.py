@@ -17,8 +17,8 @@ from mlassay.system.errors import BadFileError
 SAMPLES_FILE = "samples.json"
 
 
-def write_inputs(job: Job, invocation: Invocation, outline: Outline) -> list[Json]:
-    """Write the inputs, once the case is known to fit the model: a misfit is not the stack's."""
+def checked_inputs(job: Job, invocation: Invocation, outline: Outline) -> Sample:
+    """Return the inputs, once the case is known to fit the model: a misfit is not the stack's."""
     values = {arg.name: arg.value for arg in invocation.arguments if not isinstance(arg.value, str)}
     outline.check_inputs(values, str(job.case.file))
     for reference in filter(None, invocation.references):
@@ -27,6 +27,10 @@ def write_inputs(job: Job, invocation: Invocation, outline: Outline) -> list[Jso
                 f"{job.case.file} expects the output '{reference.name}', which the model lacks"
                 f"{did_you_mean(reference.name, outline.outputs)}"
             )
+    return values
+
+
+def write_inputs(job: Job, values: Sample) -> list[Json]:
     written = _write(values, job.folder, "input")
     return [entry | {"file": str(job.folder / entry["file"])} for entry in written]
 
