@@ -18,6 +18,9 @@ def shared_cache(tmp_path_factory):
     cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLASSAY_CACHE", str(cache))
+        # A lease folder for each worker, or one test's benchmark would hold up the other's tests.
+        patch.setenv("MLASSAY_LEASE_DIR", str(base / "leases"))
+        patch.delenv("MLASSAY_REMOTE_CACHE", raising=False)
         # Our own pytest children are not xdist workers, and must not write the job's summary.
         for name in list(os.environ):
             if name.startswith(("PYTEST_XDIST", "IREE_TEST_", "GITHUB_")):

@@ -104,6 +104,8 @@ class Stack(Stored):
     runtime_commit: str | None = None
     device: str | None = None
     driver: str | None = None
+    gpu: str | None = None
+    """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
     details: dict[str, str] = {}
 
 
@@ -151,12 +153,23 @@ class Record(Stored):
     compile_flags: list[str] = []
     run_flags: list[str] = []
     environment: dict[str, str] = {}
+    leased_device: str | None = None
     stack: Stack | None = None
     runner: Runner | None = None
 
     @property
     def name(self) -> str:
         return f"{self.case}/{self.variant}" if self.variant else self.case
+
+
+class Shard(Stored):
+    """One job's place in a run that is split over several."""
+
+    index: int
+    count: int
+    tests_in_all: int
+    plan: str
+    """A digest of which test goes to which shard. All shards of one run have the same."""
 
 
 class Results(Stored):
@@ -168,11 +181,12 @@ class Results(Stored):
     incomplete: str | None = None
     """Why the run did not get through its tests, if it did not."""
     warnings: list[str] = []
+    shard: Shard | None = None
     records: list[Record]
 
     @property
     def green(self) -> bool:
-        complete = self.incomplete is None and bool(self.records)
+        complete = self.incomplete is None and bool(self.records or self.shard)
         return complete and all(record.outcome.green for record in self.records)
 
 

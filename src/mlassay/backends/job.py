@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mlassay.spec.case import Case
 from mlassay.spec.file_finder import FileFinder
 from mlassay.system.cache import Cache, Entry, digest_of
 from mlassay.system.command import Command, Completed
+from mlassay.system.gpus import Gpu
 from mlassay.system.process import run_tool
 from mlassay.system.progress import Progress
 
@@ -63,6 +64,8 @@ class Job:
     compile_flags: list[str] = field(default_factory=list)
     run_flags: list[str] = field(default_factory=list)
     last_command: str = ""
+    device: Gpu | None = None
+    """The leased device, which is then the only one that its tools see."""
 
     @cached_property
     def files(self) -> FileFinder:
@@ -88,6 +91,9 @@ class Job:
         `shown` is the command to paste, where that differs from the one that writes the cache.
         """
         self.last_command = str(shown or command)
+        if self.device:
+            only_that = {**command.environment, **dict(self.device.environment)}
+            command = replace(command, environment=only_that)
         self.progress.update(f"{self.stage} ({name})")
         done = run_tool(command, self.seconds_left)
         if self.seconds_left is not None:
@@ -125,11 +131,13 @@ class Job:
             (folder / _NOTES_FILE).write_text(notes.model_dump_json())
 
         self.progress.update(f"{self.stage} (in another worker)")
-        entry = self.compile_cache.entry("compiled", key, build_with_notes)
+        entry = self.compile_cache.entry("compiled", key, build_with_notes, share=True)
         notes = _Notes.model_validate_json((entry.folder / _NOTES_FILE).read_bytes())
         if entry.reused:
             self.steps += [step.model_copy(update={"cached": True}) for step in notes.steps]
             self.warnings += notes.warnings
+        if (remote := self.compile_cache.remote) and remote.problem and not entry.reused:
+            self.warnings.append(remote.problem)
         if notes.failure:
             # The entry may have been made from a copy of the case in another place.
             command = str(shown or notes.failure.command)

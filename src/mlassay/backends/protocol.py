@@ -14,10 +14,12 @@ from mlassay.spec.flag_file import Flag
 
 @dataclass(frozen=True)
 class Toolchains:
-    """Local builds to test in place of the installed ones."""
+    """Where programs come from and go, when that is not the installed compiler and the cache."""
 
     iree_bin_dir: Path | None = None
     migraphx_root: Path | None = None
+    bundle: Path | None = None
+    write_bundle: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ COMMANDS = {
     "doctor": "Say which configs can compile and run on this machine.",
     "check": "Validate configs and cases without compiling anything.",
     "update-xfails": "Edit configs' lists so that they are true of a run.",
+    "summary": "Merge results, such as those of shards, into one verdict and summary.",
     "add": "Make an ONNX model a case.",
     "export": "Remake the SDXL cases, or pin real weights to them.",
     "bench": "Verify and time cases, and hold them against their baselines.",
     "compare": "Compare two benchmark runs.",
     "history": "Track benchmark runs over time, and find regressions.",
+    "cache": "Show what the cache holds, or prune it.",
 }
 UNFIT = 4
 INTERRUPTED = 2

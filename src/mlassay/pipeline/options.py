@@ -1,5 +1,6 @@
 """What the user asked of a run."""
 
+import os
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from mlassay.backends.protocol import Toolchains
 from mlassay.spec.suite import Suite
 from mlassay.system.cache import default_cache_root
+from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 
@@ -15,6 +17,7 @@ DEFAULT_TIMEOUT_SECONDS = 1800.0
 class RunOptions:
     cache_dir: Path = field(default_factory=default_cache_root)
     compile_cache: bool = True
+    remote_cache: str | None = field(default_factory=lambda: os.environ.get(REMOTE_CACHE_VARIABLE))
     toolchains: Toolchains = field(default_factory=Toolchains)
     skip_all_runs: bool = False
     ignore_xfails: bool = False

@@ -11,6 +11,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.backends.protocol import Backend
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
+from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, OutputError, Stage, Step
 from mlassay.spec.case import Invocation
 from mlassay.spec.invocations import load_invocation
@@ -23,6 +24,7 @@ Results = list[Tensor | None]
 class Attempt:
     job: Job
     backend: Backend
+    devices: DevicePool
     extent: Extent = Extent.NOTHING
     failure: Failure | None = None
     lacks_optional_file: bool = False
@@ -35,7 +37,8 @@ class Attempt:
         with self._noting_failure():
             self._prepare(for_run=runs > 0, strict=strict)
             self.job.enter(Stage.COMPILE)
-            self.program = self.backend.compile(self.job)
+            with self.devices.host(self.job):
+                self.program = self.backend.compile(self.job)
             self.extent = Extent.COMPILED
             if self.invocation:
                 self._run_and_compare(self.program, self.invocation, runs)
@@ -50,6 +53,7 @@ class Attempt:
                 job.files.locate(name)
             if not for_run:
                 return
+            self.devices.working()  # With none left, there is no point in compiling.
             flags = self.backend.invocation_flags
             self.invocation = load_invocation(job.files, flags, self.backend.precision)
             if flags and case.document:
@@ -68,7 +72,8 @@ class Attempt:
         for number in range(1, runs + 1):
             job.enter(Stage.RUN)
             job.seconds_left = allowance
-            results = self.backend.run(job, program, invocation)
+            with self.devices.host(job), self.devices.lease(job):
+                results = self.backend.run(job, program, invocation)
             first = first or results
             with self._timed(Stage.COMPARE):
                 verdicts = _compare_all(results, invocation.references)

@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 from mlassay.backends.registry import create_backend
+from mlassay.pipeline.devices import DevicePool
 from mlassay.pipeline.outcomes import (
     Observation,
     Verdict,
@@ -17,12 +19,13 @@ from mlassay.pipeline.outcomes import (
 )
 from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import Failure, Outcome, Record, Stack
+from mlassay.records import Failure, FailureKind, Outcome, Record, Stack, Stage
 from mlassay.spec.case import Case
 from mlassay.spec.config import Config
 from mlassay.spec.lists import Listing, ListName
 from mlassay.spec.suite import Suite
 from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.gpus import Gpu, usable_gpus
 from mlassay.system.machine import this_runner
 
 _PROBE_SECONDS = 120.0
@@ -32,27 +35,31 @@ class Target:
     def __init__(self, config: Config, workspace: Workspace, stack: Stack | None = None) -> None:
         self.config, self.workspace, self.stack = config, workspace, stack
         self.backend = create_backend(config, workspace.options.toolchains)
+        self.unfit: str | None = None
+        """Why no test can be tried, where that was found too late to stop the run."""
         self._options = workspace.options
+        self._probed_cases: Sequence[Case] = ()
 
     def probe(self, cases: Sequence[Case] = (), *, run: bool | None = None) -> Stack:
         """Try the flags and the device once, so that their faults never reach a list."""
-        folder = self.config.path.parent
-        stand_in = Case(Suite(folder), folder, self.config.path)
-        job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
+        self._probed_cases = cases
         run = not self._options.skip_all_runs if run is None else run
         try:
-            self.stack = self.backend.probe(job, cases, run=run)
+            self.stack = self._probe_backend(run=run)
         except NoDeviceError as error:
-            if not run or not self._compiles_without_device(cases):
+            if not run or not self._compiles_without_device():
                 raise UnfitError(f"{self.config.path}: {error}") from error
             remedy = "To compile only, add --skip-all-runs."
             raise NoDeviceError(f"{self.config.path}: {error}\n{remedy}") from error
         except UnfitError as error:
             raise UnfitError(f"{self.config.path}: {error}") from error
-        finally:
-            job.progress.end()
-            job.discard_folder()
         return self.stack
+
+    @cached_property
+    def devices(self) -> DevicePool:
+        uri = self.stack.gpu if self.stack else None
+        gpus = usable_gpus(uri, self.config.settings.environment) if uri else []
+        return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(device=gpu))
 
     def test(self, case: Case) -> Record:
         return self.test_with_attempt(case)[0]
@@ -60,6 +67,12 @@ class Target:
     def test_with_attempt(self, case: Case) -> tuple[Record, Attempt | None]:
         """Also return the last attempt, which holds the program for those who go on to use it."""
         record = self.blank_record(case)
+        if self.unfit:
+            record.outcome = Outcome.ERROR
+            record.failure = Failure(
+                stage=Stage.PREPARE, kind=FailureKind.MACHINE, cause=self.unfit
+            )
+            return record, None
         version = self.stack.compiler_version if self.stack else None
         listings = in_force(self.config.listings_for(case), version)
         skips = {listing.list_name: listing for listing in listings}
@@ -94,9 +107,20 @@ class Target:
             runner=this_runner(),
         )
 
-    def _compiles_without_device(self, cases: Sequence[Case]) -> bool:
+    def _probe_backend(self, *, run: bool = True, device: Gpu | None = None) -> Stack:
+        folder = self.config.path.parent
+        stand_in = Case(Suite(folder), folder, self.config.path)
+        job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
+        job.device = device
         try:
-            self.probe(cases, run=False)
+            return self.backend.probe(job, self._probed_cases, run=run)
+        finally:
+            job.progress.end()
+            job.discard_folder()
+
+    def _compiles_without_device(self) -> bool:
+        try:
+            self._probe_backend(run=False)
         except UnfitError:
             return False
         return True
@@ -109,7 +133,7 @@ class Target:
         while True:
             label = f"{record.name} [{self.config.name}]"
             job = self.workspace.new_job(label, case, options.seconds_allowed(case.suite))
-            attempt = Attempt(job, self.backend)
+            attempt = Attempt(job, self.backend, self.devices)
             runs = options.repeat if record.run_requested else 0
             attempt.perform(runs=runs, strict=options.is_strict(case.suite))
             failure = attempt.failure
@@ -129,6 +153,7 @@ def _fill(record: Record, attempt: Attempt, verdict: Verdict) -> None:
     record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
+    record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.dispatch_count = program.dispatch_count
         record.binary_bytes, record.binary_sha256 = program.size, program.sha256

@@ -11,6 +11,7 @@ from mlassay.spec.case import Case
 from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.progress import Progress
+from mlassay.system.remote_cache import RemoteCache
 
 _KEPT_SECONDS = 7 * 24 * 3600
 
@@ -18,15 +19,16 @@ _KEPT_SECONDS = 7 * 24 * 3600
 class Workspace:
     def __init__(self, options: RunOptions, progress: Progress | None = None) -> None:
         self.options = options
-        self.cache = Cache(options.cache_dir)
+        remote = RemoteCache(options.remote_cache) if options.remote_cache else None
+        self.cache = Cache(options.cache_dir, remote)
         self._progress = progress or Progress()
-        self._folder = self.cache.root / "work" / options.run_id
+        self.folder = self.cache.root / "work" / options.run_id
         # Even without the compile cache, tests of one run share a module that they all use.
-        self._compile_cache = self.cache if options.compile_cache else Cache(self._folder)
+        self._compile_cache = self.cache if options.compile_cache else Cache(self.folder)
 
     def check_writable(self) -> None:
         try:
-            self.cache.root.mkdir(parents=True, exist_ok=True)
+            self.cache.announce_use()
             tempfile.TemporaryFile(dir=self.cache.root).close()
         except OSError as error:
             raise UnfitError(
@@ -36,14 +38,14 @@ class Workspace:
 
     def new_job(self, label: str, case: Case, seconds: float | None) -> Job:
         return Job(
-            label, case, self.cache, self._compile_cache, self._folder, self._progress, seconds
+            label, case, self.cache, self._compile_cache, self.folder, self._progress, seconds
         )
 
     def close(self, *, keep: bool) -> None:
         """Remove this run's scratch files unless its failures refer to them, and old runs' too."""
         if not keep:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        for folder in self._folder.parent.glob("*"):
+            shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in self.folder.parent.glob("*"):
             with suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
                     shutil.rmtree(folder)

@@ -3,22 +3,26 @@
 An entry is built once under a lock, appears by one rename, and is checked on every use.
 """
 
+import atexit
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from mlassay.system.file_locks import locked
 from mlassay.system.files import MIB, write_atomically
+from mlassay.system.remote_cache import RemoteCache
 
 MANIFEST = ".manifest.json"
 _LAYOUT = "v1"
 _ALWAYS_HASHED = 32 * MIB
+_announced: dict[Path, ExitStack] = {}
 
 
 def default_cache_root() -> Path:
@@ -40,24 +44,52 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, remote: RemoteCache | None = None) -> None:
         self.root = root.absolute() / _LAYOUT
+        self.remote = remote
+        self.prune_lock = self.root / "prune.lock"
 
     def entry(
-        self, kind: str, key: Any, build: Callable[[Path], object], *, resume: bool = False
+        self,
+        kind: str,
+        key: Any,
+        build: Callable[[Path], object],
+        *,
+        resume: bool = False,
+        share: bool = False,
     ) -> Entry:
         """Return the entry for `key`, calling `build` to fill a folder if it is absent or damaged.
 
         If `build` raises, nothing is stored. With `resume`, the next try finds what it had written.
+        With `share`, the remote cache is asked first and told afterwards.
         """
-        folder = self.root / kind / digest_of(key)[:32]
+        self.announce_use()
+        name = f"{kind}/{digest_of(key)[:32]}"
+        folder = self.root / name
         if (digests := self._verify(folder)) is not None:
             return Entry(folder, True, digests)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if (digests := self._verify(folder)) is not None:
+        remote = self.remote if share else None
+        with locked(folder.with_suffix(".lock")):
+            digests = self._verify(folder)
+            if digests is None and remote:
+                digests = self._fetch(remote, f"{_LAYOUT}/{name}", folder)
+            if digests is not None:
                 return Entry(folder, True, digests)
-            return Entry(folder, False, self._build(folder, build, resume))
+            digests = self._build(folder, build, resume)
+            if remote:
+                remote.store(f"{_LAYOUT}/{name}", folder)
+            return Entry(folder, False, digests)
+
+    def announce_use(self) -> None:
+        """Tell pruning, for as long as this process lives, to spare what is used from now on."""
+        if self.root not in _announced:
+            (self.root / "users").mkdir(parents=True, exist_ok=True)
+            mark = self.root / "users" / uuid.uuid4().hex
+            with locked(self.prune_lock, shared=True):
+                _announced[self.root] = held = ExitStack()
+                held.enter_context(locked(mark))
+            atexit.register(mark.unlink, missing_ok=True)
 
     def file_digest(self, path: Path) -> str:
         """Return the file's SHA-256. A large file is hashed again only once it has been written."""
@@ -74,29 +106,45 @@ class Cache:
 
     def _verify(self, folder: Path) -> dict[str, str] | None:
         try:
+            with locked(self.prune_lock, shared=True):
+                os.utime(folder / MANIFEST)  # Marks the entry as in use.
             digests: dict[str, str] = json.loads((folder / MANIFEST).read_bytes())["files"]
             intact = all(self.file_digest(folder / name) == digests[name] for name in digests)
-            os.utime(folder / MANIFEST)  # Marks the entry as recently used.
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return digests if intact else None
 
+    def _fetch(self, remote: RemoteCache, name: str, folder: Path) -> dict[str, str] | None:
+        with _draft_of(folder, resume=False) as draft:
+            digests = self._verify(draft) if remote.fetch(name, draft) else None
+            if digests is not None:
+                draft.rename(folder)
+        return digests
+
     def _build(self, folder: Path, build: Callable[[Path], object], resume: bool) -> dict[str, str]:
-        draft = folder.with_suffix(".draft")
-        shutil.rmtree(folder, ignore_errors=True)
-        if not resume:
-            shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(exist_ok=True)
-        try:
+        with _draft_of(folder, resume=resume) as draft:
             build(draft)
             files = (path for path in draft.rglob("*") if path.is_file() and path.name != MANIFEST)
             digests = {str(path.relative_to(draft)): self.file_digest(path) for path in files}
             (draft / MANIFEST).write_text(json.dumps({"files": digests}))
             draft.rename(folder)
-        finally:
-            if not resume:
-                shutil.rmtree(draft, ignore_errors=True)
         return digests
+
+
+@contextmanager
+def _draft_of(folder: Path, *, resume: bool) -> Iterator[Path]:
+    """Clear the entry's place, and yield the folder in which to make it."""
+    draft = folder.with_suffix(".draft")
+    shutil.rmtree(folder, ignore_errors=True)
+    if not resume:
+        shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(exist_ok=True)
+    draft.touch()  # Marks what an earlier try left as in use again.
+    try:
+        yield draft
+    finally:
+        if not resume:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _sha256(path: Path) -> str:

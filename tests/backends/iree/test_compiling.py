@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import run_cases, was_cached
-from mlassay.backends.iree import compiler
+from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.protocol import Toolchains
 from mlassay.system.errors import UnfitError
@@ -90,7 +90,7 @@ def test_whatever_can_change_the_module_misses_the_cache(
     on_host = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
     compile_case()
     compile_case(iree_compile_flags=on_host)
-    monkeypatch.setattr(compiler, "cpu_identity", lambda: ("another", "processor"))
+    monkeypatch.setattr(compile_flags, "cpu_identity", lambda: ("another", "processor"))
     assert was_cached(compile_case())
     assert not was_cached(compile_case(iree_compile_flags=on_host))
     assert not was_cached(compile_case(environment={"ANY": "1"}))

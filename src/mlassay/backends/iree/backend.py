@@ -3,29 +3,25 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
+from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
-from mlassay.backends.iree import tools
+from mlassay.backends.iree import probe, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import Compiler
 from mlassay.backends.iree.devices import describe_device, device_uri
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
+from mlassay.backends.iree.timing import measure
 from mlassay.backends.job import Job, Program
 from mlassay.backends.protocol import Timing, Toolchains
-from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
-from mlassay.numerics.tolerance import default_tolerance
 from mlassay.records import Stack, Stage
-from mlassay.spec.case import Argument, Case, Invocation
+from mlassay.spec.case import Case, Invocation
 from mlassay.spec.config import CaseFlags, Config
 from mlassay.spec.flag_file import INVOCATION_FLAGS, parse_flag
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError, NoDeviceError, UnfitError
-
-_PROBE = Path(__file__).with_name("probe.mlir")
-_PROBE_INPUT = np.array([1, -2, 3, -4], np.float32)
+from mlassay.spec.onnx_model import onnx_model
+from mlassay.system.cache import Cache, digest_of
+from mlassay.system.errors import BadFileError, UnfitError
 
 
 class IreeBackend:
@@ -39,27 +35,24 @@ class IreeBackend:
         self.invocation_flags = [flag for flag in flags if flag.name in INVOCATION_FLAGS]
         self._device_flags = [flag.text for flag in flags if flag.name not in INVOCATION_FLAGS]
         self._compiler: Compiler | None = None
+        self._bundle = Bundle(toolchains.bundle) if toolchains.bundle else None
+        self._new_bundle = Bundle(toolchains.write_bundle) if toolchains.write_bundle else None
 
     def accepts(self, case: Case) -> bool:
         return bool(case.modules or case.onnx)
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
+        stack = self._identify(job.cache, run=run)
         # Old configs name files that lie beside the cases.
         folders = list(dict.fromkeys(case.folder for case in cases))
         for extras in [*([extra] for extra in self._config.settings.case_flags), []]:
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
-                self._probe_run(job, program, self.runtime(extras))
-        compiler = tools.compiler_build(self.tool(tools.COMPILER), job.cache)
-        stack = Stack(
-            backend="iree", compiler_version=compiler.version, compiler_commit=compiler.commit
-        )
+                probe.run(job, program, self.runtime(extras))
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
-            runtime = tools.runtime_build(tool, job.cache)
-            stack.runtime_version, stack.runtime_commit = runtime.version, runtime.commit
-            stack.details["runtime_sha256"] = runtime.digests[0]
             stack.device, stack.driver = describe_device(tool, uri, self._environment)
+            stack.gpu = None if uri.startswith("local") else uri
         return stack
 
     def compile(self, job: Job) -> Program:
@@ -68,9 +61,8 @@ class IreeBackend:
         job.compile_flags = flags.flags
         if flags.missing:
             raise BadFileError("\n".join(self._missing_files(flags)))
-        sources = [job.files.locate(name) for name in case.modules]
-        sources = sources or [import_onnx(job, job.files.locate(str(case.onnx)))]
-        return self._get_compiler(job.cache).compile(job, sources, flags)
+        sources = [job.files.locate(name) for name in case.modules or [str(case.onnx)]]
+        return self._program(job, sources, flags, is_onnx=not case.modules)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         runtime = self.runtime(self._config.flags_for(job.case))
@@ -78,8 +70,6 @@ class IreeBackend:
         return runtime.run(job, program, invocation)
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
-        from mlassay.backends.iree.timing import measure
-
         runtime = self.runtime(self._config.flags_for(job.case))
         return measure(
             self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
@@ -92,11 +82,51 @@ class IreeBackend:
         flags = [*self._device_flags, *(f for extra in extras for f in extra.iree_run_module_flags)]
         return Runtime(self.tool(tools.RUNTIME), flags, self._environment)
 
-    def _get_compiler(self, cache: Cache) -> Compiler:
-        if self._compiler is None:
-            tool = self.tool(tools.COMPILER)
-            self._compiler = Compiler(tool, tools.compiler_build(tool, cache), self._environment)
-        return self._compiler
+    def _identify(self, cache: Cache, *, run: bool) -> Stack:
+        if self._bundle:
+            index = self._bundle.index()
+        else:
+            build = tools.compiler_build(self.tool(tools.COMPILER), cache)
+            index = BundleIndex(
+                compiler_version=build.version,
+                compiler_commit=build.commit,
+                compiler_sha256=digest_of(build.digests),
+            )
+        if self._new_bundle:
+            self._new_bundle.begin(index)
+        version = index.compiler_version
+        stack = Stack(
+            backend="iree", compiler_version=version, compiler_commit=index.compiler_commit
+        )
+        if run:
+            runtime = tools.runtime_build(self.tool(tools.RUNTIME), cache)
+            stack.runtime_version, stack.runtime_commit = runtime.version, runtime.commit
+            stack.details["runtime_sha256"] = runtime.digests[0]
+            if self._bundle and version and runtime.version not in (None, version):
+                raise UnfitError(
+                    f"the bundle was compiled by IREE {version}, but the runtime here is "
+                    f"{runtime.version}; install the iree-base-runtime of the same release"
+                )
+        return stack
+
+    def _program(
+        self, job: Job, sources: list[Path], flags: ResolvedFlags, *, is_onnx: bool = False
+    ) -> Program:
+        def compile_now() -> Program:
+            if self._compiler is None:
+                tool = self.tool(tools.COMPILER)
+                build = tools.compiler_build(tool, job.cache)
+                self._compiler = Compiler(tool, build, self._environment)
+            modules = [import_onnx(job, sources[0])] if is_onnx else sources
+            return self._compiler.compile(job, modules, flags)
+
+        if not (bundle := self._bundle or self._new_bundle):
+            return compile_now()
+        content = (
+            onnx_model(job.files).digest if is_onnx else [*map(job.cache.file_digest, sources)]
+        )
+        key = [content, flags.key(job.cache), flags.host_cpu, self._environment]
+        return bundle.load(job, key) if self._bundle else bundle.save(job, key, compile_now)
 
     def _compile_flags(self, extras: Sequence[CaseFlags], folders: list[Path]) -> ResolvedFlags:
         settings = self._config.settings
@@ -117,7 +147,7 @@ class IreeBackend:
         job.enter(Stage.COMPILE)
         problems = self._missing_files(flags)
         try:
-            program = self._get_compiler(job.cache).compile(job, [_PROBE], flags)
+            program = self._program(job, [probe.SOURCE], flags)
         except StageError as error:
             failure = error.failure
             problems += [
@@ -129,26 +159,3 @@ class IreeBackend:
         if problems := problems + job.warnings:
             raise UnfitError("\n".join(problems))
         return program
-
-    def _probe_run(self, job: Job, program: Program, runtime: Runtime) -> None:
-        job.enter(Stage.RUN)
-        squares, uri = _PROBE_INPUT**2, device_uri(runtime.flags)
-        dtype = squares.dtype
-        reference = Reference("squares", squares.shape, dtype, squares, default_tolerance(dtype))
-        invocation = Invocation("main", (Argument("x", _PROBE_INPUT),), (reference,))
-        try:
-            (result,) = runtime.run(job, program, invocation)
-        except StageError as error:
-            failure = error.failure
-            if "FLAGS ERROR" in failure.details:
-                raise UnfitError(f"iree-run-module rejects a flag: {failure.cause}") from error
-            raise NoDeviceError(
-                f"a trivial module does not run on the device '{uri}': {failure.cause}\n"
-                f"{failure.details}"
-            ) from error
-        assert result is not None
-        # A config may lower the whole program's precision, the probe's result included.
-        if not (verdict := compare(result.astype(dtype), reference)).matches:
-            raise NoDeviceError(
-                f"the device '{uri}' gets a trivial module wrong: {verdict.details}"
-            )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.system.cache import Cache
+from mlassay.system.machine import cpu_identity
 
 RETIRED = {
     "--iree-rocm-target-chip": "use --iree-rocm-target={value} with --iree-hal-target-device=hip",
@@ -28,6 +29,12 @@ class ResolvedFlags:
     files: list[Path]
     missing: dict[str, str]
     """By flag, the file that was not found. Such a flag is left out of `flags`."""
+
+    @property
+    def host_cpu(self) -> tuple[str, str] | None:
+        """The processor that the flags stand for, if they target this machine's."""
+        on_host = any(re.search(r"=(.*,)?(host|native)\b", flag) for flag in self.flags)
+        return cpu_identity() if on_host else None
 
     def key(self, cache: Cache) -> list[str]:
         """Return the flags with each file's content in place of its path."""

@@ -13,7 +13,6 @@ from mlassay.backends.job import Job, Program
 from mlassay.records import FailureKind
 from mlassay.system.cache import Entry
 from mlassay.system.command import Command
-from mlassay.system.machine import cpu_identity
 
 MODULE_FILE = "module.vmfb"
 _STATISTICS_FILE = "statistics.json"
@@ -62,13 +61,12 @@ class Compiler:
                 job.warnings.append(f"iree-compile printed an error but exited with 0: {errors[1]}")
 
         shown = command("-o", os.devnull)
-        on_host = any(word in flag for flag in flags.flags for word in ("host", "native"))
         key = [
             self._identity,
             source.name,
             job.cache.file_digest(source),
             flags.key(job.cache),
-            cpu_identity() if on_host else None,
+            flags.host_cpu,
         ]
         return job.compile_once(key, build, shown)
 

@@ -1,0 +1,100 @@
+"""A bundle: the programs that a compile-only run made, for a host that has no compiler.
+
+Programs are filed under their sources and flags, so a bundle made from other cases or other
+settings is never run by mistake: it simply lacks the program.
+"""
+
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from mlassay.backends.faults import StageError
+from mlassay.backends.job import Job, Program
+from mlassay.records import Failure, Step
+from mlassay.spec.documents import read_document
+from mlassay.system.cache import digest_of
+from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.system.files import write_atomically
+
+_INDEX_FILE = "bundle.json"
+
+
+class BundleIndex(BaseModel):
+    file_format: Literal["mlassay_bundle_v1"] = "mlassay_bundle_v1"
+    compiler_version: str | None
+    compiler_commit: str | None
+    compiler_sha256: str
+
+
+class _Compiled(BaseModel):
+    """What came of one compile, a failure included: the lists are judged where the tests run."""
+
+    modules: dict[str, str] = {}
+    """In link order, each file's name and checksum."""
+    dispatch_count: int | None = None
+    steps: list[Step]
+    warnings: list[str]
+    failure: Failure | None = None
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def index(self) -> BundleIndex:
+        if not (self._folder / _INDEX_FILE).is_file():
+            raise UnfitError(f"{self._folder} is not a bundle; --write-bundle makes one")
+        return read_document(self._folder / _INDEX_FILE, BundleIndex)
+
+    def begin(self, index: BundleIndex) -> None:
+        """Several runs may add to one bundle, as long as they use one compiler."""
+        if (self._folder / _INDEX_FILE).exists() and self.index() != index:
+            raise UnfitError(f"{self._folder} holds a bundle from another compiler")
+        try:
+            write_atomically(self._folder / _INDEX_FILE, index.model_dump_json(indent=2) + "\n")
+        except OSError as error:
+            raise UnfitError(f"cannot write the bundle {self._folder}: {error.strerror}") from error
+
+    def save(self, job: Job, key: Any, compile_now: Callable[[], Program]) -> Program:
+        steps, warnings = len(job.steps), len(job.warnings)
+
+        def note(**facts: Any) -> None:
+            compiled = _Compiled(steps=job.steps[steps:], warnings=job.warnings[warnings:], **facts)
+            write_atomically(self._notes_file(key), compiled.model_dump_json())
+
+        try:
+            program = compile_now()
+        except StageError as error:
+            note(failure=error.failure)
+            raise
+        modules = {}
+        for file, digest in zip(program.files, program.digests, strict=True):
+            modules[name := f"{digest[:32]}{file.suffix}"] = digest
+            draft = shutil.copyfile(file, self._folder / f".{uuid.uuid4().hex}")
+            draft.replace(self._folder / name)
+        note(modules=modules, dispatch_count=program.dispatch_count)
+        return program
+
+    def load(self, job: Job, key: Any) -> Program:
+        if not self._notes_file(key).exists():
+            raise UnfitError(
+                f"the bundle {self._folder} lacks this program: it was written for other tests, "
+                "sources or flags, or for another host's CPU"
+            )
+        compiled = read_document(self._notes_file(key), _Compiled)
+        job.steps += [step.model_copy(update={"cached": True}) for step in compiled.steps]
+        job.warnings += compiled.warnings
+        if compiled.failure:
+            raise StageError(compiled.failure)
+        files = {self._folder / name: digest for name, digest in compiled.modules.items()}
+        for file, digest in files.items():
+            if not file.is_file() or job.cache.file_digest(file) != digest:
+                raise BadFileError(f"{file} is missing or damaged; copy the bundle again")
+        return Program(tuple(files), tuple(files.values()), compiled.dispatch_count)
+
+    def _notes_file(self, key: Any) -> Path:
+        return self._folder / "programs" / f"{digest_of(key)[:32]}.json"

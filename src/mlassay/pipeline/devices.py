@@ -1,0 +1,62 @@
+"""Lending a config's devices to its tests, and retiring one that a fault has left dead."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlassay.backends.faults import StageError
+from mlassay.backends.job import Job
+from mlassay.records import FailureKind
+from mlassay.system.errors import UnfitError
+from mlassay.system.files import write_atomically
+from mlassay.system.gpus import Gpu
+from mlassay.system.leases import Leases, file_name
+
+
+class DevicePool:
+    def __init__(
+        self, gpus: Sequence[Gpu], run_folder: Path, check: Callable[[Gpu], object]
+    ) -> None:
+        """With no `gpus`, tests share the CPU. `check` raises UnfitError if a device is dead."""
+        self._gpus, self._check = gpus, check
+        self._leases = Leases()
+        # In the run's folder, so that what one worker finds out holds for all.
+        self._lost = run_folder / "lost"
+
+    @contextmanager
+    def host(self, job: Job, *, alone: bool = False) -> Iterator[None]:
+        job.progress.update("waiting for the host")
+        with self._leases.host(alone=alone):
+            yield
+
+    @contextmanager
+    def lease(self, *jobs: Job) -> Iterator[Gpu | None]:
+        """Hold a device, and have the jobs' tools see that one alone."""
+        if not self._gpus:
+            yield None
+            return
+        jobs[0].progress.update("waiting for a device")
+        with self._leases.device(self.working) as gpu:
+            for job in jobs:
+                job.device = gpu
+            try:
+                yield gpu
+            except StageError as error:
+                if error.failure.kind is not FailureKind.CASE:
+                    self._retire_if_dead(gpu)
+                raise
+
+    def working(self) -> list[Gpu]:
+        notes = [self._lost / file_name(gpu) for gpu in self._gpus]
+        working = [gpu for gpu, note in zip(self._gpus, notes, strict=True) if not note.exists()]
+        if self._gpus and not working:
+            raise UnfitError(notes[0].read_text())
+        return working
+
+    def _retire_if_dead(self, gpu: Gpu) -> None:
+        """Runs under the lease, so that no other test meets the dead device first."""
+        try:
+            self._check(gpu)
+        except UnfitError as error:
+            why = str(error).splitlines()[0]
+            write_atomically(self._lost / file_name(gpu), f"the device {gpu.name} is gone: {why}")
