@@ -89,7 +89,9 @@ def test_repeat_exposes_results_that_vary(run_faulty):
     # Each run is within 1e-4 of the reference, but they are further than that from each other.
     drift = """
         [ $calls = 1 ] && x=0.99992 || x=1.00008
-        for a; do shift; case $a in --input=*) a="--input=4xf32=$x 2 3 4";; esac; set -- "$@" "$a"; done
+        for a; do
+            shift; case $a in --input=*) a="--input=4xf32=$x 2 3 4";; esac; set -- "$@" "$a"
+        done
     """
     failure = run_faulty("--repeat=3", runtime=drift).record.failure
     assert failure.cause == "results vary from run to run"

@@ -7,11 +7,10 @@ from typing import Any
 
 import pytest
 
-from mlassay.export.generated_suites import generated_cases
 from mlassay.plugin.items import CaseItem
 from mlassay.plugin.run_state import RunState
 from mlassay.spec.case import Case
-from mlassay.spec.discovery import cases_in, scan_folder
+from mlassay.spec.discovery import scan_folder
 from mlassay.spec.suite import SUITE_FILE
 
 _OPT_IN_MARK = "full"
@@ -26,8 +25,7 @@ class CaseSource(pytest.File):
 
     def collect(self) -> Iterator[CaseItem]:
         for case in self._cases:
-            own_folder = case.folder == self.path.parent
-            name = (case.variant or "test") if own_folder else case.folder.name
+            name = case.folder.name if case.suite.settings.generator else case.variant or "test"
             for target in self._state.targets:
                 if case.problem or case.skip or target.backend.accepts(case):
                     label = f"{name}[{target.config.name}]"
@@ -50,7 +48,7 @@ class CaseFolder(pytest.Directory):
     def collect(self) -> Iterator[pytest.Collector]:
         by_file: dict[Path, list[Case]] = {}
         for case in self._cases:
-            own = case.file if case.folder == self.path else self.path / SUITE_FILE
+            own = self.path / SUITE_FILE if case.suite.settings.generator else case.file
             by_file.setdefault(own, []).append(case)
         for file, cases in by_file.items():
             node_id = f"{self.nodeid}/{file.name}".removeprefix("./")
@@ -71,21 +69,18 @@ class Collection:
         self._left_out = 0
 
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        if collection_path in self._state.cases_by_folder:
+            # pytest's own checks are slow, and would drop a case named `build` without a word.
+            return None if config.option.ignore or config.option.ignore_glob else False
         if not collection_path.is_dir():
             return True if config.option.cases_only else None
         return True if self._state.finder.is_left_out(collection_path) else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> CaseFolder | None:
-        finder, config = self._state.finder, parent.config
-        if not any(path.parts[: len(given.parts)] == given.parts for given in finder.given):
-            return None  # Only on the way to a path that was asked for.
-        files, subfolders = scan_folder(path)
-        cases = cases_in(path, files, finder)
-        if SUITE_FILE in files:
-            cases += generated_cases(finder.suite_of(path), self._state.workspace.cache)
-        if not cases:
+        if not (cases := self._state.cases_by_folder.get(path)):
             return None
+        config, (_, subfolders) = parent.config, scan_folder(path)
         for mark in {mark for case in cases for mark in case.marks} - self._marks:
             self._marks.add(mark)
             config.addinivalue_line("markers", f"{mark}: given in a case.json")

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from mlassay.plugin.collection import Collection
+from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.interrupts import Interrupts
 from mlassay.plugin.items import CaseItem
 from mlassay.plugin.options import add_options, run_options
@@ -42,13 +43,19 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "full: full-size models, left out unless -m names them")
-    config.stash[_STATE] = state = RunState(config)
+    try:
+        config.stash[_STATE] = state = RunState(config)
+        distribution = Distribution(config)
+    except MlassayError as error:
+        raise pytest.UsageError(str(error)) from error
     config.pluginmanager.register(Collection(state))
+    config.pluginmanager.register(distribution)
     Interrupts(config)
     if not hasattr(config, "workerinput"):
-        config.stash[_REPORTING] = Reporting(config, state)
+        config.stash[_REPORTING] = Reporting(config, state, distribution)
         config.pluginmanager.register(config.stash[_REPORTING])
 
 
@@ -65,6 +72,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         except KeyboardInterrupt:
             reporting.finish("The run was interrupted.")
             raise
+    else:
+        session.config.stash[_STATE].check_own_machine()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,7 +1,7 @@
 """The command-line options, and their translation for the pipeline."""
 
 import argparse
-from dataclasses import replace
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,9 @@ from pytest_timeout import get_env_settings
 from mlassay.backends.protocol import Toolchains
 from mlassay.pipeline.options import RunOptions
 from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
+from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
+
+_MOST_SHARDS = 256  # The most jobs that an Actions matrix may have.
 
 
 def full_path(text: str) -> Path:
@@ -20,6 +23,13 @@ def _count(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")
     return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= _MOST_SHARDS:
+        raise argparse.ArgumentTypeError(f"'{text}' is not I/N with 1 <= I <= N <= {_MOST_SHARDS}")
+    return int(found[1]), int(found[2])
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -70,14 +80,35 @@ def add_options(parser: pytest.Parser) -> None:
         help="For modules, weights and downloads. Default: $MLASSAY_CACHE, or ~/.cache/mlassay.",
     )
     add("--no-compile-cache", action="store_true", help="Reuse no other run's compiled modules.")
+    add(
+        "--remote-cache",
+        metavar="URL",
+        help=f"Share compiled modules at an fsspec URL. Default: ${REMOTE_CACHE_VARIABLE}.",
+    )
+    add("--write-bundle", type=full_path, metavar="DIR", help="Keep the programs for --bundle.")
+    add("--bundle", type=full_path, metavar="DIR", help="Run these programs; compile nothing.")
+    add("--shard", type=_shard, metavar="I/N", help="Run the I-th of N parts of the tests.")
+    add(
+        "--durations-file",
+        type=full_path,
+        metavar="FILE",
+        help="An earlier --results-file, by whose times shards are balanced and tests ordered.",
+    )
     add("--cases-only", action="store_true", help=argparse.SUPPRESS)
 
 
 def run_options(config: pytest.Config) -> RunOptions:
     given = config.option
-    options = RunOptions(
+    if given.bundle and given.write_bundle:
+        raise pytest.UsageError("give --bundle or --write-bundle, not both")
+    defaults = RunOptions()
+    return RunOptions(
+        cache_dir=given.mlassay_cache or defaults.cache_dir,
+        remote_cache=given.remote_cache or defaults.remote_cache,
         compile_cache=not given.no_compile_cache,
-        toolchains=Toolchains(given.iree_bin_dir, given.migraphx_root),
+        toolchains=Toolchains(
+            given.iree_bin_dir, given.migraphx_root, given.bundle, given.write_bundle
+        ),
         skip_all_runs=given.skip_all_runs,
         ignore_xfails=given.ignore_xfails,
         skip_missing_files=given.skip_tests_missing_files,
@@ -87,7 +118,6 @@ def run_options(config: pytest.Config) -> RunOptions:
         retry_delay=_retry_setting(config, "retry_delay"),
         repeat=given.repeat,
     )
-    return replace(options, cache_dir=given.mlassay_cache) if given.mlassay_cache else options
 
 
 def _retry_setting(config: pytest.Config, name: str) -> float:

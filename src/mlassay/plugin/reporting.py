@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.run_state import RunState
 from mlassay.records import (
     Failure,
@@ -17,10 +18,9 @@ from mlassay.records import (
     Stage,
     write_results,
 )
-from mlassay.report import markdown, wording
-from mlassay.report.summary import render_summary
-from mlassay.report.xfail_updates import plan_update
-from mlassay.system.errors import MlassayError, UnfitError
+from mlassay.report import wording
+from mlassay.report.summary import publish_summary
+from mlassay.system.errors import UnfitError
 
 RECORD_ATTRIBUTE = "mlassay_record"
 _LINES_SHOWN = 60
@@ -33,8 +33,8 @@ _ENDINGS = {
 
 
 class Reporting:
-    def __init__(self, config: pytest.Config, state: RunState) -> None:
-        self._config, self._state = config, state
+    def __init__(self, config: pytest.Config, state: RunState, distribution: Distribution) -> None:
+        self._config, self._state, self._distribution = config, state, distribution
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._records: dict[str, Record] = {}
         self._results: Results | None = None
@@ -57,6 +57,9 @@ class Reporting:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._config.option.collectonly:
             return
+        shard = self._distribution.shard
+        if shard and shard.tests_in_all and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = exitstatus = pytest.ExitCode.OK  # The other shards have them all.
         ending = _ENDINGS.get(pytest.ExitCode(exitstatus)) if exitstatus <= 5 else "It was ended."
         if len(self._records) < session.testscollected and self._records:
             ending = ending or "The run stopped early."
@@ -75,6 +78,7 @@ class Reporting:
             started=self._started,
             seconds=time.monotonic() - self._clock,
             incomplete=incomplete,
+            shard=self._distribution.shard,
             records=list(self._records.values()),
         )
         results.warnings = self._state.warnings
@@ -82,9 +86,7 @@ class Reporting:
         try:
             if path := self._config.option.results_file:
                 write_results(path, results)
-            if (room := markdown.summary_room(self._summary_file)) is not None:
-                summary = render_summary(results, _xfail_diff(results), room)
-                markdown.write_summary(self._summary_file, summary)
+            publish_summary(results, self._summary_file)
         except OSError as error:
             raise UnfitError(f"cannot write the results: {error}") from error
 
@@ -128,15 +130,6 @@ def _lost_test(report: pytest.TestReport) -> Record:
             stage=Stage.PREPARE, kind=FailureKind.HARNESS, cause=cause, details=report.longreprtext
         ),
     )
-
-
-def _xfail_diff(results: Results) -> str:
-    if all(record.outcome.green or record.outcome is Outcome.ERROR for record in results.records):
-        return ""
-    try:
-        return "".join(edit.diff() for edit in plan_update(results.records).edits)
-    except MlassayError:  # A config changed during the run; the verdicts stand without the diff.
-        return ""
 
 
 def _size_table(records: list[Record]) -> list[str]:

@@ -10,15 +10,16 @@ from typing import Any
 
 import pytest
 
-from mlassay.export.generated_suites import cases_under
+from mlassay.export.generated_suites import cases_under, generated_cases
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import run_options
 from mlassay.records import Stack
 from mlassay.spec.case import Case
 from mlassay.spec.config import load_configs
+from mlassay.spec.discovery import walk_folders
 from mlassay.spec.staleness import stale_entries
-from mlassay.spec.suite import SuiteFinder
+from mlassay.spec.suite import SUITE_FILE, SuiteFinder
 from mlassay.system.errors import UnfitError
 from mlassay.system.machine import bundle_root
 from mlassay.system.progress import Progress
@@ -45,6 +46,18 @@ class RunState:
         return SuiteFinder([path for path in paths if path.exists()], cwd)
 
     @cached_property
+    def cases_by_folder(self) -> dict[Path, list[Case]]:
+        """The cases under the given paths. A generated suite's are under its own folder."""
+        found = {}
+        for root in self.finder.given:
+            for folder, files, cases in walk_folders(root, self.finder):
+                if SUITE_FILE in files:
+                    cases += generated_cases(self.finder.suite_of(folder), self.workspace.cache)
+                if cases:
+                    found[folder] = cases
+        return found
+
+    @cached_property
     def targets(self) -> list[Target]:
         configs = load_configs(self._config.option.config_files)
         return [Target(c, self.workspace, self._stacks.get(c.name)) for c in configs]
@@ -53,18 +66,21 @@ class RunState:
         """Refuse a bad config or an unfit machine, once, before any test runs."""
         self.workspace.check_writable()
         targets = self.targets
-        cases = [case for path in self.finder.given for case in self._cases(path)]
+        cases = self._given_cases()
         if not cases:
             return
-        problems = []
-        for target in targets if not self._config.option.collectonly else ():
-            try:
-                target.probe(cases)
-            except UnfitError as error:
-                problems.append(str(error))
-        if problems:
+        specs = getattr(self._config.option, "tx", None) or []
+        elsewhere = any("popen" not in spec.partition("//")[0] for spec in specs)
+        if not (self._config.option.collectonly or elsewhere):
+            _probe_all(targets, cases)
+        if problems := [target.unfit for target in targets if target.unfit]:
             raise UnfitError("\n\n".join(problems))
         self._check_lists(cases)
+
+    def check_own_machine(self) -> None:
+        """A worker on another machine tries its own devices. If one is unfit, its tests say so."""
+        if not self._stacks and (cases := self._given_cases()):
+            _probe_all(self.targets, cases)
 
     def hand_to_worker(self, worker_input: dict[str, Any]) -> None:
         stacks = {t.config.name: t.stack.model_dump() for t in self.targets if t.stack}
@@ -79,7 +95,7 @@ class RunState:
         def whole_suites(with_bundled: bool) -> Iterator[Case]:
             yield from cases
             for root in [*suites, *([bundled] if with_bundled else [])]:
-                yield from self._cases(root, unrequested=True)
+                yield from cases_under(root, self.finder, self.workspace.cache, unrequested=True)
 
         for target in self.targets:
             ours = target.config.path.parent == bundle_root() / "configs" or strict
@@ -88,5 +104,13 @@ class RunState:
             remedy = "Remove them, or allow them with --no-strict-checks."
             raise UnfitError("\n".join([*self.warnings, remedy]))
 
-    def _cases(self, path: Path, *, unrequested: bool = False) -> Iterator[Case]:
-        return cases_under(path, self.finder, self.workspace.cache, unrequested=unrequested)
+    def _given_cases(self) -> list[Case]:
+        return [case for cases in self.cases_by_folder.values() for case in cases]
+
+
+def _probe_all(targets: list[Target], cases: list[Case]) -> None:
+    for target in targets:
+        try:
+            target.probe(cases)
+        except UnfitError as error:
+            target.unfit = str(error)

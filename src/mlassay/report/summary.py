@@ -2,10 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from mlassay.records import Extent, Outcome, Record, Results, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
+from mlassay.report.xfail_updates import plan_update
+from mlassay.system.errors import MlassayError
 
 _MARKS = {
     Outcome.ERROR: "🛑",
@@ -20,12 +23,29 @@ _MARKS = {
 _SIZES = ((200, 10), (100, 3), (50, 1), (10, 1), (3, 0))
 
 
+def publish_summary(results: Results, summary_file: Path | None) -> None:
+    """Write the summary to the file, or else to the GitHub step's, if there is one."""
+    if (room := md.summary_room(summary_file)) is not None:
+        md.write_summary(summary_file, render_summary(results, _xfail_diff(results), room))
+
+
 def render_summary(results: Results, xfail_diff: str = "", limit: int = md.SUMMARY_LIMIT) -> str:
     for rows, examples in _SIZES:
         summary = "\n\n".join(_sections(results, xfail_diff, rows, examples)) + "\n"
         if len(summary.encode()) <= limit:
             return summary
     return f"{_title(results)}\n"
+
+
+def _xfail_diff(results: Results) -> str:
+    if all(record.outcome.green or record.outcome is Outcome.ERROR for record in results.records):
+        return ""
+    try:
+        return "".join(edit.diff() for edit in plan_update(results.records).edits)
+    except (
+        MlassayError
+    ):  # A config has changed or is not here; the verdicts stand without the diff.
+        return ""
 
 
 def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> Iterator[str]:

@@ -1,0 +1,36 @@
+"""Merge results, such as those of a matrix of shards, into one verdict and one summary.
+
+It checks that each test appears once and names any missing shard. The exit code is 1 unless the
+whole is complete and green.
+"""
+
+import argparse
+from pathlib import Path
+
+from mlassay.records import read_results, write_results
+from mlassay.report import wording
+from mlassay.report.merging import merge_results
+from mlassay.report.summary import publish_summary
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results", nargs="+", type=Path, metavar="RESULTS", help="files from --results-file"
+    )
+    parser.add_argument(
+        "--results-file", type=Path, metavar="FILE", help="write the merged records"
+    )
+    parser.add_argument(
+        "--summary-file", type=Path, metavar="FILE", help="default: add it to $GITHUB_STEP_SUMMARY"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    merged = merge_results({str(path): read_results(path) for path in args.results})
+    if args.results_file:
+        write_results(args.results_file, merged)
+    publish_summary(merged, args.summary_file)
+    for line, group in wording.by_cause(merged.records):
+        print(f"{len(group):5,}  {line}")
+    print(*filter(None, [merged.incomplete, wording.verdict_line(merged)]), sep="\n")
+    return 0 if merged.green else 1
