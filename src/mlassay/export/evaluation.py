@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 
 from mlassay.export.kernels import OnlyF64, WideAccumulation
@@ -11,9 +10,9 @@ from mlassay.export.networks import Network
 from mlassay.export.recipes import NetworkRecipe, Recipe
 from mlassay.export.references import WIDER, Evaluation
 from mlassay.export.seeding import parameters_by_scope
-from mlassay.numerics.element_types import DTYPES, Tensor
-from mlassay.numerics.seeded import seeded_tensor
-from mlassay.spec.case_file import InputSpec, Parameter
+from mlassay.numerics.element_types import Tensor
+from mlassay.spec.case_file import Parameter
+from mlassay.spec.invocations import made_input
 
 Weights = Callable[[str, Parameter], Tensor]
 """Returns the values of one parameter of a scope, in the parameter's type."""
@@ -50,13 +49,6 @@ def load_network(recipe: NetworkRecipe, weights: Weights, precision: str) -> Net
 
 def arguments(recipe: Recipe, precision: str) -> list[torch.Tensor]:
     """The inputs, with those of the case's precision converted to `precision`."""
-    tensors = [torch.from_numpy(_values(spec)) for spec in recipe.inputs]
+    tensors = [torch.from_numpy(made_input(spec)) for spec in recipe.inputs]
     own, wanted = TORCH_TYPES[recipe.precision], TORCH_TYPES[precision]
     return [tensor.to(wanted) if tensor.dtype == own else tensor for tensor in tensors]
-
-
-def _values(spec: InputSpec) -> Tensor:
-    dtype, seeded = DTYPES[spec.dtype], spec.seeded
-    if seeded is None:
-        return np.array(spec.values, dtype).reshape(spec.shape)
-    return seeded_tensor(seeded.seed, spec.name, spec.shape, dtype, seeded.center, seeded.spread)

@@ -19,6 +19,10 @@ MARGIN = 4
 WIDER = {"f16": "f32", "f32": "f64"}
 _LARGEST_KEPT_WHOLE = 400_000
 _LARGEST_SAMPLE = 150_000
+_VAE_HINT = (
+    " SDXL's original VAE overflows in f16: give it another source, as in "
+    "--checkpoint vae=madebyollin/sdxl-vae-fp16-fix"
+)
 _METHODS = {
     "f16": "PyTorch's f16 (matmul, convolution and attention computed in f32 and rounded to f16)",
     "f32": "PyTorch's f32",
@@ -46,11 +50,10 @@ def derive_output(case: str, kind: str, precision: str, evaluation: Evaluation) 
     """Keep the wider run as the reference, with a tolerance from the gap between the two runs."""
     for run, values in ((WIDER[precision], evaluation.wide), (precision, evaluation.narrow)):
         if not np.isfinite(values).all():
+            hint = _VAE_HINT if (evaluation.name, run) == ("image", "f16") else ""
             raise UnfitError(
                 f"{case}: PyTorch's own '{evaluation.name}' is not finite in {run} with these "
-                "weights, so no compiler could be verified against it. SDXL's original VAE "
-                "overflows in f16: give it another source, as in "
-                "--checkpoint vae=madebyollin/sdxl-vae-fp16-fix"
+                f"weights, so no compiler could be verified against it.{hint}"
             )
     tolerance = derive_tolerance(evaluation, precision)
     return store_output(case, kind, evaluation.name, precision, evaluation.wide, tolerance)
