@@ -17,6 +17,7 @@ _PRELOAD = ("onnx", f"{_IMPORTER}.importer_externalization_overrides")
 _IMPORTED_FILE = "model.mlir"
 # IREE lowers the operators of this opset and later ones, and upgrades older models on request.
 _OLDEST_OPSET = 17
+_UPGRADE = f"--opset-version={_OLDEST_OPSET}"
 
 
 def import_onnx(job: Job, model: Path) -> Path:
@@ -36,12 +37,16 @@ def import_onnx(job: Job, model: Path) -> Path:
             f"--num-elements-threshold={sys.maxsize}",
         ]
 
-    def command(output: Path) -> Command:
-        arguments = [str(model), f"--opset-version={_OLDEST_OPSET}", *options, "-o", str(output)]
+    def command(output: Path, *flags: str) -> Command:
+        arguments = [str(model), *flags, *options, "-o", str(output)]
         return Command.python_module(_IMPORTER, arguments, _PRELOAD)
 
     def build(folder: Path) -> None:
-        done = job.run_tool("iree-import-onnx", command(folder / _IMPORTED_FILE), shown)
+        output = folder / _IMPORTED_FILE
+        done = job.run_tool("iree-import-onnx", command(output, _UPGRADE), shown)
+        if done.exit_code and "version_converter" in done.stderr:
+            # The upgrade is our request, so its failure says nothing of the compiler.
+            done = job.run_tool("iree-import-onnx", command(output), command(Path("/dev/null")))
         if done.exit_code:
             raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception)\b.*)", done.stderr, re.MULTILINE)
             cause = f"iree-import-onnx: {raised[-1] if raised else 'failed'}"
@@ -49,7 +54,7 @@ def import_onnx(job: Job, model: Path) -> Path:
                 raise job.fail(FailureKind.CASE, cause, done.stderr)
             raise job.fail(FailureKind.DIAGNOSTIC, cause, done.stderr)
 
-    shown = command(Path("/dev/null"))
+    shown = command(Path("/dev/null"), _UPGRADE)
     key = [_IMPORTER, _importer_versions(), _OLDEST_OPSET, job.cache.file_digest(model), *options]
     return job.compile_once(key, build, shown).folder / _IMPORTED_FILE
 
