@@ -129,11 +129,11 @@ def test_sampling_stops_once_the_interval_is_tight(bench, monkeypatch):
     real = IreeBackend.measure
 
     def steady(self, job, program, invocation, seconds):
-        return replace(real(self, job, program, invocation, 0.0001), latencies_ms=(2.0,))
+        return replace(real(self, job, program, invocation, 0.0001), latencies_ms=(2.0,) * 2000)
 
     monkeypatch.setattr(IreeBackend, "measure", steady)
     _, found = bench("--budget", "200")
-    assert (found["abs"].precise, len(found["abs"].samples_ms)) == (True, 10)
+    assert (found["abs"].precise, found["abs"].samples_ms) == (True, [[2.0] * 500] * 10)
 
 
 def test_an_interrupt_keeps_what_was_measured_and_marks_the_run(bench, tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
 """Timing verified programs, process after process, until the answer is tight or time is up."""
 
+import math
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from mlassay.backends.faults import StageError, stage_error
@@ -19,6 +20,7 @@ from mlassay.system.errors import MlassayError
 _FEWEST_TO_STOP_EARLY = 10
 _PROCESSES_PER_BUDGET = 100
 _LONGEST_PROCESS_SECONDS = 1.0
+_SAMPLES_KEPT = 500
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,14 @@ class Contender:
     deadline_seconds: float | None
     """For each process."""
     timings: list[Timing] = field(default_factory=list)
+    medians: list[float] = field(default_factory=list)
 
-    @property
-    def medians(self) -> list[float]:
-        return [median(timing.latencies_ms) for timing in self.timings]
+    def add(self, timing: Timing) -> None:
+        """Thin a quick program's samples evenly: all of them would be megabytes of results."""
+        step = math.ceil(len(timing.latencies_ms) / _SAMPLES_KEPT)
+        kept = tuple(float(f"{ms:.6g}") for ms in timing.latencies_ms[::step])
+        self.timings.append(replace(timing, latencies_ms=kept))
+        self.medians.append(median(kept))
 
 
 def time_case(contenders: Sequence[Contender], effort: Effort) -> None:
@@ -84,9 +90,9 @@ def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
         return stage_error(Stage.RUN, FailureKind.MACHINE, str(error)).failure
     finally:
         job.progress.end()
-    if not timing.latencies_ms or not all(0 < ms < float("inf") for ms in timing.latencies_ms):
+    if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
         return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
-    contender.timings.append(timing)
+    contender.add(timing)
     peaks = [benchmark.peak_memory_bytes, *(step.peak_memory_bytes for step in job.steps[-1:])]
     benchmark.peak_memory_bytes = max(filter(None, peaks), default=None)
     return None
@@ -99,7 +105,7 @@ def _margin(contenders: Sequence[Contender]) -> float:
         effect = paired_effect(*medians)
         return (effect.high - effect.low) / (1 + effect.change) / 2
     interval = median_interval(medians[0]) if medians else None
-    return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else float("inf")
+    return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else math.inf
 
 
 def _note_failure(contender: Contender, failure: Failure) -> None:
@@ -112,7 +118,7 @@ def _note_failure(contender: Contender, failure: Failure) -> None:
 def _note_times(contender: Contender, precise: bool, pairing: str | None) -> None:
     benchmark, timings, job = contender.benchmark, contender.timings, contender.attempt.job
     benchmark.timer, benchmark.command = timings[0].timer, job.last_command
-    benchmark.samples_ms = [[float(f"{ms:.6g}") for ms in t.latencies_ms] for t in timings]
+    benchmark.samples_ms = [list(timing.latencies_ms) for timing in timings]
     benchmark.precise, benchmark.pairing = precise, pairing
     benchmark.record.warnings = list(dict.fromkeys(job.warnings))
     profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
