@@ -30,6 +30,7 @@ from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import cpu_identity
 
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_binding"))
+_NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROCm ships it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +151,9 @@ class MigraphxBackend:
             root = self.installation.root
             found = self.worker.describe(job, {"root": str(root)})
             if "absent" in found:
-                raise UnfitError(f"MIGraphX is missing. {HOW_TO_GET}\nIn {root}, {found['absent']}")
+                forced = self._options.binding == "python"
+                lack = _NO_MODULE if forced else f"MIGraphX is missing. {HOW_TO_GET}"
+                raise UnfitError(f"{lack}\nIn {root}, {found['absent']}")
             self._description = found
         return self._description
 

@@ -55,12 +55,13 @@ def describe(request: Json, _log: Log) -> Json:
 
 def _import_module(folders: list[str], pinned: bool) -> Any:
     # ROCm keeps the module among its libraries. A build under test must not give way to another.
-    if pinned and PathFinder.find_spec("migraphx", folders) is None:
+    spec = PathFinder.find_spec("migraphx", folders)
+    if pinned and not (spec and spec.origin):  # Debian has a mere folder of this name.
         raise ImportError("this install has none for this Python")
     sys.path[:] = [*folders, *sys.path] if pinned else [*sys.path, *folders]
     import migraphx
 
-    # PyPI has an empty package of this name, and Debian a folder.
+    # PyPI has an empty package of this name.
     if not hasattr(migraphx, "parse_onnx"):
         raise ImportError(f"what is found as migraphx is not it: {migraphx}")
     return migraphx
