@@ -1,0 +1,143 @@
+"""The bundled SDXL cases as data: their checks can fail, and they are what they claim to be."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlassay.numerics.compare import Reference, compare
+from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.spec.case_file import CaseFile, ParameterManifest
+from mlassay.spec.documents import read_document
+
+SUITE = Path(__file__).parents[2] / "suites" / "sdxl"
+CASES = {
+    file.parent.relative_to(SUITE).as_posix(): read_document(file, CaseFile)
+    for file in sorted(SUITE.glob("*/*/case.json"))
+}
+OUTPUTS = {
+    f"{name}-{kind}-{output.name}": (name, output)
+    for name, case in CASES.items()
+    for kind, weights in case.weights.items()
+    for output in weights.outputs
+}
+
+
+@pytest.fixture(params=OUTPUTS)
+def reference(request: pytest.FixtureRequest) -> Reference:
+    name, output = OUTPUTS[request.param]
+    values, tolerance = (
+        np.load(SUITE / name / output.file),
+        output.tolerances[CASES[name].precision],
+    )
+    dtype = DTYPES[output.dtype]
+    return Reference(output.name, output.shape, dtype, values, tolerance, output.sample_step)
+
+
+def right_answer(reference: Reference) -> Tensor:
+    """The reference in the program's type. Where it is sampled, each value fills its gap."""
+    flat = np.repeat(reference.values, reference.sample_step)[: math.prod(reference.shape)]
+    return flat.reshape(reference.shape).astype(reference.dtype)
+
+
+def transposed(answer: Tensor) -> Tensor:
+    return answer.swapaxes(-1, -2).reshape(answer.shape)
+
+
+def with_one_nan(answer: Tensor) -> Tensor:
+    answer.flat[1] = np.nan  # No sample holds this element.
+    return answer
+
+
+WRONG_ANSWERS = {
+    "zeros": np.zeros_like,
+    "5% larger": lambda answer: answer * 1.05,
+    "5% smaller": lambda answer: answer * 0.95,
+    "transposed": transposed,
+    "one NaN": with_one_nan,
+}
+
+
+def manifest(case: str, scope: str) -> ParameterManifest:
+    return read_document(SUITE / case / CASES[case].parameters[scope], ParameterManifest)
+
+
+def test_the_check_accepts_the_right_answer(reference: Reference) -> None:
+    assert compare(right_answer(reference), reference).matches
+
+
+@pytest.mark.parametrize("spoil", WRONG_ANSWERS.values(), ids=WRONG_ANSWERS)
+def test_the_check_rejects(reference: Reference, spoil: Callable[[Tensor], Tensor]) -> None:
+    problem = compare(spoil(right_answer(reference)), reference).problem
+    assert problem in ("wrong numbers", "NaN or infinity")
+
+
+def test_the_check_rejects_one_wrong_element(reference: Reference) -> None:
+    answer = right_answer(reference)
+    answer.flat[0] += reference.values.std()
+    elements_only = reference.tolerance.model_copy(update={"relative_l2": None})
+    assert not compare(answer, replace(reference, tolerance=elements_only)).matches
+
+
+@pytest.mark.parametrize("key", [key for key in OUTPUTS if "-seeded-" in key])
+def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
+    (tolerance,) = OUTPUTS[key][1].tolerances.values()
+    stated = re.search(r"largest (\S+), relative L2 (\S+)\. ", tolerance.basis)
+    assert stated
+    assert tolerance.atol == pytest.approx(4 * float(stated[1]), rel=0.06)
+    assert tolerance.relative_l2 == pytest.approx(4 * float(stated[2]), rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("group", "count", "kinds"),
+    [
+        ("tiny", 6, {"seeded", "splats"}),
+        ("blocks", 9, {"seeded"}),
+        ("full", 5, {"seeded", "splats", "real_weights"}),
+    ],
+)
+def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set[str]) -> None:
+    cases = [case for name, case in CASES.items() if name.startswith(f"{group}/")]
+    assert len(cases) == count
+    for case in cases:
+        assert kinds <= case.weights.keys()
+        assert ("full" in case.marks) == (group == "full")
+
+
+@pytest.mark.parametrize(
+    ("scope", "count"),
+    [
+        ("unet", 2_567_463_684),
+        ("text_encoder", 123_060_480),
+        ("text_encoder_2", 694_659_840),
+        ("vae", 49_490_199),
+    ],
+)
+def test_the_full_models_have_the_size_of_sdxl(scope: str, count: int) -> None:
+    parameters = manifest("full/pipeline", scope).parameters
+    assert sum(math.prod(parameter.shape) for parameter in parameters) == count
+
+
+def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:
+    unet = set(manifest("full/unet", "unet").parameters)
+    for name in (name for name in CASES if name.startswith("blocks/")):
+        assert set(manifest(name, "unet").parameters) <= unet, name
+
+
+@pytest.mark.parametrize(("group", "unet"), [("tiny", "unet_f16"), ("full", "unet")])
+def test_the_loop_and_the_pipeline_link_the_one_unet(group: str, unet: str) -> None:
+    for name in ("scheduled_unet", "pipeline"):
+        assert f"../{unet}/model.mlirbc" in CASES[f"{group}/{name}"].modules
+    loop = (SUITE / group / "scheduled_unet" / "model.mlir").read_text()
+    assert (
+        loop.count("call @unet.main") == loop.partition("scf.for")[2].count("call @unet.main") == 1
+    )
+
+
+def test_the_suite_is_small_and_its_graphs_name_no_source_file() -> None:
+    assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 15_000_000
+    assert not [path for path in SUITE.rglob("*.mlirbc") if b".py" in path.read_bytes()]
