@@ -72,7 +72,7 @@ def _concat(tensors: Sequence[TensorType], dim: int = 0) -> Any:
     """PyTorch promotes a mix of f16 and f32 here, and its exporter does not."""
     values: list[Any] = list(tensors)
     widest = max((value.dtype for value in values), key=lambda dtype: dtype.itemsize)
-    alike = [v if v.dtype == widest else opset18.Cast(v, to=widest) for v in values]
+    alike: list[Any] = [v if v.dtype == widest else opset18.Cast(v, to=widest) for v in values]
     return opset18.Concat(*alike, axis=dim)
 
 
