@@ -7,7 +7,7 @@ ARGS ?=
 .PHONY: suite test lint migraphx
 
 suite: .venv/run.stamp
-	$(BIN)/pytest suites/sdxl -n auto --maxprocesses 8 --dist worksteal \
+	$(BIN)/pytest suites/sdxl -n auto --maxprocesses 8 \
 		--results-file build/results.json \
 		$(if $(GITHUB_STEP_SUMMARY),,--summary-file build/summary.md) $(ARGS)
 
