@@ -54,6 +54,17 @@ def test_a_case_is_verified_timed_and_described(bench, tmp_path):
     assert all(fact in summary for fact in (*facts, benchmark.record.stack.compiler_version))
 
 
+def test_another_stack_is_timed_with_its_kernels_and_memory(command, tmp_path):
+    case = CHECKOUT / "suites/quantization/float/matmul"
+    options = ("--budget", "20", "--precision", "1000")  # Few processes, long enough to sample.
+    config = ("--config-files", "onnxruntime_cpu_default", "--baselines", "baselines")
+    assert command("bench", case, *config, *options, "--results-file", "new.json").code == 0
+    (benchmark,) = read_run(tmp_path / "new.json").benchmarks
+    assert benchmark.latency.median_ms > 0
+    assert benchmark.kernels_ms
+    assert benchmark.peak_memory_bytes > 1 << 20
+
+
 def test_a_wrong_model_gets_no_time_even_if_it_is_expected_to_be_wrong(bench, tmp_path):
     write_case(tmp_path / "cases/wrong", WRONG)
     done, found = bench(path="cases/wrong")

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import median
+from statistics import median, median_low
 
 from mlassay.backends.faults import StageError, stage_error
 from mlassay.backends.protocol import Timing
@@ -46,6 +46,7 @@ class Contender:
     """For each process."""
     timings: list[Timing] = field(default_factory=list)
     medians: list[float] = field(default_factory=list)
+    memory_peaks: list[int] = field(default_factory=list)
 
     def add(self, timing: Timing) -> None:
         """Thin a quick program's samples evenly: all of them would be megabytes of results."""
@@ -76,7 +77,7 @@ def time_case(contenders: Sequence[Contender], effort: Effort) -> None:
 
 
 def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
-    attempt, benchmark = contender.attempt, contender.benchmark
+    attempt = contender.attempt
     assert attempt.program is not None
     assert attempt.invocation is not None
     job = attempt.job
@@ -93,8 +94,8 @@ def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
     if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
         return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
     contender.add(timing)
-    peaks = [benchmark.peak_memory_bytes, *(step.peak_memory_bytes for step in job.steps[-1:])]
-    benchmark.peak_memory_bytes = max(filter(None, peaks), default=None)
+    if peak := max((step.peak_memory_bytes or 0 for step in job.steps), default=0):
+        contender.memory_peaks.append(peak)
     return None
 
 
@@ -120,6 +121,8 @@ def _note_times(contender: Contender, precise: bool, pairing: str | None) -> Non
     benchmark.timer, benchmark.command = timings[0].timer, job.last_command
     benchmark.samples_ms = [list(timing.latencies_ms) for timing in timings]
     benchmark.precise, benchmark.pairing = precise, pairing
+    # Not the largest: a back end's first round may also have profiled the program.
+    benchmark.peak_memory_bytes = median_low(contender.memory_peaks or [0]) or None
     benchmark.record.warnings = list(dict.fromkeys(job.warnings))
     profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
     names = {name for profile in profiles for name in profile}
