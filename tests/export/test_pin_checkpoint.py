@@ -13,7 +13,7 @@ pytest.importorskip("torch", reason="needs the export extra")
 import torch
 from diffusers import StableDiffusionXLPipeline
 
-from mlassay.export.architectures import TINY, checkpoint_key, construct
+from mlassay.export.architectures import TINY, construct
 from mlassay.export.case_folder import read_case
 from mlassay.export.catalog import RECIPES
 from mlassay.export.denoising import STEPS, euler_scheduler
@@ -62,11 +62,6 @@ def pipeline():
 def saved(pipeline, tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
     pipeline.save_pretrained(folder)
-    # The published checkpoint was saved by a transformers release that wrote these keys.
-    edit(
-        folder / "text_encoder/model.safetensors",
-        lambda tensors: {checkpoint_key("text_encoder", key): tensors[key] for key in tensors},
-    )
     return folder
 
 

@@ -13,6 +13,7 @@ from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.spec.case_file import CaseFile, ParameterManifest
 from mlassay.spec.documents import read_document
+from mlassay.spec.onnx_graphs import dimensions, external_data, external_tensors, read_graph
 
 SUITE = Path(__file__).parents[2] / "suites" / "sdxl"
 CASES = {
@@ -85,7 +86,8 @@ def test_the_check_rejects_one_wrong_element(reference: Reference) -> None:
 
 @pytest.mark.parametrize("key", [key for key in OUTPUTS if "-seeded-" in key])
 def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
-    (tolerance,) = OUTPUTS[key][1].tolerances.values()
+    name, output = OUTPUTS[key]
+    tolerance = output.tolerances[CASES[name].precision]
     stated = re.search(r"largest (\S+), relative L2 (\S+)\. ", tolerance.basis)
     assert stated
     assert tolerance.atol == pytest.approx(4 * float(stated[1]), rel=0.06)
@@ -101,7 +103,7 @@ def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
     ],
 )
 def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set[str]) -> None:
-    cases = [case for name, case in CASES.items() if name.startswith(f"{group}/")]
+    cases = [case for name, case in CASES.items() if name.startswith(f"{group}/") and case.modules]
     assert len(cases) == count
     for case in cases:
         assert kinds <= case.weights.keys()
@@ -120,6 +122,23 @@ def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set
 def test_the_full_models_have_the_size_of_sdxl(scope: str, count: int) -> None:
     parameters = manifest("full/pipeline", scope).parameters
     assert sum(math.prod(parameter.shape) for parameter in parameters) == count
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].onnx])
+def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) -> None:
+    case = CASES[name]
+    model = read_graph(SUITE / name / str(case.onnx))
+    declared = [
+        (info.name, *dimensions(info)) for info in [*model.graph.input, *model.graph.output]
+    ]
+    assert declared == [(i.name, *i.shape) for i in [*case.inputs, *case.weights["seeded"].outputs]]
+    shapes = {(s, p.name): p.shape for s in case.parameters for p in manifest(name, s).parameters}
+    weights = external_tensors(model)
+    # The first text model's last layer does not reach an output.
+    assert len(weights) == len(shapes) - (18 if "prompt_encoder" in name else 0)
+    for tensor in weights:
+        where = external_data(tensor)
+        assert tuple(tensor.dims) == shapes[where["location"], where["tensor"]]
 
 
 def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:

@@ -1,13 +1,15 @@
-"""Remake the SDXL cases, or pin real weights and their references to them."""
+"""Remake the bundled cases, or pin real weights and their references to those of SDXL."""
 
 import argparse
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 
+from mlassay.system.cache import Cache, default_cache_root
 from mlassay.system.errors import UnfitError
 
-_EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine")
+_EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine", "onnxscript")
+_ONNX_SUITES = ("quantization", "models")
 _SCOPES = ("text_encoder", "text_encoder_2", "unet", "vae")
 
 
@@ -16,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases",
         nargs="*",
         metavar="CASE",
-        help="a case such as tiny/unet_f16, or a group: tiny, blocks, full "
-        "(default: all; with --checkpoint, full)",
+        help="an SDXL case such as tiny/unet_f16, or a group: tiny, blocks, full; or the suite "
+        "quantization or models, or a part such as models/minilm "
+        "(default: all; with --to, all of SDXL; with --checkpoint, full)",
     )
     parser.add_argument(
         "--to", type=Path, metavar="DIR", help="the suite to write (default: the bundled one)"
@@ -56,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from mlassay.export.selection import bundled_suite
-    from mlassay.system.cache import Cache, default_cache_root
 
     if (args.expected or args.input) and not args.archive:
         raise UnfitError("--expected and --input go with --archive")
@@ -75,11 +77,42 @@ def run(args: argparse.Namespace) -> int:
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
-        _require_extra()
+        asked = _by_suite(args.cases or (["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]))
+        if args.to and len(asked) > 1:
+            raise UnfitError(f"--to names one suite, but the cases are of {' and '.join(asked)}")
+        for name, cases in asked.items():
+            _remake(name, suite if args.to else suite.with_name(name), cases, args, cache)
+    return 0
+
+
+def _by_suite(words: list[str]) -> dict[str, list[str]]:
+    """Sort the cases by suite. No cases stand for the whole suite."""
+    found: dict[str, list[str]] = {}
+    for word in words:
+        suite, _, case = word.removeprefix("suites/").strip("/").partition("/")
+        if suite not in ("sdxl", *_ONNX_SUITES):
+            suite, case = "sdxl", word
+        found.setdefault(suite, []).append(case)
+    return {suite: cases if all(cases) else [] for suite, cases in found.items()}
+
+
+def _remake(
+    name: str, suite: Path, cases: list[str], args: argparse.Namespace, cache: Cache
+) -> None:
+    if name == "quantization":
+        from mlassay.export.onnx_cases import quantization_suite
+
+        quantization_suite.remake_cases(suite, cases, _report)
+        return
+    _require_extra()
+    if name == "models":
+        from mlassay.export.onnx_cases import models_suite
+
+        models_suite.remake_cases(suite, cases, cache, _report)
+    else:
         from mlassay.export.remake import remake_cases
 
-        remake_cases(suite, args.cases, args.drop_pins, _report)
-    return 0
+        remake_cases(suite, cases, args.drop_pins, _report)
 
 
 def _report(line: str) -> None:

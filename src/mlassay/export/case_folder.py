@@ -77,7 +77,8 @@ def copy_case(name: str, origin: Path, suite: Path) -> None:
     """Copy a case, and those whose modules it links, unless the suite already has them."""
     if has_case(suite / name):
         return
-    for module in read_case(origin / name).modules:
+    document = read_case(origin / name)
+    for module in document.modules or [str(document.onnx)]:
         linked = Path(os.path.normpath(Path(name, module))).parent
         if not has_case(suite / linked):
             try:

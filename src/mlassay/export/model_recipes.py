@@ -1,5 +1,6 @@
 """The cases made of whole SDXL models, at either size."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -33,6 +34,16 @@ def model_recipes(size: Size, unets: dict[str, str]) -> list[Recipe]:
     scheduled = _scheduled_unet(size, by_precision["f16"])
     pipeline = _pipeline(size, encoder, scheduled, decoder)
     return [encoder, *by_precision.values(), decoder, scheduled, pipeline]
+
+
+def smallest_unet(size: Size) -> Recipe:
+    """An f32 UNet on a latent so small that MIGraphX's `ref` target runs it in seconds."""
+    recipe = _unet(replace(size, latent_side=8), "unet_8x8", "f32")
+    description = f"One step of SDXL's UNet ({size.name}) on an 8x8 latent, as ONNX only."
+    # A config that lowers the sinusoids to f16 gets their phase wrong for a large timestep.
+    late = fixed_input("timestep", (1,), "f32", [9])
+    inputs = tuple(late if item == TIMESTEP else item for item in recipe.inputs)
+    return replace(recipe, description=description, inputs=inputs, for_reference_targets=True)
 
 
 def time_ids(size: Size, precision: str = "f16") -> InputSpec:

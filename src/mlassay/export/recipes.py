@@ -36,6 +36,11 @@ class Recipe(ABC):
     @abstractmethod
     def module_file(self) -> str: ...
 
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The languages in which the case holds its model."""
+        return ("mlir",)
+
     def link_order(self) -> list["Recipe"]:
         """The recipes whose modules this one needs, itself last."""
         return [self]
@@ -55,10 +60,18 @@ class NetworkRecipe(Recipe):
     skeleton: Callable[[], Network]
     fused_norms: bool = False
     """Leave group and layer norms as single operators, for the compiler to take apart."""
+    for_reference_targets: bool = False
+    """Only ONNX, with tolerances for lower precisions too: for stacks that interpret a model."""
 
     @property
     def module_file(self) -> str:
         return "model.mlirbc"
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        if self.for_reference_targets:
+            return ("onnx",)
+        return ("mlir",) if self.group == "blocks" else ("mlir", "onnx")
 
     def compute(self, load: Load, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = load(self)(*inputs)

@@ -8,11 +8,13 @@ from mlassay.export.case_folder import has_case, read_case, to_json, write_case
 from mlassay.export.catalog import RECIPES
 from mlassay.export.evaluation import TORCH_TYPES, arguments, evaluate
 from mlassay.export.graphs import network_graph
+from mlassay.export.onnx_cases.sdxl_forms import onnx_graph, with_lower_precisions
 from mlassay.export.recipes import LinkedRecipe, NetworkRecipe, Recipe
 from mlassay.export.references import derive_output
 from mlassay.export.seeding import manifest, parameters_by_scope, seeded_weight
 from mlassay.export.selection import select
 from mlassay.spec.case_file import CaseFile, WeightsKind, WeightsSpec
+from mlassay.spec.onnx_model import MODEL_FILE
 from mlassay.system.download import Report
 from mlassay.system.errors import BadFileError, UnfitError
 
@@ -23,7 +25,7 @@ def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Rep
     pins = [None if drop_pins else _pin_to_keep(recipe, suite) for recipe in recipes]
     for recipe, pin in zip(recipes, pins, strict=True):
         report(f"making {suite / recipe.name}{', keeping its real weights' if pin else ''}")
-        _remake(recipe, suite, pin)
+        _remake(recipe, suite, pin, report)
 
 
 def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
@@ -59,7 +61,7 @@ def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
     return pin
 
 
-def _remake(recipe: Recipe, suite: Path, pin: WeightsSpec | None) -> None:
+def _remake(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
     outputs = [
         derive_output(recipe.name, "seeded", recipe.precision, evaluation)
         for evaluation in evaluate(recipe, seeded_weight)
@@ -67,26 +69,30 @@ def _remake(recipe: Recipe, suite: Path, pin: WeightsSpec | None) -> None:
     weights: dict[WeightsKind, WeightsSpec] = {
         "seeded": WeightsSpec(outputs=tuple(output.spec for output in outputs))
     }
-    if recipe.group != "blocks":
+    if recipe.group != "blocks" and "mlir" in recipe.forms:
         weights["splats"] = WeightsSpec()
     if pin or recipe.group == "full":
         weights["real_weights"] = pin or WeightsSpec()
     files = {output.spec.file: output.content for output in outputs} | _model_files(recipe)
-    write_case(suite / recipe.name, _document(recipe, weights), files)
+    document = _document(recipe, weights)
+    if "mlir" not in recipe.forms:
+        document = with_lower_precisions(document, files, report)
+    write_case(suite / recipe.name, document, files)
 
 
 def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFile:
     def path(owner: Recipe, file: str) -> str:
         return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
 
+    modules = [path(linked, linked.module_file) for linked in recipe.link_order()]
     return CaseFile.model_validate(
         {
             "file_format": "mlassay_case_v1",
             "description": recipe.description,
             "marks": ["full"] if recipe.group == "full" else [],
             "precision": recipe.precision,
-            "modules": [path(linked, linked.module_file) for linked in recipe.link_order()],
-            "function": "main",
+            **({"modules": modules, "function": "main"} if "mlir" in recipe.forms else {}),
+            "onnx": MODEL_FILE if "onnx" in recipe.forms else None,
             "parameters": {
                 scope: path(network, _manifest_file(scope))
                 for network in recipe.networks()
@@ -109,9 +115,12 @@ def _model_files(recipe: Recipe) -> dict[str, bytes]:
         _manifest_file(scope): to_json(manifest(parameters))
         for scope, parameters in parameters_by_scope(network, recipe.precision).items()
     }
-    files[recipe.module_file] = network_graph(
-        network, inputs, recipe.module_name, recipe.fused_norms
-    )
+    if "mlir" in recipe.forms:
+        files[recipe.module_file] = network_graph(
+            network, inputs, recipe.module_name, recipe.fused_norms
+        )
+    if "onnx" in recipe.forms:
+        files[MODEL_FILE] = onnx_graph(recipe)
     return files
 
 

@@ -106,9 +106,12 @@ def checkpoint_reader(
         holders.update(dict.fromkeys(file.keys(), file))
 
     def values(parameter: TensorType) -> Iterator[Tensor]:
-        if parameter.name not in holders:
+        # transformers 5 saves a CLIP text model without the prefix that published files have.
+        key = parameter.name
+        key = key if key in holders else key.removeprefix("text_model.")
+        if key not in holders:
             raise BadFileError(f"{paths[0]} has no tensor '{parameter.name}'")
-        tensor = holders[parameter.name].get_tensor(parameter.name)
+        tensor = holders[key].get_tensor(key)
         if tensor.shape != parameter.shape:
             raise BadFileError(
                 f"{paths[0]}: '{parameter.name}' has the shape {list(tensor.shape)}, "
