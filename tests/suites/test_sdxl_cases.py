@@ -141,6 +141,11 @@ def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) 
         assert tuple(tensor.dims) == shapes[where["location"], where["tensor"]]
 
 
+def test_each_network_has_an_onnx_form() -> None:
+    networks = {name for name in CASES if re.search("/(prompt_encoder|unet|vae_decoder)", name)}
+    assert {name for name, case in CASES.items() if case.onnx} == networks
+
+
 def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:
     unet = set(manifest("full/unet", "unet").parameters)
     for name in (name for name in CASES if name.startswith("blocks/")):

@@ -66,12 +66,14 @@ def dynamic_int8(model: ModelProto, ranges: Ranges) -> ModelProto:
 
     An output layer that is the transposed embedding stays f32: its input has large outliers.
     """
-    stored = {tensor.name for tensor in model.graph.initializer}
+    nodes = model.graph.node
+    tables = {node.input[0] for node in nodes if node.op_type == "Gather"}
+    tied = {n.output[0] for n in nodes if n.op_type == "Transpose" and n.input[0] in tables}
     copy, build = rebuilding(model, "q")
     products = {
         node.output[0]
-        for node in model.graph.node
-        if _is_plain_matmul(node) and node.input[1] in stored
+        for node in _weighted_products(model)
+        if _is_plain_matmul(node) and node.input[1] not in tied
     }
     for node in model.graph.node:
         if node.output[0] not in products:
