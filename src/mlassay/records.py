@@ -104,8 +104,6 @@ class Stack(Stored):
     runtime_commit: str | None = None
     device: str | None = None
     driver: str | None = None
-    gpu: str | None = None
-    """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
     details: dict[str, str] = {}
 
 

@@ -37,6 +37,8 @@ class Backend(Protocol):
 
     precision: str | None
     """The precision to which the config lowers every model, if it does."""
+    gpu: str | None
+    """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
     invocation_flags: Sequence[Flag]
     """Inputs and thresholds that the config gives to cases defined by flag files."""
 

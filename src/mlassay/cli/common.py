@@ -36,9 +36,10 @@ def add_toolchains(parser: argparse.ArgumentParser) -> None:
     add_cache_dir(parser)
     parser.add_argument("--iree-bin-dir", type=full_path, metavar="DIR", help="a local IREE build")
     parser.add_argument("--migraphx-root", type=full_path, metavar="DIR", help="a MIGraphX install")
+    parser.add_argument("--bundle", type=full_path, metavar="DIR", help="from run --write-bundle")
 
 
 def run_options(args: argparse.Namespace) -> RunOptions:
     """Return the options that `add_toolchains` parsed."""
-    toolchains = Toolchains(args.iree_bin_dir, args.migraphx_root)
+    toolchains = Toolchains(args.iree_bin_dir, args.migraphx_root, args.bundle)
     return RunOptions(cache_dir=args.cache_dir, toolchains=toolchains)

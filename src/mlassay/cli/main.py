@@ -1,6 +1,7 @@
 """The `mlassay` command. It imports only the subcommand that was asked for, to start quickly."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,7 +16,7 @@ COMMANDS = {
     "update-xfails": "Edit configs' lists so that they are true of a run.",
     "summary": "Merge results, such as those of shards, into one verdict and summary.",
     "add": "Make an ONNX model a case.",
-    "export": "Remake the SDXL cases, or pin real weights to them.",
+    "export": "Remake the bundled cases, or pin real weights to SDXL.",
     "bench": "Verify and time cases, and hold them against their baselines.",
     "compare": "Compare two benchmark runs.",
     "history": "Track benchmark runs over time, and find regressions.",
@@ -27,6 +28,8 @@ INTERRUPTED = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A runner's locale may be ASCII.
     if arguments[:1] == ["run"]:  # pytest parses these itself.
         from mlassay.cli.run import run
 

@@ -1,5 +1,6 @@
 """The ONNX standard's operator tests, written as cases. They come from the `onnx` package."""
 
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, OutputSpec
 SAMPLE_ONE_IN = 40
 _MODEL_FILE = "model.onnx"
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
+# These cast floats that the integer type cannot hold, for which ONNX defines no result.
+_UNDEFINED_CAST = re.compile(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24](_|$)")
 
 
 class _NotTensorsError(Exception):
@@ -51,8 +54,8 @@ def _write_data(test: TestCase, folder: Path) -> dict[str, Any]:
     except _NotTensorsError as error:
         return {"skip": str(error)}
     onnx.save(test.model, folder / _MODEL_FILE)
-    if _is_random(test, inputs):
-        outputs = []  # The reference is one draw from numpy, which nothing else can repeat.
+    if _is_random(test, inputs) or _UNDEFINED_CAST.match(test.name):
+        outputs = []  # The reference is only what numpy happened to give.
     return {
         "inputs": [
             InputSpec(**_write_tensor(folder / f"input_{index}.bin", name, tensor))

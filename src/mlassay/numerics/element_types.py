@@ -42,7 +42,8 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
             return np.dtype(numpy_name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, numpy_name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, numpy_name))
+        return dtype
 
     def __contains__(self, name: object) -> bool:
         return name in _NUMPY_NAMES

@@ -57,11 +57,16 @@ class Contender:
 
 
 def time_case(contenders: Sequence[Contender], effort: Effort) -> None:
-    """Time one program, or two in turns, and fill in their benchmarks.
+    """Time one program, or two in turns, alone on the host, and fill in their benchmarks."""
+    if contenders:
+        first = contenders[0].attempt
+        first.job.enter(Stage.RUN)
+        with first.devices.host(first.job, alone=True):
+            _take_turns(contenders, effort)
 
-    All timing of a case happens in here, and no compiling does. Two programs go in the order
-    AB BA AB, so that neither a drifting machine nor going first favours one.
-    """
+
+def _take_turns(contenders: Sequence[Contender], effort: Effort) -> None:
+    """Two go in the order AB BA AB, so that neither drift nor going first favours one."""
     ends = time.monotonic() + effort.budget_seconds * len(contenders)
     running, rounds, precise = list(contenders), 0, False
     while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
@@ -84,7 +89,8 @@ def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
     job.steps, job.seconds_left = [], contender.deadline_seconds  # The record keeps its own steps.
     job.enter(Stage.RUN)
     try:
-        timing = attempt.backend.measure(job, attempt.program, attempt.invocation, seconds)
+        with attempt.devices.lease(job):
+            timing = attempt.backend.measure(job, attempt.program, attempt.invocation, seconds)
     except StageError as error:
         return error.failure
     except (MlassayError, OSError) as error:

@@ -30,17 +30,16 @@ class DevicePool:
             yield
 
     @contextmanager
-    def lease(self, *jobs: Job) -> Iterator[Gpu | None]:
-        """Hold a device, and have the jobs' tools see that one alone."""
+    def lease(self, job: Job) -> Iterator[None]:
+        """Hold a device, and have the job's tools see that one alone."""
         if not self._gpus:
-            yield None
+            yield
             return
-        jobs[0].progress.update("waiting for a device")
+        job.progress.update("waiting for a device")
         with self._leases.device(self.working) as gpu:
-            for job in jobs:
-                job.device = gpu
+            job.device = gpu
             try:
-                yield gpu
+                yield
             except StageError as error:
                 if error.failure.kind is not FailureKind.CASE:
                     self._retire_if_dead(gpu)

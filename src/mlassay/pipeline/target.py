@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -57,9 +58,9 @@ class Target:
 
     @cached_property
     def devices(self) -> DevicePool:
-        uri = self.stack.gpu if self.stack else None
+        uri = None if self._options.skip_all_runs else self.backend.gpu
         gpus = usable_gpus(uri, self.config.settings.environment) if uri else []
-        return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(device=gpu))
+        return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(held=gpu))
 
     def test(self, case: Case) -> Record:
         return self.test_with_attempt(case)[0]
@@ -107,16 +108,20 @@ class Target:
             runner=this_runner(),
         )
 
-    def _probe_backend(self, *, run: bool = True, device: Gpu | None = None) -> Stack:
+    def _probe_backend(self, *, run: bool = True, held: Gpu | None = None) -> Stack:
+        """`held` is a device whose lease the caller has already."""
         folder = self.config.path.parent
         stand_in = Case(Suite(folder), folder, self.config.path)
         job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
-        job.device = device
-        try:
+        job.device = held
+        job.enter(Stage.PREPARE)
+        with ExitStack() as stack:
+            stack.callback(job.discard_folder)
+            stack.callback(job.progress.end)
+            if held is None:
+                stack.enter_context(self.devices.host(job))
+                stack.enter_context(self.devices.lease(job) if run else nullcontext())
             return self.backend.probe(job, self._probed_cases, run=run)
-        finally:
-            job.progress.end()
-            job.discard_folder()
 
     def _compiles_without_device(self) -> bool:
         try:

@@ -34,6 +34,8 @@ class IreeBackend:
         flags = [parse_flag(text, str(config.path)) for text in texts]
         self.invocation_flags = [flag for flag in flags if flag.name in INVOCATION_FLAGS]
         self._device_flags = [flag.text for flag in flags if flag.name not in INVOCATION_FLAGS]
+        uri = device_uri(self._device_flags)
+        self.gpu = None if uri.startswith("local") else uri
         self._compiler: Compiler | None = None
         self._bundle = Bundle(toolchains.bundle) if toolchains.bundle else None
         self._new_bundle = Bundle(toolchains.write_bundle) if toolchains.write_bundle else None
@@ -52,7 +54,6 @@ class IreeBackend:
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
             stack.device, stack.driver = describe_device(tool, uri, self._environment)
-            stack.gpu = None if uri.startswith("local") else uri
         return stack
 
     def compile(self, job: Job) -> Program:

@@ -49,6 +49,7 @@ class MigraphxBackend:
         self._options, self._environment = config.settings.migraphx, config.settings.environment
         self._base, self._given_root = config.path.parent, toolchains.migraphx_root
         self.precision = self._options.precision
+        self.gpu = "hip" if self._options.target == "gpu" else None
         self._description: Json | None = None
         self._timers: dict[Path, DriverTimer] = {}
 

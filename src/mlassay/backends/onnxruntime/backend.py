@@ -47,6 +47,7 @@ class OnnxRuntimeBackend:
         options, environment = config.settings.onnxruntime, config.settings.environment
         self._options, self._environment, self._base = options, environment, config.path.parent
         self.precision = options.precision
+        self.gpu = "hip" if MIGRAPHX_PROVIDER in options.providers else None
         self._description: Json | None = None
         # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
         preloaded = _MODULES[1 : 3 if options.int8 else 2]
