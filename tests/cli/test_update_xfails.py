@@ -69,6 +69,25 @@ def test_a_suites_own_lists_get_reasons_and_a_copy_can_be_edited(mlassay, tmp_pa
     assert "nowhere" in entry["reason"]
 
 
+def test_a_moved_entry_keeps_its_notes_and_other_weights_keep_their_entry(mlassay, tmp_path):
+    write_case(tmp_path / "suite/moved", "", UNCOMPILABLE)
+    folder = write_case(tmp_path / "suite/model")
+    (folder / "run_module_io_flags.txt").rename(folder / "flags.txt")
+    variants = [{"name": name, "runtime_flagfile": "flags.txt"} for name in ("small", "large")]
+    listing = {"file_format": "test_cases_v0", "test_cases": variants}
+    (folder / "test_cases.json").write_text(json.dumps(listing))
+    notes = {"link": "https://example.com/1", "versions": ">=3"}
+    entries = ["model", {"case": "moved", "reason": "My analysis.", **notes}]
+    config = write_config(tmp_path / "c.json", expected_run_failures=entries)
+    mlassay(*RUN, "-k", "not large")
+    assert mlassay("update-xfails", "results.json").code == 0
+    lists = json.loads(config.read_text())
+    assert lists["expected_run_failures"] == [{"case": "model/large"}]
+    (moved,) = lists["expected_compile_failures"]
+    assert moved.pop("reason").endswith("listed before as: My analysis.")
+    assert moved == {"case": "moved", **notes}
+
+
 def test_a_file_that_holds_no_results_is_refused(mlassay, tmp_path):
     done = mlassay("update-xfails", write_config(tmp_path / "c.json"))
     assert done.code == 4

@@ -85,6 +85,12 @@ def test_what_a_retry_would_hide_is_never_retried(run_faulty, tmp_path, fault):
     assert calls(tmp_path, "iree-run-module") == 1
 
 
+def test_a_later_passing_fault_does_not_hide_wrong_numbers(run_faulty):
+    busy = "[ $calls = 2 ] && echo 'Device or resource busy' >&2 && exit 1"
+    record = run_faulty("--repeat=2", "--retries=1", flags=WRONG, runtime=busy).record
+    assert (record.failure.cause, record.retried_failures) == ("wrong numbers", [])
+
+
 def test_repeat_exposes_results_that_vary(run_faulty):
     # Each run is within 1e-4 of the reference, but they are further than that from each other.
     drift = """

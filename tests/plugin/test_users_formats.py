@@ -66,7 +66,6 @@ def test_every_element_type_is_checked_both_ways(mlassay, tmp_path):
     files["right_unsigned"] = flags("f5", "@u.npy", "2xi8=200 1")
     files["right_scalars"] = flags("pair", "3", "(ignored)", "3")
     files["wrong_scalars"] = flags("pair", "3", "(ignored)", "4")
-    files["wrong_count"] = flags("pair", "3", "3")
     files["wrong_type"] = flags("f2", "2xf16=0", "2xbf16=0")
     files["wrong_shape"] = flags("f0", "2xbf16=0", "1x2xbf16=0")
     write_case_list(folder := tmp_path / "suite/types", IDENTITIES, files)
@@ -109,6 +108,9 @@ def test_a_broken_case_is_an_error_that_no_list_excuses_and_the_rest_run(mlassay
     write_case(suite / "bad_function", f"--function=other\n{RIGHT}")
     write_case(suite / "bad_input_count", f"--input=4xf32=1\n{RIGHT}")
     write_case(suite / "bad_input_shape", "--input=5xf32=1\n--expected_output=4xf32=1")
+    write_case(suite / "bad_output_count", f"{RIGHT}--expected_output=4xf32=1")
+    write_case(suite / "bad_device", f"--device=other\n{RIGHT}")
+    write_case(suite / "bad_module", f"--module=x.vmfb\n{RIGHT}").joinpath("x.vmfb").touch()
     write_case(suite / "bad_flag", f"--no_such_flag\n{RIGHT}")
     write_case(suite / "bad_no_weights", RIGHT, WEIGHTED)
     write_case(suite / "bad_no_source").joinpath("model.mlir").unlink()
@@ -157,3 +159,15 @@ def test_an_entry_may_name_one_variant(mlassay, tmp_path):
     write_case_list(tmp_path / "suite/model", ABS, {"one": RIGHT, "two": WRONG})
     write_config(tmp_path / "c.json", expected_run_failures=["model/two"])
     assert mlassay(*RUN).outcomes == {"model/one": "passed", "model/two": "expected failure"}
+
+
+def test_no_case_hides_behind_its_folders_name_or_another_suites_case(mlassay, tmp_path):
+    for folder in ("a/build/deep", "a/__and__", "a/abs"):
+        write_case(tmp_path / "suite" / folder, WRONG)
+    write_case(tmp_path / "suite/b/abs")
+    write_case_list(tmp_path / "suite/b/url", ABS, {"x": "--input=@w.npy"}, ["https://[x]/w.npy"])
+    for root in "ab":
+        (tmp_path / "suite" / root / "conftest.py").touch()
+    write_config(tmp_path / "c.json")
+    failed = dict.fromkeys(["a/build/deep", "a/__and__", "a/abs"], "failed")
+    assert mlassay(*RUN).outcomes == failed | {"b/abs": "passed", "b/url/x": "error"}

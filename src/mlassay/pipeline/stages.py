@@ -72,8 +72,13 @@ class Attempt:
         for number in range(1, runs + 1):
             job.enter(Stage.RUN)
             job.seconds_left = allowance
-            with self.devices.host(job), self.devices.lease(job):
-                results = self.backend.run(job, program, invocation)
+            try:
+                with self.devices.host(job), self.devices.lease(job):
+                    results = self.backend.run(job, program, invocation)
+            except (StageError, MlassayError):
+                if wrong:  # A later fault, which may be retried, must not hide wrong numbers.
+                    break
+                raise
             first = first or results
             with self._timed(Stage.COMPARE):
                 verdicts = _compare_all(results, invocation.references)

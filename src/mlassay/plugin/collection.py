@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,15 @@ class Collection:
         self._marks: set[str] = set()
         self._left_out = 0
 
+    @cached_property
+    def _leading_to_cases(self) -> set[Path]:
+        folders = set(self._state.cases_by_folder)
+        parents = {folder.parent for folder in folders}
+        return folders | parents | {above for parent in parents for above in parent.parents}
+
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
-        if collection_path in self._state.cases_by_folder:
-            # pytest's own checks are slow, and would drop a case named `build` without a word.
+        if collection_path in self._leading_to_cases:
+            # pytest's own checks are slow, and would drop cases under `build` without a word.
             return None if config.option.ignore or config.option.ignore_glob else False
         if not collection_path.is_dir():
             return True if config.option.cases_only else None

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +56,12 @@ class RunState:
                     cases += generated_cases(self.finder.suite_of(folder), self.workspace.cache)
                 if cases:
                     found[folder] = cases
+        # Records go by name, so cases of different suites must not share one.
+        while clashes := _roots_that_share_a_name(found.values()):
+            for cases in found.values():
+                if (suite := cases[0].suite).root in clashes:
+                    wider = replace(suite, named_from=(suite.named_from or suite.root).parent)
+                    cases[:] = [replace(case, suite=wider) for case in cases]
         return found
 
     @cached_property
@@ -114,3 +121,13 @@ def _probe_all(targets: list[Target], cases: list[Case]) -> None:
             target.probe(cases)
         except UnfitError as error:
             target.unfit = str(error)
+
+
+def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:
+    firsts = [cases[0] for cases in folders]
+    if len({case.suite.root for case in firsts}) < 2:
+        return set()
+    places: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for case in firsts:
+        places[case.name][case.folder] = case.suite.root
+    return {root for roots in places.values() if len(roots) > 1 for root in roots.values()}

@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from mlassay.pipeline.outcomes import Observation, Verdict, decide, in_force, list_for
 from mlassay.records import Outcome, Record
 from mlassay.spec.config import Config, find_config, load_config
+from mlassay.spec.discovery import cases_in, scan_folder
 from mlassay.spec.documents import parse_json5
 from mlassay.spec.list_editor import add_entries, remove_entries
-from mlassay.spec.lists import Listing, ListName, is_glob
+from mlassay.spec.lists import ListEntry, Listing, ListName, is_glob, parts_of
+from mlassay.spec.suite import SuiteFinder
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.files import read_bytes
 
@@ -87,14 +88,21 @@ def _config_for(name: str, file: str, given: Sequence[Config]) -> Config | None:
         raise BadFileError(f"{error}\nName the config to edit with --config-files.") from error
 
 
+def _listings(config: Config, record: Record) -> list[Listing]:
+    folder = Path(record.case_folder or record.case).parts
+    version = record.stack.compiler_version if record.stack else None
+    return in_force(config.lists.naming(folder, record.variant, record.suite), version)
+
+
 class _Plan:
     def __init__(self) -> None:
         self._removals: set[Listing] = set()
-        self._additions: dict[tuple[Path, ListName], dict[str, str]] = defaultdict(dict)
+        self._additions: dict[tuple[Path, ListName], dict[str, ListEntry]] = defaultdict(dict)
         self._left_alone: list[str] = []
 
     def consider(self, config: Config, records: list[Record]) -> None:
         tested = [record for record in records if record.outcome is not Outcome.SKIPPED]
+        names = {record.name for record in tested}
         for record in tested:
             for listing in self._judge(config, record).disproved:
                 if is_glob(listing.entry.case):
@@ -102,6 +110,7 @@ class _Plan:
                     self._leave(record, f"the glob {glob} is wrong for it; narrow it by hand")
                 else:
                     self._removals.add(listing)
+                    self._keep_for_other_weights(listing, record, names)
         for record in tested:
             if record.failure and not self._judge(config, record).outcome.green:
                 self._list_failure(config, record)
@@ -111,40 +120,59 @@ class _Plan:
         return Update([self._edit(file) for file in sorted(files)], self._left_alone)
 
     def _judge(self, config: Config, record: Record) -> Verdict:
-        folder = Path(record.case_folder or record.case).parts
-        named = config.lists.naming(folder, record.variant, record.suite)
-        version = record.stack.compiler_version if record.stack else None
-        standing = [item for item in in_force(named, version) if item not in self._removals]
+        standing = [item for item in _listings(config, record) if item not in self._removals]
         return decide(Observation(record.extent, record.failure, record.variant), standing)
+
+    def _keep_for_other_weights(self, listing: Listing, record: Record, tested: set[str]) -> None:
+        """An entry for a whole case goes on holding for those of its tests that did not run."""
+        folder, entry = Path(record.case_folder), listing.entry
+        for_one_test = parts_of(entry.case)[-1] == record.variant
+        if listing.list_name is ListName.COMPILE_FAILURES or for_one_test or not folder.is_dir():
+            return
+        for case in cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], folder)):
+            if case.variant not in ("", "splats") and f"{record.case}/{case.variant}" not in tested:
+                narrower = entry.model_copy(update={"case": f"{entry.case}/{case.variant}"})
+                self._additions[listing.file, listing.list_name][narrower.case] = narrower
 
     def _list_failure(self, config: Config, record: Record) -> None:
         failure = record.failure
         assert failure is not None
         if (list_name := list_for(failure)) is None:
             self._leave(record, f"an error is never listed: {failure.cause}")
-        elif not self._judge(config, record).disproved:
-            # All kinds of weights share one compile, but each has its own run.
-            name = record.name if record.binary_sha256 else record.case
-            errors = [
-                out.relative_l2 for out in record.outputs if out.relative_l2 and not out.matches
-            ]
-            size = f" (relative L2 error {max(errors):.2g})" if errors else ""
-            self._additions[config.lists_file(record.suite), list_name][name] = failure.cause + size
+            return
+        if self._judge(config, record).disproved:
+            return  # By a glob, which has been reported.
+        named = [item for item in _listings(config, record) if not is_glob(item.entry.case)]
+        if list_name is ListName.COMPILE_FAILURES:
+            self._removals.update(x for x in named if x.list_name is ListName.RUN_FAILURES)
+        # All kinds of weights share one compile, but each has its own run.
+        name = record.name if record.binary_sha256 else record.case
+        errors = [out.relative_l2 for out in record.outputs if out.relative_l2 and not out.matches]
+        reason = failure.cause + (f" (relative L2 error {max(errors):.2g})" if errors else "")
+        entry = ListEntry(case=name, reason=reason)
+        if moved := next((item.entry for item in named if item in self._removals), None):
+            before = f"; listed before as: {moved.reason}" if moved.reason else ""
+            entry = moved.model_copy(
+                update={"case": name, "reason": reason + before, "match": None}
+            )
+        self._additions[config.lists_file(record.suite), list_name][name] = entry
 
     def _leave(self, record: Record, why: str) -> None:
         self._left_alone.append(f"{record.name} [{record.config}]: {why}")
 
     def _edit(self, file: Path) -> FileEdit:
         before = text = read_bytes(file).decode()  # Keeps a byte-order mark and the line ends.
-        # A file without a version may still be read by another harness, which knows only names.
-        with_reasons = "file_format" in parse_json5(text.removeprefix("\ufeff"), file)
+        # A file of plain names may still be read by another harness, which knows nothing else.
+        data = parse_json5(text.removeprefix("\ufeff"), file)
+        has_objects = any(isinstance(x, dict) for name in ListName for x in data.get(name, ()))
+        with_reasons = has_objects or "file_format" in data
         for name in ListName:
             gone = {x.index for x in self._removals if (x.file, x.list_name) == (file, name)}
             if gone:
                 text = remove_entries(text, name, gone)
-            new: list[Any] = [
-                {"case": case, "reason": reason} if with_reasons else case
-                for case, reason in self._additions.get((file, name), {}).items()
+            new = [
+                entry.model_dump(exclude_defaults=True) if with_reasons else entry.case
+                for entry in self._additions.get((file, name), {}).values()
             ]
             if new:
                 text = add_entries(text, name, new)

@@ -50,7 +50,7 @@ class ConfigFile(Lists):
     file_format: Literal["mlassay_config_v1"] | None = None
     """Absent in files written for other harnesses, which read as version 1."""
     json_schema: str | None = Field(None, alias="$schema")
-    config_name: Annotated[str, Field(min_length=1)]
+    config_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
     description: str = ""
     iree_compile_flags: tuple[str, ...] | None = None
     iree_run_module_flags: tuple[str, ...] | None = None

@@ -91,7 +91,9 @@ def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
             (folders if entry.is_dir() else files).append(entry.name)
     if "pyvenv.cfg" in files:
         return [], []
-    return files, sorted(n for n in folders if not n.startswith((".", "__", "node_modules")))
+    return files, sorted(
+        n for n in folders if not n.startswith((".", "__pycache__", "node_modules"))
+    )
 
 
 def walk_folders(

@@ -45,6 +45,7 @@ def parse_json5(text: str, path: Path) -> Any:
         near = re.search(r" (?:starting )?near (\d+)", message)
         line = line_of(text, max(int(near[1]) - 1, 0) if near else 0)
         message = message.replace(near[0], "") if near else message
+        message = re.sub(r"b'(?:JSON5)?(\w+)'", lambda m: f"a {m[1].lower()}", message)
         message = re.sub(r"U\+([0-9a-fA-F]{4,6})", lambda m: repr(chr(int(m[1], 16))), message)
         raise BadFileError(f"{path}:{line}: not valid JSON5: {message}") from error
 

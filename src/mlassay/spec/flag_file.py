@@ -103,7 +103,9 @@ class _InvocationReader:
                 scope, _, name = flag.value.rpartition("=")
                 self.weights.append(Weights(scope, self.locate(name)))
             case "module":
-                self.modules.append(self.locate(flag.value))
+                self.modules.append(_module(self.locate(flag.value)))
+            case "device":  # Named here, it would be neither tried beforehand nor leased.
+                raise ValueError("name the device in the config's iree_run_module_flags instead")
             case "expected_rtol":
                 self.rtol = _threshold(flag.value)
             case "equality_mode":
@@ -151,6 +153,13 @@ class _InvocationReader:
             signless=value.signless,
             untyped=value.bare,
         )
+
+
+def _module(path: Path) -> Path:
+    with path.open("rb") as file:
+        if path.suffix == ".vmfb" and b"IREE" not in file.read(4096):
+            raise ValueError(f"{path} is not a compiled IREE module")
+    return path
 
 
 def _threshold(text: str) -> float:

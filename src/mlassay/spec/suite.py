@@ -38,9 +38,13 @@ class Suite:
     name: str | None = None
     """The root's name, if it has a `suite.json`."""
     settings: SuiteFile = _NO_SETTINGS
+    named_from: Path | None = None
+    """A folder above the root, where names must start to differ from another suite's."""
 
     def case_name(self, folder: Path) -> str:
         """Name a case by the trailing parts of its path, so that the name works in a list."""
+        if self.named_from:
+            return folder.relative_to(self.named_from).as_posix()
         below = folder.parts[len(self.root.parts) :]
         return "/".join((self.root.name, *below) if self.name or not below else below)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, OptionalFileError
@@ -28,7 +28,7 @@ Report = Callable[[str], None]
 
 
 def file_name_of(url: str) -> str:
-    return unquote(urlsplit(url).path).rpartition("/")[2]
+    return unquote(re.split(r"[?#]", url)[0].partition("://")[2].partition("/")[2]).split("/")[-1]
 
 
 def download(url: str, sha256: str | None, cache: Cache, report: Report) -> Path:
@@ -40,7 +40,7 @@ def download(url: str, sha256: str | None, cache: Cache, report: Report) -> Path
             _check(url, cache.file_digest(path), sha256)
             return path
     name = file_name_of(url)
-    if urlsplit(url).scheme not in ("http", "https") or name in ("", ".", ".."):
+    if not re.match(r"https?://([\w.:@%-]+|\[[\da-f:]+\](:\d+)?)/", url) or name in ("", ".", ".."):
         raise BadFileError(f"{url} is not the http://, https:// or hf:// address of a file")
 
     def build(folder: Path) -> None:

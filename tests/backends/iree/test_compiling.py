@@ -9,7 +9,7 @@ from harness import run_cases, was_cached
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.protocol import Toolchains
-from mlassay.system.errors import UnfitError
+from mlassay.system.errors import BadFileError, UnfitError
 from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
@@ -72,6 +72,11 @@ def test_flags_for_some_cases_are_probed_and_reach_only_those(compile_case, own_
     assert compile_case(case_flags=extra("other", flag)).compile_flags == CPU_FLAGS
     with pytest.raises(UnfitError, match="--no-such-flag"):
         compile_case(case_flags=extra("other", "--no-such-flag"))
+
+
+def test_a_threshold_among_the_flags_for_some_cases_is_refused(compile_case, own_case):
+    with pytest.raises(BadFileError, match="belong to the case"):
+        compile_case(case_flags=[{"iree_run_module_flags": ["--expected_f32_threshold=0"]}])
 
 
 def test_a_module_is_reused_wherever_its_source_lies(compile_case, own_case, tmp_path):

@@ -34,6 +34,12 @@ class IreeBackend:
         flags = [parse_flag(text, str(config.path)) for text in texts]
         self.invocation_flags = [flag for flag in flags if flag.name in INVOCATION_FLAGS]
         self._device_flags = [flag.text for flag in flags if flag.name not in INVOCATION_FLAGS]
+        for text in (text for x in config.settings.case_flags for text in x.iree_run_module_flags):
+            if parse_flag(text, str(config.path)).name in (*INVOCATION_FLAGS, "device"):
+                raise BadFileError(
+                    f"{config.path}: case_flags cannot hold {text}; a config has one device, "
+                    "and inputs and thresholds belong to the case"
+                )
         uri = device_uri(self._device_flags)
         self.gpu = None if uri.startswith("local") else uri
         self._compiler: Compiler | None = None

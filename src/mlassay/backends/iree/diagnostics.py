@@ -8,11 +8,12 @@ from mlassay.system.command import Completed
 _ERROR = re.compile(r"(?:^|: )(?:error|ERROR): (.*)|(Unknown command line argument '.*?')")
 _CONTEXT_LINES = 2
 _STATUS = re.compile(r"\b([A-Z][A-Z_]{4,});([^;\n]*)")
-# The runtime turned down the case's files or flags, so nothing of the program was tried.
+# The runtime turned down the case's files or flags. An input of the wrong rank or element type is
+# not among these: importers and demotion flags change those in the function, and users list that.
 _CASE_FAULT = re.compile(
     r"FLAGS ERROR|parsing function inputs|input list and function mismatch|looking up function"
     r"|--function= must be specified|no parameter found|no (parameter )?provider registered"
-    r"|loading parameter file|parsing parameter|shape (rank|dimension \d+) mismatch"
+    r"|loading parameter file|parsing parameter|shape dimension \d+ mismatch|outputs specified but"
 )
 
 
@@ -40,7 +41,7 @@ def runtime_error(done: Completed) -> tuple[FailureKind, str]:
         cause = _generalise(f"{status[1]}:{status[2]}")
     if _CASE_FAULT.search(done.stderr):
         return FailureKind.CASE, cause
-    if status and status[1] == "UNAVAILABLE":
+    if status and (status[1] == "UNAVAILABLE" or "no driver" in status[2]):
         return FailureKind.MACHINE, cause
     return FailureKind.DIAGNOSTIC, cause
 
