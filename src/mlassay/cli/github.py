@@ -1,0 +1,147 @@
+"""The steps of the GitHub workflows. Run them in the checkout's root: they work in build/ci.
+
+`comment` and `issue` need GITHUB_API_URL, GITHUB_REPOSITORY and GITHUB_TOKEN.
+"""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from mlassay.cli import common, perf_common
+from mlassay.cli.github_jobs import run_job
+from mlassay.perf.history.branch import append_to_branch
+from mlassay.perf.history.entries import entries_of
+from mlassay.perf.results import first_problem, read_any_results
+from mlassay.records import Stored
+from mlassay.report import markdown as md
+from mlassay.report.ci.comment import RunEvent, post_comment
+from mlassay.report.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, Verdict, load, store
+from mlassay.report.ci.issue import track_issue
+from mlassay.report.ci.posts import VERDICT_LIMIT, read_verdict
+from mlassay.report.ci.proposals import propose_lists
+from mlassay.report.ci.rows import Ending, judge_jobs
+from mlassay.report.ci.summary import render_workflow, verdict_line
+from mlassay.report.perf_wording import counted
+from mlassay.spec.ci_plan import PLAN_FILE, Plan
+from mlassay.spec.documents import read_document
+from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.system.github import Repository
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    job = _action(actions, "run", _run)
+    job.add_argument("job", metavar="JOB", help=f"a job in {PLAN_FILE}")
+    job.add_argument("--shard", type=shard, metavar="I/N", help="the I-th of N parts of its tests")
+
+    summary = _action(actions, "summary", _summary)
+    jobs = summary.add_mutually_exclusive_group(required=True)
+    jobs.add_argument("--jobs", nargs="+", metavar="JOB", help="jobs that were run here")
+    jobs.add_argument("--needs", metavar="JSON", help="how the jobs ended: toJSON(needs)")
+    perf_common.add_summary_file(summary)
+
+    add = _action(actions, "history", _history).add_argument
+    add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help="default: %(default)s")
+    add("--history", type=common.full_path, required=True, metavar="DIR", help="gets a copy")
+    add("--remote", default="origin", help="a git remote or its URL (default: %(default)s)")
+    add("--branch", default="history", help="default: %(default)s")
+
+    for posting in (_action(actions, "comment", _comment), _action(actions, "issue", _issue)):
+        add = posting.add_argument
+        add("--verdict", type=Path, default=VERDICT_FILE, metavar="FILE", help="from summary")
+        add("--author", default="github-actions[bot]", metavar="LOGIN", help="the token's owner")
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(args.action(args))
+
+
+def shard(text: str) -> str:
+    if not re.fullmatch(r"\d+/\d+", text):
+        raise ValueError(text)
+    return text
+
+
+def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
+    summary = function.__doc__
+    parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(action=function)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Run a job's checks, and keep their results. The exit code is 1 if any fails."""
+    codes = run_job(read_document(PLAN_FILE, Plan), args.job, args.shard)
+    for check, code in codes.items():
+        print(f"{check}: {f'exited with {code}' if code else 'as expected'}")
+    return int(any(codes.values()))
+
+
+def _summary(args: argparse.Namespace) -> int:
+    """Write one summary of the jobs, and corrected configs. The exit code is 1 if it is red."""
+    VERDICT_FILE.unlink(missing_ok=True)  # An earlier one must not outlive a failure here.
+    plan = read_document(PLAN_FILE, Plan)
+    rows = judge_jobs(plan, _endings(args, plan))
+    notes, red = propose_lists(rows), any(row.red for row in rows)
+    if (room := md.summary_room(args.summary_file)) is not None:
+        md.write_summary(args.summary_file, render_workflow(rows, notes, room))
+    brief = render_workflow(rows, notes, VERDICT_LIMIT)
+    store(VERDICT_FILE, Verdict(file_format="mlassay_ci_verdict_v1", red=red, markdown=brief))
+    for row in rows:
+        print(f"{row.mark} {', '.join(filter(None, [row.job, row.check]))}: {row.line}")
+    print(verdict_line(rows))
+    return int(red)
+
+
+class _Needed(Stored):
+    result: Ending
+
+
+def _endings(args: argparse.Namespace, plan: Plan) -> dict[str, Ending]:
+    if args.jobs:  # Their files alone say how they went.
+        return {key: "success" for key in args.jobs if plan.checks_of(key)}
+    try:
+        jobs = TypeAdapter(dict[str, _Needed]).validate_json(args.needs)
+    except ValidationError as error:
+        raise UnfitError(f"--needs is not a 'needs' context ({first_problem(error)})") from error
+    if not jobs:
+        raise UnfitError("--needs names no job")
+    return {key: job.result for key, job in jobs.items()}
+
+
+def _history(args: argparse.Namespace) -> int:
+    """Push all jobs' results to the history branch. The exit code is 1 if any is unreadable."""
+    entries, damaged = [], False
+    for path in (part.results for part in Part.found(folder=args.results) if part.results.exists()):
+        try:
+            entries += entries_of(read_any_results(path))
+        except BadFileError as error:  # The night's other results are still worth keeping.
+            print(f"left out: {error}", file=sys.stderr)
+            damaged = True
+    if not entries:
+        raise UnfitError(f"{args.results} holds no results to add")
+    added = append_to_branch(entries, args.remote, args.branch, args.history)
+    print(f"added {counted(added, 'file')} to the branch {args.branch}")
+    return int(damaged)
+
+
+def _comment(args: argparse.Namespace) -> int:
+    """Write or update the comment on the pull request that a finished run tested."""
+    if not (event := os.environ.get("GITHUB_EVENT_PATH")):
+        raise UnfitError("set GITHUB_EVENT_PATH to the payload of a workflow_run event")
+    finished = load(Path(event), RunEvent).workflow_run
+    for line in post_comment(Repository(), finished, read_verdict(args.verdict), args.author):
+        print(line)
+    return 0
+
+
+def _issue(args: argparse.Namespace) -> int:
+    """Open or update the tracking issue if the summary is red, and close it otherwise."""
+    print(track_issue(Repository(), read_verdict(args.verdict), args.author))
+    return 0
