@@ -1,0 +1,4 @@
+rules:
+  # It asks for `uses: $/...`, which actionlint refuses.
+  self-repository:
+    disable: true
