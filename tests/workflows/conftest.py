@@ -1,0 +1,33 @@
+import pytest
+
+from mlassay.cli.main import main
+from workflows.stand_ins.api import REPOSITORY, Api
+from workflows.stand_ins.hub import Hub
+
+
+@pytest.fixture
+def api(monkeypatch):
+    api = Api()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield api
+    api.close()
+
+
+@pytest.fixture
+def hub(tmp_path, api):
+    return Hub(tmp_path, api)
+
+
+@pytest.fixture
+def github(tmp_path, monkeypatch, capsys, api):
+    """Run `mlassay github` in this process, and return its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GITHUB_API_URL", api.url)
+    monkeypatch.setenv("GITHUB_REPOSITORY", REPOSITORY)
+    monkeypatch.setenv("GITHUB_TOKEN", "issues,pull-requests")
+
+    def run(*arguments):
+        code = main(["github", *map(str, arguments)])
+        return code, "".join(capsys.readouterr())
+
+    return run

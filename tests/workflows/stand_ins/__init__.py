@@ -1,0 +1,1 @@
+"""Just enough of GitHub, on this machine, to execute the workflows."""
