@@ -8,6 +8,7 @@ import pytest
 from harness import run_cases, was_cached
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
+from mlassay.backends.iree.tools import find_tool
 from mlassay.backends.protocol import Toolchains
 from mlassay.system.errors import BadFileError, UnfitError
 from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
@@ -133,3 +134,12 @@ def test_one_fault_has_one_cause_in_every_case_and_no_ir_dump():
     assert cause == other_cause == "'linalg.fill' op cannot take 'tensor<…>'"
     assert "tensor<2xf32>" in details
     assert "IR DUMP" not in details
+
+
+@pytest.mark.parametrize("given", [".", "bin"])
+def test_an_unpacked_wheels_binary_is_used_and_not_its_wrapper(tmp_path, given):
+    (tmp_path / "iree_base_compiler-3.11.0.dist-info").mkdir()
+    for folder in ("bin", "iree/compiler/_mlir_libs"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tool := tmp_path / folder / "iree-compile").touch(mode=0o755)
+    assert find_tool("iree-compile", tmp_path / given) == tool

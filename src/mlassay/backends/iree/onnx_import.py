@@ -17,33 +17,26 @@ _PRELOAD = ("onnx", f"{_IMPORTER}.importer_externalization_overrides")
 _IMPORTED_FILE = "model.mlir"
 # IREE lowers the operators of this opset and later ones, and upgrades older models on request.
 _OLDEST_OPSET = 17
-_UPGRADE = f"--opset-version={_OLDEST_OPSET}"
+UPGRADE = f"--opset-version={_OLDEST_OPSET}"
 
 
-def import_onnx(job: Job, model: Path) -> Path:
+def import_onnx(job: Job, model: Path, bin_dir: Path | None = None) -> Path:
     """Import the case's model. Weights that lie in a file of their own stay there, as parameters.
 
     The importer then never holds them, and has no need for its temporary files beside the model.
     """
-    assembled, options = onnx_model(job.files), []
-    if assembled.bare_graph:
-        model = assembled.bare_graph
-    if assembled.weights:
-        options = [
-            "--externalize-params",
-            "--no-save-params",
-            f"--params-scope={assembled.weights.scope}",
-            f"--externalize-inputs-threshold={assembled.input_count}",
-            f"--num-elements-threshold={sys.maxsize}",
-        ]
+    model, options = importer_input(job, model)
+    # An unpacked wheel brings its own importer, which is then part of what is under test.
+    wheels = sorted(bin_dir.glob("iree_base_compiler-*.dist-info")) if bin_dir else []
+    environment = {"PYTHONPATH": str(bin_dir)} if wheels else {}
 
     def command(output: Path, *flags: str) -> Command:
         arguments = [str(model), *flags, *options, "-o", str(output)]
-        return Command.python_module(_IMPORTER, arguments, _PRELOAD)
+        return Command.python_module(_IMPORTER, arguments, _PRELOAD, environment=environment)
 
     def build(folder: Path) -> None:
         output = folder / _IMPORTED_FILE
-        done = job.run_tool("iree-import-onnx", command(output, _UPGRADE), shown)
+        done = job.run_tool("iree-import-onnx", command(output, UPGRADE), shown)
         if done.exit_code and "version_converter" in done.stderr:
             # The upgrade is our request, so its failure says nothing of the compiler.
             done = job.run_tool("iree-import-onnx", command(output), command(Path("/dev/null")))
@@ -54,9 +47,24 @@ def import_onnx(job: Job, model: Path) -> Path:
                 raise job.fail(FailureKind.CASE, cause, done.stderr)
             raise job.fail(FailureKind.DIAGNOSTIC, cause, done.stderr)
 
-    shown = command(Path("/dev/null"), _UPGRADE)
+    shown = command(Path("/dev/null"), UPGRADE)
     key = [_IMPORTER, _importer_versions(), _OLDEST_OPSET, job.cache.file_digest(model), *options]
+    key += [job.cache.file_digest(wheel / "RECORD") for wheel in wheels]
     return job.compile_once(key, build, shown).folder / _IMPORTED_FILE
+
+
+def importer_input(job: Job, model: Path) -> tuple[Path, list[str]]:
+    """Return the graph that the importer reads, and the options that it needs for it."""
+    assembled = onnx_model(job.files)
+    if not assembled.weights:
+        return assembled.bare_graph or model, []
+    return assembled.bare_graph or model, [
+        "--externalize-params",
+        "--no-save-params",
+        f"--params-scope={assembled.weights.scope}",
+        f"--externalize-inputs-threshold={assembled.input_count}",
+        f"--num-elements-threshold={sys.maxsize}",
+    ]
 
 
 @cache

@@ -17,7 +17,8 @@ COMPILER = "iree-compile"
 RUNTIME = "iree-run-module"
 # The commands that pip installs are Python wrappers, which cost more than a small run does.
 _WHEEL_FOLDERS = ("compiler/_mlir_libs", "_runtime_libs")
-_BUILD_FOLDERS = (".", "tools", "bin", *(f"iree/{folder}" for folder in _WHEEL_FOLDERS))
+# Those that `pip install --target` leaves in bin/ even start the installed IREE, not their own.
+_BUILD_FOLDERS = (*(f"iree/{folder}" for folder in _WHEEL_FOLDERS), ".", "tools", "bin")
 _COMPILER_PARTS = (
     *(f"{folder}/libIREECompiler*" for folder in (".", "../lib", "../lib64")),
     "iree-lld",
@@ -36,7 +37,9 @@ class Build:
 def find_tool(name: str, bin_dir: Path | None) -> Path:
     """Look in the local build if one is given, and then only there: it is what is under test."""
     if bin_dir is not None:
-        folders = [bin_dir / folder for folder in _BUILD_FOLDERS]
+        is_wrappers = bin_dir.name == "bin" and any(bin_dir.parent.glob("iree_base_*.dist-info"))
+        top = bin_dir.parent if is_wrappers else bin_dir
+        folders = [top / folder for folder in _BUILD_FOLDERS]
         remedy = f"--iree-bin-dir {bin_dir} has no {name}"
     else:
         package = find_spec("iree")
