@@ -141,6 +141,10 @@ class Record(Stored):
     extent: Extent = Extent.NOTHING
     run_requested: bool = True
     failure: Failure | None = None
+    triage_command: str = ""
+    """For a red test: the next step towards its cause."""
+    images: list[str] = []
+    """Pictures of a wrong image: expected, actual and difference."""
     retried_failures: list[Failure] = []
     warnings: list[str] = []
     steps: list[Step] = []

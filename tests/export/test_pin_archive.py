@@ -115,4 +115,4 @@ def test_without_torch_archives_can_be_pinned_and_remaking_names_the_extra(suite
     assert export_without_torch(*pinning()).returncode == 0
     refused = export_without_torch(CASE)
     assert refused.returncode == 4
-    assert "pip install -e '.[export]'" in refused.stderr
+    assert "pip install 'diffusers>=" in refused.stderr

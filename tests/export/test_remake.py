@@ -8,14 +8,12 @@ from safetensors.numpy import save_file
 
 pytest.importorskip("torch", reason="needs the export extra")
 
-from mlassay.export.case_folder import copy_case, has_case, read_case, to_json
+from mlassay.export.case_folder import copy_case, has_case, read_case
 from mlassay.export.catalog import RECIPES
 from mlassay.export.evaluation import run
-from mlassay.export.seeding import manifest, seeded_weight
+from mlassay.export.seeding import seeded_weight
 from mlassay.export.selection import bundled_suite
-from mlassay.records import Extent, FailureKind
-from mlassay.spec.case_file import ParameterManifest
-from mlassay.spec.documents import read_document
+from mlassay.records import Extent
 
 NORM = "blocks/group_norm"
 
@@ -85,17 +83,3 @@ def test_pins_that_no_longer_hold_are_dropped_only_on_request(export, pinned, sn
 def test_an_unknown_case_is_refused_before_anything_is_written(export, suite):
     assert "did you mean 'tiny/unet_f16'" in export(NORM, "tiny/unet_fp16")
     assert not suite.exists()
-
-
-def test_changing_one_weight_tensor_of_the_tiny_unet_turns_its_test_red(run_case, suite):
-    case, changed = "tiny/unet_f16", "mid_block.attentions.0.transformer_blocks.1.attn2.to_k.weight"
-    copy_case(case, bundled_suite(), suite)
-    assert run_case(case, "seeded").extent is Extent.VERIFIED
-
-    path = suite / case / "unet.parameters.json"
-    parameters = tuple(
-        weight.model_copy(update={"spread": -weight.spread}) if weight.name == changed else weight
-        for weight in read_document(path, ParameterManifest).parameters
-    )
-    path.write_bytes(to_json(manifest(parameters)))
-    assert run_case(case, "seeded").failure.kind is FailureKind.WRONG_OUTPUT

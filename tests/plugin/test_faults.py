@@ -11,6 +11,7 @@ import pytest
 
 from mlassay.records import read_results
 from support import (
+    ABS,
     HANG,
     WRONG,
     mlassay_command,
@@ -126,7 +127,7 @@ def test_a_compile_hang_names_its_stage(run_faulty):
 
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 1)])
 def test_a_signal_leaves_no_child_and_the_results_so_far(tmp_path, number, workers):
-    write_case(tmp_path / "suite/a")
+    write_case(tmp_path / "suite/a", source=f"{ABS}// {'Workers take the longest first.' * 99}")
     write_case(tmp_path / "suite/b", "--input=1", HANG)
     write_config(tmp_path / "c.json")
     command = mlassay_command(*RUN, f"-n{workers}", "--results-file=r.json", "--summary-file=s.md")

@@ -110,6 +110,7 @@ def test_ignoring_every_result_checks_nothing(read):
 
 def test_other_flags(read, tmp_path):
     (tmp_path / "more.txt").write_text("--parameters=model=w.irpa\n--module=b.vmfb")
+    (tmp_path / "b.vmfb").write_bytes(b"IREE")
     invocation = read("--flagfile=more.txt\n--output=@out.npy\n--parameter_mode=preload")
     assert [(w.scope, w.source.name) for w in invocation.weights] == [("model", "w.irpa")]
     assert invocation.extra_modules == (tmp_path / "b.vmfb",)

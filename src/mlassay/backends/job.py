@@ -66,6 +66,8 @@ class Job:
     last_command: str = ""
     device: Gpu | None = None
     """The leased device, which is then the only one that its tools see."""
+    requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)
+    """What was asked of a worker, and the cache entry that came of it, for a reproducer."""
 
     @cached_property
     def files(self) -> FileFinder:

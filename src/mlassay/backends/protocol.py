@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from mlassay.backends.job import Job, Program
+from mlassay.backends.kit import Kit
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import Stack
 from mlassay.spec.case import Case, Invocation
@@ -56,3 +57,6 @@ class Backend(Protocol):
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         """Warm up, then time the invocation for about `seconds`, in one fresh process."""
+
+    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
+        """Add the files and commands that repeat a finished job without mlassay."""

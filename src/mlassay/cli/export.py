@@ -1,7 +1,10 @@
 """Remake the bundled cases, or pin real weights and their references to those of SDXL."""
 
 import argparse
+import shlex
+import sys
 from collections.abc import Collection
+from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -138,7 +141,8 @@ def _by_scope(values: list[str], option: str, scopes: Collection[str]) -> dict[s
 
 def _require_extra() -> None:
     if missing := [name for name in _EXTRA_MODULES if find_spec(name) is None]:
-        raise UnfitError(
-            f"exporting needs {', '.join(missing)}; "
-            "in the checkout, run: pip install -e '.[export]'"
-        )
+        # By their own names, which works wherever mlassay itself was installed from.
+        stated = (line.partition(";") for line in requires("mlassay") or ())
+        packages = [package.strip() for package, _, marker in stated if "export" in marker]
+        install = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+        raise UnfitError(f"exporting needs {', '.join(missing)} (the extra 'export'):\n  {install}")

@@ -20,10 +20,15 @@ COMMANDS = {
     "bench": "Verify and time cases, and hold them against their baselines.",
     "compare": "Compare two benchmark runs.",
     "history": "Track benchmark runs over time, and find regressions.",
+    "bisect": "Find the release, the flags or the layer that makes a case fail.",
+    "repro": "Write a folder and a bug report that reproduce a failure without mlassay.",
+    "github": "Do a workflow's steps: jobs, the pull-request comment, the tracking issue.",
     "cache": "Show what the cache holds, or prune it.",
 }
 UNFIT = 4
 INTERRUPTED = 2
+STOP_GIT_BISECT = 255
+"""git would take any of our other codes for a bad commit."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +39,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         from mlassay.cli.run import run
 
         return run(arguments[1:])
+    if arguments[:2] != ["bisect", "step"]:
+        return _dispatch(arguments)
+    try:
+        code = _dispatch(arguments)
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+    except Exception:
+        import traceback
+
+        traceback.print_exc()
+        code = UNFIT
+    return STOP_GIT_BISECT if code in (UNFIT, INTERRUPTED) else code
+
+
+def _dispatch(arguments: list[str]) -> int:
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
     try:
         return int(args.run(args))

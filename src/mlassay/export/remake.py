@@ -25,7 +25,7 @@ def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Rep
     pins = [None if drop_pins else _pin_to_keep(recipe, suite) for recipe in recipes]
     for recipe, pin in zip(recipes, pins, strict=True):
         report(f"making {suite / recipe.name}{', keeping its real weights' if pin else ''}")
-        _remake(recipe, suite, pin, report)
+        remake_case(recipe, suite, pin, report)
 
 
 def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
@@ -61,7 +61,7 @@ def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
     return pin
 
 
-def _remake(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
+def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
     outputs = [
         derive_output(recipe.name, "seeded", recipe.precision, evaluation)
         for evaluation in evaluate(recipe, seeded_weight)

@@ -31,6 +31,8 @@ class RunOptions:
     repeat: int = 1
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """Shared by the workers of one run."""
+    images_dir: Path | None = None
+    """For pictures of wrong images. By default they go with the test's scratch files."""
 
     def is_strict(self, suite: Suite) -> bool:
         return suite.settings.strict_checks if self.strict_checks is None else self.strict_checks

@@ -11,6 +11,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.backends.protocol import Backend
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
+from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, OutputError, Stage, Step
 from mlassay.spec.case import Invocation
@@ -31,6 +32,7 @@ class Attempt:
     program: Program | None = None
     invocation: Invocation | None = None
     outputs: list[OutputError] = field(default_factory=list)
+    wrong_image: tuple[Tensor, Reference] | None = None
 
     def perform(self, *, runs: int, strict: bool) -> None:
         """Go through the stages, stopping at the first failure. With no runs, only compile."""
@@ -85,6 +87,7 @@ class Attempt:
                 if not wrong:
                     self.outputs = [_output_error(*verdict) for verdict in verdicts]
                     wrong += self._mismatch(verdicts)
+                    self.wrong_image = _wrong_image(results, invocation) if wrong else None
                 if number > 1:
                     self._check_repeats(first, results, invocation, number)
         if wrong:
@@ -144,6 +147,15 @@ def _compare_all(
         for result, reference in zip(results, references, strict=True)
         if reference is not None
     ]
+
+
+def _wrong_image(results: Results, invocation: Invocation) -> tuple[Tensor, Reference] | None:
+    for result, reference in zip(results, invocation.references, strict=True):
+        if result is None or reference is None or not is_image(result, reference):
+            continue
+        if not compare(result, reference).matches:
+            return result, reference
+    return None
 
 
 def _as_reference(result: Tensor, like: Reference) -> Reference:

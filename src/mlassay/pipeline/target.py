@@ -1,15 +1,16 @@
 """One config, ready to test cases: its probe, its retries and its records."""
 
-import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 
 from mlassay.backends.registry import create_backend
+from mlassay.numerics.images import save_images
 from mlassay.pipeline.devices import DevicePool
+from mlassay.pipeline.next_step import portable, triage_command
 from mlassay.pipeline.outcomes import (
     Observation,
     Verdict,
@@ -91,6 +92,8 @@ class Target:
             record.reason = listed_reason(skips[ListName.SKIP_RUN])
         if record.outcome.green:
             attempt.job.discard_folder()
+        else:
+            self._point_onward(record, attempt)
         return record, attempt
 
     def blank_record(self, case: Case) -> Record:
@@ -100,13 +103,27 @@ class Target:
             case_folder=str(case.folder),
             suite=case.suite.name,
             config=self.config.name,
-            config_file=_portable(self.config.path),
+            config_file=portable(self.config.path),
             started=datetime.now(UTC),
             outcome=Outcome.SKIPPED,
             environment=self.config.settings.environment,
             stack=self.stack,
             runner=this_runner(),
         )
+
+    def _point_onward(self, record: Record, attempt: Attempt) -> None:
+        job, options = attempt.job, self._options
+        if record.failure:
+            record.triage_command = triage_command(
+                record.failure, job.case, self.config, self.backend, options
+            )
+        if attempt.wrong_image:
+            name = re.sub(r"[^\w.-]+", "-", f"{record.name}-{record.config}")
+            folder = options.images_dir / name if options.images_dir else job.folder
+            try:
+                record.images = list(map(portable, save_images(*attempt.wrong_image, folder)))
+            except (OSError, ImportError) as error:
+                record.warnings.append(f"the images were not saved: {error}")
 
     def _probe_backend(self, *, run: bool = True, held: Gpu | None = None) -> Stack:
         """`held` is a device whose lease the caller has already."""
@@ -162,8 +179,3 @@ def _fill(record: Record, attempt: Attempt, verdict: Verdict) -> None:
     if program := attempt.program:
         record.dispatch_count = program.dispatch_count
         record.binary_bytes, record.binary_sha256 = program.size, program.sha256
-
-
-def _portable(path: Path) -> str:
-    """Relative where it can be, so that results from CI lead to the config in a checkout."""
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

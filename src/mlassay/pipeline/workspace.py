@@ -21,7 +21,7 @@ class Workspace:
         self.options = options
         remote = RemoteCache(options.remote_cache) if options.remote_cache else None
         self.cache = Cache(options.cache_dir, remote)
-        self._progress = progress or Progress()
+        self.progress = progress or Progress()
         self.folder = self.cache.root / "work" / options.run_id
         # Even without the compile cache, tests of one run share a module that they all use.
         self._compile_cache = self.cache if options.compile_cache else Cache(self.folder)
@@ -38,7 +38,7 @@ class Workspace:
 
     def new_job(self, label: str, case: Case, seconds: float | None) -> Job:
         return Job(
-            label, case, self.cache, self._compile_cache, self.folder, self._progress, seconds
+            label, case, self.cache, self._compile_cache, self.folder, self.progress, seconds
         )
 
     def close(self, *, keep: bool) -> None:

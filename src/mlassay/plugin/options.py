@@ -101,7 +101,7 @@ def run_options(config: pytest.Config) -> RunOptions:
     given = config.option
     if given.bundle and given.write_bundle:
         raise pytest.UsageError("give --bundle or --write-bundle, not both")
-    defaults = RunOptions()
+    defaults, results = RunOptions(), given.results_file
     return RunOptions(
         cache_dir=given.mlassay_cache or defaults.cache_dir,
         remote_cache=given.remote_cache or defaults.remote_cache,
@@ -117,6 +117,7 @@ def run_options(config: pytest.Config) -> RunOptions:
         retries=int(_retry_setting(config, "retries")),
         retry_delay=_retry_setting(config, "retry_delay"),
         repeat=given.repeat,
+        images_dir=results.with_name(f"{results.stem}-images") if results else None,
     )
 
 

@@ -65,7 +65,9 @@ def failure_text(record: Record) -> str:
         failure.details,
         record.reason[:1].upper() + record.reason[1:],
         f"It failed on all {tries} tries." if tries > 1 else "",
+        "\n  ".join(["Images:", *record.images]) if record.images else "",
         f"To repeat it:\n  {failure.command}" if failure.command else "",
+        f"To triage it:\n  {record.triage_command}" if record.triage_command else "",
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
-from mlassay.backends.iree import probe, tools
+from mlassay.backends.iree import probe, reproducing, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import Compiler
 from mlassay.backends.iree.devices import describe_device, device_uri
@@ -13,6 +13,7 @@ from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.iree.timing import measure
 from mlassay.backends.job import Job, Program
+from mlassay.backends.kit import Kit
 from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import Stack, Stage
@@ -82,6 +83,19 @@ class IreeBackend:
             self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
         )
 
+    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
+        extras = self._config.flags_for(job.case)
+        flags = self._compile_flags(extras, [job.case.folder])
+        compiler = self.tool(tools.COMPILER)
+        reproducing.add_requirements(kit, compiler)
+        sources = reproducing.add_sources(job, kit, self._bin_dir)
+        program = reproducing.add_compiles(kit, sources, flags)
+        kit.tool_folders.append(compiler.parent)
+        if invocation:
+            runtime = self.runtime(extras)
+            reproducing.add_run(job, kit, program, invocation, runtime.flags)
+            kit.tool_folders.append(runtime.tool.parent)
+
     def tool(self, name: str) -> Path:
         return tools.find_tool(name, self._bin_dir)
 
@@ -105,6 +119,7 @@ class IreeBackend:
         stack = Stack(
             backend="iree", compiler_version=version, compiler_commit=index.compiler_commit
         )
+        stack.details["compiler_sha256"] = index.compiler_sha256
         if run:
             runtime = tools.runtime_build(self.tool(tools.RUNTIME), cache)
             stack.runtime_version, stack.runtime_commit = runtime.version, runtime.commit
@@ -124,7 +139,7 @@ class IreeBackend:
                 tool = self.tool(tools.COMPILER)
                 build = tools.compiler_build(tool, job.cache)
                 self._compiler = Compiler(tool, build, self._environment)
-            modules = [import_onnx(job, sources[0])] if is_onnx else sources
+            modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
             return self._compiler.compile(job, modules, flags)
 
         if not (bundle := self._bundle or self._new_bundle):

@@ -31,7 +31,8 @@ def compiler_errors(stderr: str) -> tuple[str, str] | None:
                 break
             shown[after] = line
     first = errors[0][1]
-    return _generalise(first[1] or first[2] or first[0]), "\n".join(shown.values())
+    distinct = dict.fromkeys(shown.values())  # Each enclosing pass quotes the source line again.
+    return _generalise(first[1] or first[2] or first[0]), "\n".join(distinct)
 
 
 def runtime_error(done: Completed) -> tuple[FailureKind, str]:

@@ -42,7 +42,7 @@ class Runtime:
             self._call(job, [*arguments, _NO_ELEMENTS])
             return []
         paths = [
-            None if reference is None else job.folder / f"result_{index}.{_suffix(reference)}"
+            None if reference is None else job.folder / result_name(index, reference)
             for index, reference in enumerate(invocation.references)
         ]
         printed = ""
@@ -80,9 +80,18 @@ def invocation_arguments(job: Job, program: Program, invocation: Invocation) -> 
     ]
 
 
-def _parameters_flag(job: Job, weights: Weights) -> str:
+def weights_file(job: Job, weights: Weights) -> Path:
     source = weights.source
-    path = source if isinstance(source, Path) else splat_archive(source, job.cache)
+    return source if isinstance(source, Path) else splat_archive(source, job.cache)
+
+
+def result_name(index: int, reference: Reference) -> str:
+    """The tool writes .npy files only for numpy's own types."""
+    return f"result_{index}.{'npy' if reference.dtype.isbuiltin == 1 else 'bin'}"
+
+
+def _parameters_flag(job: Job, weights: Weights) -> str:
+    path = weights_file(job, weights)
     return f"--parameters={weights.scope}={path}" if weights.scope else f"--parameters={path}"
 
 
@@ -95,11 +104,6 @@ def _input_flag(job: Job, index: int, argument: Argument) -> str:
         return f"--flagfile={path}"
     (path := job.folder / f"input_{index}.bin").write_bytes(to_bytes(value))
     return f"--input={describe(value.shape, value.dtype)}=@{path}"
-
-
-def _suffix(reference: Reference) -> str:
-    """The tool writes .npy files only for numpy's own types."""
-    return "npy" if reference.dtype.isbuiltin == 1 else "bin"
 
 
 def _read_result(job: Job, path: Path, index: int, printed: str) -> Tensor:

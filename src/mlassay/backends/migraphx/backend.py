@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlassay.backends import quantization
 from mlassay.backends.job import Job, Program
+from mlassay.backends.kit import IR_FOLDER, Kit
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
 from mlassay.backends.migraphx.layouts import read_result, widened
@@ -16,6 +17,7 @@ from mlassay.backends.onnx_outline import Outline, read_outline
 from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
 from mlassay.numerics.element_types import Tensor
@@ -125,6 +127,18 @@ class MigraphxBackend:
         ]
         timer = self._timers.setdefault(file, DriverTimer(self.worker.beside(argv)))
         return timer.measure(job, seconds)
+
+    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
+        add_requests(job, kit, self.worker)
+        if kit.dump_ir:  # MIGraphX prints the program after each pass.
+            stage, line = kit.commands[0]
+            kit.commands[0] = stage, f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"
+        if invocation and job.requests[-1][0] == "run":
+            outputs = read_outline(onnx_model(job.files).path).outputs
+            kit.results = [
+                result_file(outputs.index(reference.name)) if reference else None
+                for reference in invocation.references
+            ]
 
     @cached_property
     def installation(self) -> Installation:

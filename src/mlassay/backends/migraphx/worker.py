@@ -139,7 +139,9 @@ def _write(result: Any, path: Path) -> Json:
         raise RuntimeError(f"a result has the type {kind}")
     size = shape.bytes()
     path.write_bytes((ctypes.c_char * size).from_address(result.data_ptr()) if size else b"")
-    return {"file": str(path), "type": kind, "lens": shape.lens(), "strides": shape.strides()}
+    layout = {"type": kind, "lens": shape.lens(), "strides": shape.strides()}
+    path.with_suffix(".json").write_text(json.dumps(layout))  # For a reproducer's own check.
+    return {"file": str(path), **layout}
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlassay.backends import quantization
 from mlassay.backends.job import Job, Program
+from mlassay.backends.kit import IR_FOLDER, Kit
 from mlassay.backends.onnx_outline import Outline, read_outline
 from mlassay.backends.onnxruntime import providers
 from mlassay.backends.onnxruntime.diagnostics import cause_of
@@ -13,6 +14,7 @@ from mlassay.backends.onnxruntime.int8 import Int8, Source
 from mlassay.backends.protocol import Timing, Toolchains
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, write_inputs
 from mlassay.numerics.element_types import Tensor, from_bytes
@@ -102,6 +104,13 @@ class OnnxRuntimeBackend:
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         reply = self._call(job, "measure", program, invocation, seconds=seconds)
         return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
+
+    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
+        add_requests(job, kit, self._worker, {"dump_to": IR_FOLDER} if kit.dump_ir else None)
+        if self._options.providers == (CPU_PROVIDER,):  # Others come in packages of other names.
+            kit.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
+        if invocation and job.requests[-1][0] == "run":
+            kit.results = [result_file(index) for index in range(len(invocation.references))]
 
     def _call(
         self, job: Job, action: str, program: Program, invocation: Invocation, **more: object

@@ -1,6 +1,7 @@
 """In the worker: making a session that is what the config asks for, and passing it tensors."""
 
 import ctypes
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,8 @@ def provider_settings(request: Json) -> Json:
 
 
 def create_session(request: Json, profile: Path | None = None) -> Any:
-    model, settings = request["model"], request["session"]
-    options, providers = ort.SessionOptions(), provider_settings(request)
-    options.graph_optimization_level = _LEVELS[settings["graph_optimization"]]
-    options.intra_op_num_threads = settings["threads"] or 0
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    for key, value in settings["session_entries"].items():
-        options.add_session_config_entry(key, value)
+    model = request["model"]
+    options, providers = _options(request["session"]), provider_settings(request)
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     # Left to itself, ONNX Runtime answers a provider's error by starting over on the CPU.
@@ -45,6 +41,26 @@ def create_session(request: Json, profile: Path | None = None) -> Any:
     if dropped := providers.keys() - set(session.get_providers()):
         raise MachineError(f"ONNX Runtime could not start {', '.join(sorted(dropped))}")
     return session
+
+
+def dump_levels(request: Json, folder: Path) -> None:
+    """Save the graph as each level of optimization leaves it on the CPU, as far as that works."""
+    for number, (name, level) in enumerate(_LEVELS.items()):
+        options = _options(request["session"])
+        options.graph_optimization_level = level
+        options.optimized_model_filepath = str(folder / f"{number}.{name}.onnx")
+        with suppress(Exception):  # The failure is for the session that counts to show.
+            ort.InferenceSession(request["model"], options, [_CPU])
+
+
+def _options(settings: Json) -> Any:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = _LEVELS[settings["graph_optimization"]]
+    options.intra_op_num_threads = settings["threads"] or 0
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in settings["session_entries"].items():
+        options.add_session_config_entry(key, value)
+    return options
 
 
 def nodes_by_provider(session: Any) -> dict[str, list[tuple[str, str]]]:

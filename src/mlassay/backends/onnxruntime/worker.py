@@ -41,6 +41,8 @@ def _quantize(request: Json, log: Log) -> Json:
 def _compile(request: Json, log: Log) -> Json:
     from mlassay.backends.onnxruntime import sessions
 
+    if folder := request.get("dump_to"):
+        sessions.dump_levels(request, Path(folder))
     with log.phase("compile", "parse and compile"):
         session = sessions.create_session(request)
     return {"nodes": sessions.nodes_by_provider(session)}

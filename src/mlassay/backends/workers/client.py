@@ -63,6 +63,8 @@ class Worker:
 
     def call(self, job: Job, action: str, request: Json, folder: Path | None = None) -> Json:
         """Have the worker do one action, writing into `folder` or else the job's own."""
+        if folder is None:
+            job.requests.append((action, request, None))
         shown = self.command(job, action, request, job.folder)
         command = self.command(job, action, request, folder) if folder else shown
         log = job.folder / _LOG_FILE
@@ -89,13 +91,15 @@ class Worker:
             (folder / _REPLY_FILE).write_text(json.dumps(self.call(job, action, request, folder)))
 
         shown = self.command(job, action, request, job.folder)
+        job.requests.append((action, request, None))
         entry = job.compile_once([_FORMAT, self.stack, action, key], build, shown)
+        job.requests[-1] = action, request, entry.folder
         job.last_command = str(shown)
         return entry, json.loads((entry.folder / _REPLY_FILE).read_bytes())
 
     def describe(self, job: Job, request: Json) -> Json:
         """Return all that identifies the stack. No list excuses a failure to find that out."""
-        steps = len(job.steps)
+        steps, requests = len(job.steps), len(job.requests)
         inherited = {name: value for name, value in os.environ.items() if _SETTING.match(name)}
         ours = {
             "environment": {**inherited, **self.environment},
@@ -107,10 +111,14 @@ class Worker:
             failure = error.failure
             raise UnfitError(f"{failure.cause}\n{failure.details}\n{failure.command}") from error
         finally:
-            del job.steps[steps:]
+            del job.steps[steps:], job.requests[requests:]
+
+    def sources(self) -> dict[str, Path]:
+        specs = filter(None, map(find_spec, (*self.modules, *_SHARED_MODULES)))
+        return {spec.name: Path(str(spec.origin)) for spec in specs}
 
     def _digests(self, cache: Cache) -> list[str]:
-        return [cache.file_digest(path) for path in self._sources().values()]
+        return [cache.file_digest(path) for path in self.sources().values()]
 
     def _failure(self, job: Job, events: list[Json], done: Completed) -> StageError:
         details = f"{done.stderr}\n{done.stdout}"
@@ -124,15 +132,11 @@ class Worker:
         cause = f"the {self.stack} worker did not start, or cannot write to {job.work_root}"
         return job.fail(FailureKind.MACHINE, cause, details)
 
-    def _sources(self) -> dict[str, Path]:
-        specs = filter(None, map(find_spec, (*self.modules, *_SHARED_MODULES)))
-        return {spec.name: Path(str(spec.origin)) for spec in specs}
-
     def _archive(self, cache: Cache) -> Path:
         """Pack the worker alone. Our site-packages would shadow those of another Python."""
 
         def build(folder: Path) -> None:
-            names = {Path(*name.split(".")): path for name, path in self._sources().items()}
+            names = {Path(*name.split(".")): path for name, path in self.sources().items()}
             with zipfile.ZipFile(folder / _ARCHIVE_FILE, "w", strict_timestamps=False) as archive:
                 archive.writestr("__main__.py", f"from {self.modules[0]} import main\nmain()\n")
                 for package in {parent for name in names for parent in name.parents[:-1]}:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -39,9 +40,7 @@ def own_tolerances(
     evaluator: Evaluator, exact: Outputs, precision: str, report: Report
 ) -> Tolerances:
     """For the model as it is written."""
-    noisy = simulation.with_noise(evaluator.graph, quantized=precision == QUANTIZED)
-    method = _METHODS[QUANTIZED] if precision == QUANTIZED else _NOISE
-    runs = evaluator.run(noisy, _NOISY_RUNS)
+    runs, method = _noisy_runs(evaluator, precision)
     found = _from_runs(exact, runs, precision, method)
     for name, tolerance in found.items():
         if "zeros" in _accepted(exact[name], tolerance, precision):
@@ -70,6 +69,31 @@ def lower_tolerances(evaluator: Evaluator, exact: Outputs, report: Report) -> di
         else:
             found[precision] = tolerances
     return found
+
+
+def piece_tolerances(
+    evaluator: Evaluator, exact: Outputs, precision: str, lowered_to: str | None
+) -> Tolerances:
+    """For values within a model, integers too. One that rounding can overturn is left out."""
+    runs, method = _noisy_runs(evaluator, precision)
+    if lowered_to:
+        runs += evaluator.run(simulation.lowered(evaluator.graph, lowered_to))
+        precision, method = lowered_to, _METHODS[lowered_to]
+    found = {}
+    for name, values in exact.items():
+        results = [run[name] for run in runs]
+        if not is_integer(values.dtype):
+            with suppress(UnfitError):
+                found[name] = _tolerance(name, values, results, precision, method)
+        elif all(np.array_equal(values, result) for result in results):
+            found[name] = Tolerance()
+    return found
+
+
+def _noisy_runs(evaluator: Evaluator, precision: str) -> tuple[list[Outputs], str]:
+    quantized = precision == QUANTIZED
+    noisy = simulation.with_noise(evaluator.graph, quantized=quantized)
+    return evaluator.run(noisy, _NOISY_RUNS), _METHODS[QUANTIZED] if quantized else _NOISE
 
 
 def _obstacles(

@@ -1,0 +1,76 @@
+"""Replaying what a job asked of a worker, from a reproducer's folder.
+
+The worker's files go along. They need only Python and the stack, and show each call that is made.
+"""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlassay.backends.job import Job
+from mlassay.backends.kit import OUTPUT_FOLDER, Kit
+from mlassay.backends.onnx_outline import read_outline
+from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.serving import Json
+from mlassay.backends.workers.tensors import SAMPLES_FILE
+from mlassay.records import Stage
+
+
+def add_requests(job: Job, kit: Kit, worker: Worker, compile_options: Json | None = None) -> None:
+    """`compile_options` are added to the request to compile."""
+    for name, path in worker.sources().items():
+        place = Path("worker", *name.split(".")).with_suffix(".py")
+        kit.add(path, str(place))
+        for package in place.parents[:-2]:
+            (kit.folder / package / "__init__.py").touch()
+    python = (
+        ['"$PYTHON"'] if worker.options.python is None else [shlex.quote(worker.options.python)]
+    )
+    prefix = [*map(shlex.quote, worker.beside([]).argv), *python]
+    mover = _Mover(kit)
+    for action, request, written_to in job.requests:
+        folder = f"{OUTPUT_FOLDER}/{action}"
+        extra = compile_options if action == "compile" else None
+        places = {"folder": folder, "log": f"{folder}/log.jsonl"}
+        moved = worker.common | mover.moved(request) | (extra or {}) | places
+        (kit.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
+        call = f'{" ".join(prefix)} -m {worker.modules[0]} {action} "$(cat {action}.json)"'
+        stage = Stage.RUN if action == "run" else Stage.COMPILE
+        kit.commands.append((stage, f"PYTHONPATH=worker {call}"))
+        if written_to:
+            mover.made[written_to] = folder
+
+
+def result_file(index: int) -> str:
+    return f"{OUTPUT_FOLDER}/run/result_{index}.bin"
+
+
+@dataclass
+class _Mover:
+    kit: Kit
+    made: dict[Path, str] = field(default_factory=dict)
+    """The folders that earlier commands fill, by where the cache has them."""
+
+    def moved(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.moved(item) for item in value]
+        if not (isinstance(value, str) and value.startswith("/")):
+            return value
+        path = Path(value)
+        for cached, folder in self.made.items():
+            if path.is_relative_to(cached):
+                return str(folder / path.relative_to(cached))
+        return self._copied(path) if path.is_file() else value
+
+    def _copied(self, path: Path) -> str:
+        if path.name == SAMPLES_FILE:
+            return f"{self.kit.add(path.parent, 'calibration')}/{path.name}"
+        if path.suffix != ".onnx":
+            return self.kit.add(path, f"inputs/{path.name}")
+        for data in read_outline(path).data_files:
+            self.kit.add(data, str(data.relative_to(path.parent)), weights=True)
+        return self.kit.add(path, "model.onnx")

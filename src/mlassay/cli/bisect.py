@@ -1,0 +1,184 @@
+"""Find the release, the flags or the layer that makes a case fail.
+
+XFAIL lists are ignored. An interrupted search goes on when the same command is given again. The
+exit code is 0 with an answer, and 1 if there is no failure or difference to explain.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from packaging.version import Version
+
+from mlassay.cli import common, perf_common, triage_common
+from mlassay.cli.bench import seconds
+from mlassay.cli.triage_common import case_named, one_config, say, search
+from mlassay.perf.sampling import Effort
+from mlassay.pipeline.next_step import command_for
+from mlassay.report.wording import failure_text
+from mlassay.spec.config import Config, load_configs
+from mlassay.system.errors import UnfitError
+from mlassay.triage.flags import bisect_flags
+from mlassay.triage.iree_releases import install_release, releases_between
+from mlassay.triage.measures import By, Measure, UnjudgedError
+from mlassay.triage.releases import Candidate, Examiner, bisect_releases
+from mlassay.triage.trials import Trials, describe
+
+_GOOD, _BAD, _SKIP = 0, 1, 125
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(title="searches", metavar="SEARCH", required=True)
+
+    def add_search(name: str, search: object, summary: str) -> argparse.ArgumentParser:
+        command = kinds.add_parser(name, help=summary, description=summary)
+        command.set_defaults(search=search)
+        triage_common.add_arguments(command)
+        return command
+
+    releases = add_search("releases", _releases, "Find the first release or build that differs.")
+    add = releases.add_argument
+    add("--from", dest="first", type=Version, metavar="VERSION", help="an IREE release")
+    add("--to", dest="last", type=Version, metavar="VERSION")
+    add("--builds", nargs="+", type=Path, metavar="DIR", help="local builds instead, in order")
+    _add_measure(releases)
+
+    codes = "0 good, 1 bad, 125 skip, 255 stop"
+    step = add_search("step", _step, f"Judge one build for 'git bisect run': {codes}.")
+    step.add_argument(
+        "--against",
+        type=common.full_path,
+        metavar="DIR",
+        help="the old build: bad then means unlike it, instead of failing",
+    )
+    _add_measure(step)
+
+    add_search("flags", _flags, "Of two configs, find the differences that make one fail.")
+
+    layers = add_search("layers", _layers, "Cut the failing nodes out of an ONNX case.")
+    layers.add_argument("--reference", metavar="CASE", help="the same model with the right weights")
+    triage_common.add_destination(layers, "piece-of-CASE")
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(args.search(args))
+
+
+def _add_measure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--by", type=By, choices=list(By), default=By.OUTCOME, help="default: outcome")
+    add(
+        "--threshold",
+        type=perf_common.percentage,
+        metavar="PERCENT",
+        help="the least change that counts (default: 3 for time, 2 for size, any for dispatches)",
+    )
+    add(
+        "--budget",
+        type=seconds,
+        default=Effort.budget_seconds,
+        metavar="SECONDS",
+        help=f"for timing each side (default: {Effort.budget_seconds:g})",
+    )
+
+
+def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:
+    measure = Measure(args.by, args.threshold, Effort(args.budget))
+    if not measure.needs_runs:
+        trials.compile_only()
+    return Examiner(trials, config, measure)
+
+
+def _releases(args: argparse.Namespace) -> int:
+    config = one_config(args)
+
+    def body(trials: Trials) -> int:
+        found = bisect_releases(_examiner(args, trials, config), _candidates(args, config, trials))
+        noun = "build" if args.builds else "release"
+        say(f"Last {noun} like the first: {found.last_same}")
+        if found.skipped:
+            say(f"The change may also be in what was skipped: {', '.join(found.skipped)}")
+        say(f"First {noun} that differs: {found.first_different}")
+        return 0
+
+    return search(args, case_named(args.case, args), "releases", body)
+
+
+def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> list[Candidate]:
+    ends = [end for end in (args.first, args.last) if end]
+    if len(set(args.builds or ends)) < 2 or (args.builds and ends):
+        raise UnfitError("give two releases with --from and --to, or two or more --builds")
+    if config.settings.onnxruntime or (config.settings.migraphx and ends):
+        raise UnfitError("--from and --to are for IREE, and --builds for IREE or MIGraphX")
+    for absent in (folder for folder in args.builds or () if not folder.is_dir()):
+        raise UnfitError(f"{absent}: no such folder")
+    if args.builds:
+        return [Candidate(str(folder), folder.absolute) for folder in args.builds]
+
+    def install(version: Version) -> Path:
+        with trials.workspace.progress.doing(str(version), "installing"):
+            return install_release(version, trials.workspace.cache)
+
+    return [Candidate(str(v), partial(install, v)) for v in releases_between(*ends)]
+
+
+def _step(args: argparse.Namespace) -> int:
+    if args.by is not By.OUTCOME and not args.against:
+        raise UnfitError(f"--by {args.by} needs the old build to compare with: give --against")
+    config = one_config(args)
+
+    def body(trials: Trials) -> int:
+        examiner = _examiner(args, trials, config)
+        try:
+            old = args.against and examiner.sample(args.against)
+        except UnjudgedError as why:
+            raise UnfitError(f"--against {args.against} cannot be judged: {why}") from why
+        try:
+            if old:
+                reading = examiner.against(old, None)
+                bad, text = reading.differs, reading.text
+            else:
+                record = examiner.sample(None).record
+                bad, text = record.failure is not None, describe(record)
+        except UnjudgedError as why:
+            say(f"skip: {why}")
+            return _SKIP
+        say(f"{'bad' if bad else 'good'}: {text}")
+        return _BAD if bad else _GOOD
+
+    return search(args, case_named(args.case, args), "step", body)
+
+
+def _flags(args: argparse.Namespace) -> int:
+    configs = load_configs(args.config_files)
+
+    def body(trials: Trials) -> int:
+        found = bisect_flags(trials, configs)
+        verb = "decides" if len(found.changes) == 1 else "together decide"
+        say(f"\n{found.failure.stage} failed: {found.failure.cause}")
+        say(f"{len(found.changes)} of {found.differences} differences {verb} it.", end=" ")
+        say(f"To make {found.passing.name} fail:", *found.changes, sep="\n  ")
+        return 0
+
+    return search(args, case_named(args.case, args), "flags", body)
+
+
+def _layers(args: argparse.Namespace) -> int:
+    from mlassay.triage.layers.search import bisect_layers, onnx_form
+
+    config, case = one_config(args), onnx_form(case_named(args.case, args))
+    reference = onnx_form(case_named(args.reference, args)) if args.reference else None
+    folder = triage_common.destination(args, "piece-of", case)
+
+    def body(trials: Trials) -> int:
+        found = bisect_layers(trials, config, reference, folder.absolute())
+        assert found.record.failure is not None
+        found.record.failure.command = found.record.triage_command = ""  # Those files are gone.
+        say(f"\n{failure_text(found.record)}\n")
+        say(f"Found in {trials.count} compiles:", *found.layers, sep="\n  ")
+        report = command_for("repro", str(folder), config, trials.options)
+        say(*found.notes, f"{folder} is that piece as a case. For a bug report:", sep="\n")
+        say(f"  {report}")
+        return 0
+
+    return search(args, case, "layers", body)

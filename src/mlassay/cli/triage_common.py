@@ -1,0 +1,89 @@
+"""What `bisect` and `repro` share."""
+
+import argparse
+import re
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from mlassay.cli import common
+from mlassay.spec.case import Case
+from mlassay.spec.config import DEFAULT_CONFIG, Config, load_configs
+from mlassay.system.cache import Cache
+from mlassay.system.errors import UnfitError
+from mlassay.system.progress import Progress
+from mlassay.triage.case_names import find_case
+from mlassay.triage.trials import NothingFoundError, Trials
+
+NOTHING_FOUND = 1
+say = partial(print, flush=True)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
+    common.add_config_files(parser, default=DEFAULT_CONFIG)
+    add("--skip-all-runs", action="store_true", help="compile only")
+    add("--timeout", type=float, metavar="SECONDS", help="for each test")
+    add("--repeat", type=count, default=1, metavar="N", help="runs of each test, for a rare fault")
+    common.add_toolchains(parser)
+
+
+def count(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise ValueError(text)
+    return value
+
+
+def add_destination(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--to", type=Path, metavar="DIR", help=f"a new folder (default: {default})")
+
+
+def destination(args: argparse.Namespace, prefix: str, case: Case) -> Path:
+    """Nothing is ever replaced: the default takes a number, and a folder with files is refused."""
+    if args.to is None:
+        stem = re.sub(r"[^\w.-]+", "-", f"{prefix}-{case.folder.name}")
+        names = (Path(f"{stem}-{number}" if number > 1 else stem) for number in range(1, 10_000))
+        return next(name for name in names if not name.exists())
+    folder: Path = args.to.expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UnfitError(f"{folder} exists and is not an empty folder; give another with --to")
+    return folder
+
+
+def case_named(text: str, args: argparse.Namespace) -> Case:
+    return find_case(text, Cache(args.cache_dir))
+
+
+def one_config(args: argparse.Namespace) -> Config:
+    config, *others = load_configs(args.config_files)
+    if others:
+        raise UnfitError("this takes one config: give it with --config-files")
+    return config
+
+
+def search(args: argparse.Namespace, case: Case, name: str, body: Callable[[Trials], int]) -> int:
+    """Run a search. What it has learnt is kept until it ends with an answer."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its tool is ended too.
+    options = replace(
+        common.run_options(args),
+        skip_all_runs=args.skip_all_runs,
+        timeout=args.timeout,
+        repeat=args.repeat,
+    )
+    trials = Trials(case, options, name, say, Progress(sys.stderr, whole_lines=True))
+    try:
+        code = body(trials)
+    except NothingFoundError as nothing:
+        say(nothing)
+        code = NOTHING_FOUND
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise
+    finally:
+        trials.workspace.close(keep=False)
+    trials.journal.discard()
+    return code

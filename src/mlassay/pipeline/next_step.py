@@ -1,0 +1,59 @@
+"""Choosing the triage command that fits a red test."""
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from mlassay.backends.protocol import Backend
+from mlassay.pipeline.options import RunOptions
+from mlassay.pipeline.outcomes import list_for
+from mlassay.records import Failure, FailureKind
+from mlassay.spec.case import Case
+from mlassay.spec.config import Config
+from mlassay.system.machine import bundle_root
+
+_BLOCKS = "suites/sdxl/blocks"
+
+
+def triage_command(
+    failure: Failure, case: Case, config: Config, backend: Backend, options: RunOptions
+) -> str:
+    if failure.kind is FailureKind.MACHINE:
+        return command_for("doctor", None, config, RunOptions(toolchains=options.toolchains))
+    if list_for(failure) is None:
+        return ""  # The message says what to mend.
+    read_as_onnx = not backend.accepts(replace(case, onnx=None))
+    if not read_as_onnx and "unet" in case.folder.name.lower():
+        blocks = portable(bundle_root() / _BLOCKS)
+        return f"{command_for('run', blocks, config, options)} --ignore-xfails"
+    # A generated case is a single operator already, and every piece that hangs costs a timeout.
+    divisible = read_as_onnx and not case.suite.settings.generator
+    verb = "bisect layers" if divisible and failure.kind is not FailureKind.TIMEOUT else "repro"
+    return command_for(verb, _name_of(case), config, options)
+
+
+def command_for(verb: str, subject: str | None, config: Config, options: RunOptions) -> str:
+    """Spell an mlassay command with the options that can decide a test's outcome."""
+    bundled = config.path.parent == bundle_root() / "configs"
+    given = {
+        "--config-files": config.path.stem if bundled else portable(config.path),
+        "--iree-bin-dir": options.toolchains.iree_bin_dir,
+        "--migraphx-root": options.toolchains.migraphx_root,
+        "--timeout": options.timeout and f"{options.timeout:g}",
+        "--repeat": options.repeat > 1 and options.repeat,
+    }
+    words = [f"./{subject}" if subject.startswith("-") else subject] if subject else []
+    words += [word for flag, value in given.items() if value for word in (flag, str(value))]
+    words += ["--skip-all-runs"] if options.skip_all_runs else []
+    return f"mlassay {verb} {shlex.join(words)}"
+
+
+def portable(path: Path) -> str:
+    """Relative where it can be, so that results from CI lead to the same file in a checkout."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _name_of(case: Case) -> str:
+    bundled = case.suite.settings.generator or case.folder.is_relative_to(bundle_root() / "suites")
+    return "/".join(filter(None, [case.name if bundled else portable(case.folder), case.variant]))

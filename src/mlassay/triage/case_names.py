@@ -1,0 +1,70 @@
+"""Finding the one test's case that a user means by a path or a name."""
+
+import os
+from pathlib import Path
+
+from mlassay.export.generated_suites import cases_under
+from mlassay.spec.case import Case
+from mlassay.spec.discovery import cases_in, scan_folder, walk_folders
+from mlassay.spec.documents import did_you_mean
+from mlassay.spec.lists import names_path
+from mlassay.spec.suite import SuiteFinder
+from mlassay.system.cache import Cache
+from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.system.machine import bundle_root
+
+_NAMES_SHOWN = 5
+
+
+def find_case(text: str, cache: Cache) -> Case:
+    """Take a folder, `FOLDER/VARIANT`, a pytest id, or the end of a bundled case's name.
+
+    Of a case's several tests, the first is meant unless one is named.
+    """
+    place, _, test = text.partition("::")
+    path = Path(os.path.normpath(Path(place).expanduser().absolute()))
+    if path.is_file():
+        cases = _with_variant(_cases_at(path.parent), test.partition("[")[0], text)
+    elif path.is_dir():
+        cases = _cases_at(path)
+    elif "/" in place and path.parent.is_dir() and (siblings := _cases_at(path.parent)):
+        cases = _with_variant(siblings, path.name, text)
+    else:
+        cases = _bundled(place, cache)
+    if not cases:
+        raise BadFileError(f"{text} is not the folder of one case")
+    if cases[0].problem or cases[0].skip:
+        raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")
+    return cases[0]
+
+
+def _cases_at(folder: Path) -> list[Case]:
+    return cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd()))
+
+
+def _with_variant(cases: list[Case], variant: str, text: str) -> list[Case]:
+    if not variant or not cases:
+        return cases
+    names = [case.variant or "test" for case in cases]
+    if variant not in names:
+        raise BadFileError(f"{text}: no such test; the case has {', '.join(names)}")
+    return [cases[names.index(variant)]]
+
+
+def _bundled(name: str, cache: Cache) -> list[Case]:
+    root = bundle_root() / "suites"
+    finder = SuiteFinder([root], Path.cwd())
+    known = [case for *_, cases in walk_folders(root, finder, unrequested=True) for case in cases]
+    if not (found := _named(name, known)):  # Generating a suite takes a while, so that comes last.
+        known = list(cases_under(root, finder, cache, unrequested=True))
+        found = _named(name, known)
+    if not found:
+        hint = did_you_mean(name, {case.name for case in known} | {c.folder.name for c in known})
+        raise BadFileError(f"{name}: no such folder or bundled case{hint}")
+    if len(names := sorted({case.name for case in found})) > 1:
+        raise UnfitError(f"{name} names {len(names)} cases: {', '.join(names[:_NAMES_SHOWN])}")
+    return found
+
+
+def _named(name: str, cases: list[Case]) -> list[Case]:
+    return [case for case in cases if any(names_path(name, path) for path in case.paths)]

@@ -1,0 +1,1 @@
+"""Finding the nodes of an ONNX model that make its test fail."""

@@ -1,0 +1,133 @@
+"""Making a piece of a model a case, with the inputs that it really gets and with references."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from mlassay.export.case_folder import write_case
+from mlassay.export.onnx_cases.evaluator import EvaluationError, Evaluator
+from mlassay.export.onnx_cases.outputs import npy_content
+from mlassay.export.onnx_cases.tolerances import piece_tolerances
+from mlassay.numerics.element_types import DTYPES, Tensor, type_name
+from mlassay.numerics.tolerance import Tolerance, default_tolerance
+from mlassay.spec import onnx_graphs
+from mlassay.spec.case import Case
+from mlassay.spec.case_file import CaseFile, InputSpec, OutputSpec
+from mlassay.spec.discovery import read_case_folder
+from mlassay.spec.onnx_model import MODEL_FILE
+from mlassay.spec.suite import Suite
+from mlassay.triage.layers.network import Cut, Network, declaration
+
+_WEIGHTS_FILE = "weights.bin"
+
+
+@dataclass
+class Cutter:
+    network: Network
+    truth: Network
+    """The same graph, whose results in ONNX Runtime are the references."""
+    values: dict[str, Tensor]
+    """The model's inputs, and whatever has been computed from them."""
+    precision: str
+    lowered_to: str | None
+    """The precision to which the config lowers every model."""
+    seeded_inputs: Mapping[str, InputSpec] = field(default_factory=dict)
+    """Kept as they are, so that a piece is calibrated on the same samples as the whole."""
+    final_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    """The case's own, by which its outputs were found wrong."""
+
+    def true_values(self, names: Sequence[str]) -> dict[str, Tensor]:
+        if missing := tuple(name for name in names if name not in self.values):
+            cut = Cut(tuple(self.truth.behind(missing, given=self.values)), missing)
+            parts = self.truth.parts(cut, fold=False)
+            self.values |= _tensors(self.truth.piece(cut, parts, self.values))
+        return {name: self.values[name] for name in names}
+
+    def write(self, cut: Cut, folder: Path, description: str = "") -> Case:
+        """Raises `EvaluationError` for a cut that no case can express."""
+        parts = self.network.parts(cut)
+        given = self.true_values([*parts.inputs, *parts.folded])
+        truth, piece = (net.piece(cut, parts, given) for net in (self.truth, self.network))
+        exact = _tensors(truth)
+        _declare_outputs(truth.graph, exact)
+        tolerances = self._tolerances(truth, exact)
+        # A value that rounding alone can overturn proves nothing, so it is left out if it can be.
+        judged = tolerances[self.lowered_to or self.precision]
+        exact = {name: exact[name] for name in judged} or exact
+        _declare_outputs(piece.graph, exact)
+        inputs = [self._input(index, name, given[name]) for index, name in enumerate(parts.inputs)]
+        outputs = [_output(i, name, exact[name], tolerances) for i, name in enumerate(exact)]
+        files = {spec.file: npy_content(given[spec.name]) for spec in inputs if spec.file}
+        files |= {spec.file: npy_content(exact[spec.name]) for spec in outputs}
+        folder.mkdir(parents=True, exist_ok=True)
+        _store_weights(piece, len(inputs), folder / _WEIGHTS_FILE)
+        document = CaseFile(
+            file_format="mlassay_case_v1",
+            description=description,
+            precision=self.precision,
+            onnx=MODEL_FILE,
+            inputs=inputs,
+            outputs=outputs,
+        )
+        write_case(folder, document, files | {MODEL_FILE: piece.graph.SerializeToString()})
+        return read_case_folder(folder, Suite(folder))[0]
+
+    def _tolerances(
+        self, truth: Evaluator, exact: dict[str, Tensor]
+    ) -> dict[str, dict[str, Tolerance]]:
+        found = {self.precision: piece_tolerances(truth, exact, self.precision, None)}
+        if self.lowered_to:
+            found[self.lowered_to] = piece_tolerances(truth, exact, self.precision, self.lowered_to)
+        own = {name: value for name, value in self.final_tolerances.items() if name in exact}
+        found[self.lowered_to or self.precision] |= own
+        return found
+
+    def _input(self, index: int, name: str, value: Tensor) -> InputSpec:
+        return self.seeded_inputs.get(name) or InputSpec(
+            name=name, shape=value.shape, dtype=type_name(value.dtype), file=f"input_{index}.npy"
+        )
+
+
+def _tensors(evaluator: Evaluator) -> dict[str, Tensor]:
+    (results,) = evaluator.run()
+    for name, value in results.items():
+        if not isinstance(value, np.ndarray) or type_name(value.dtype) not in DTYPES:
+            raise EvaluationError(f"'{name}' of {evaluator.origin} is not a tensor of numbers")
+    return results
+
+
+def _declare_outputs(model: ModelProto, values: Mapping[str, Tensor]) -> None:
+    del model.graph.output[:]
+    model.graph.output.extend(declaration(name, value) for name, value in values.items())
+
+
+def _output(
+    index: int, name: str, value: Tensor, found: Mapping[str, Mapping[str, Tolerance]]
+) -> OutputSpec:
+    return OutputSpec(
+        name=name,
+        shape=value.shape,
+        dtype=type_name(value.dtype),
+        file=f"output_{index}.npy",
+        tolerances={key: found[key].get(name, default_tolerance(value.dtype)) for key in found},
+    )
+
+
+def _store_weights(piece: Evaluator, input_count: int, path: Path) -> None:
+    """Weights that were external stay so: a compiler treats a constant in the graph otherwise."""
+    graph = piece.graph.graph
+    if not (weights := list(zip(graph.input, piece.arguments, strict=True))[input_count:]):
+        return
+    with path.open("wb") as file:
+        for info, values in weights:
+            code = info.type.tensor_type.elem_type
+            tensor = TensorProto(name=info.name, dims=values.shape, data_type=code)
+            onnx_graphs.point_at(
+                tensor, location=path.name, offset=file.tell(), length=values.nbytes
+            )
+            graph.initializer.append(tensor)
+            file.write(values.tobytes())
+    del graph.input[input_count:]

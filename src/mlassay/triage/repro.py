@@ -1,0 +1,112 @@
+"""Writing a folder that shows a failure to the stack's developers, who do not have mlassay."""
+
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from mlassay.backends.faults import excerpt
+from mlassay.backends.kit import IR_FOLDER, Kit
+from mlassay.pipeline.stages import Attempt
+from mlassay.records import Record, Stage
+from mlassay.report import markdown as md
+from mlassay.report import wording
+from mlassay.spec.config import Config
+from mlassay.system.cache import Cache
+from mlassay.system.command import Completed
+from mlassay.system.process import run_tool
+from mlassay.triage import repro_script
+from mlassay.triage.repro_script import SCRIPT_FILE
+from mlassay.triage.trials import Trials, describe, sound, stacks_failure
+
+REPORT_FILE = "report.md"
+
+
+def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: bool) -> bool:
+    """Return whether its script fails as the test does. The folder appears whole or not at all."""
+    target = trials.first_target(config)
+    record, attempt = target.test_with_attempt(trials.case)
+    failure = stacks_failure(sound(record))
+    assert attempt is not None
+    trials.say(f"{record.name}: {describe(record)}")
+    kit = Kit(folder.with_name(f".{folder.name}.draft"), dump_ir)
+    shutil.rmtree(kit.folder, ignore_errors=True)
+    kit.folder.mkdir(parents=True)
+    try:
+        target.backend.reproduce(attempt.job, kit, attempt.invocation)
+        repro_script.add_checks(kit, attempt.invocation.references if attempt.invocation else ())
+        repro_script.write_script(kit, config.settings.environment)
+        done = _try_script(kit, attempt, trials.options.seconds_allowed(trials.case.suite))
+        confirmed = repro_script.fails_alike(done, failure)
+        for image in map(Path, record.images):
+            kit.add(image, f"images/{image.name}")
+        if kit.requirements:
+            (kit.folder / "requirements.txt").write_text("\n".join(kit.requirements) + "\n")
+        sections = _report(record, kit, done, trials.workspace.cache, confirmed=confirmed)
+        (kit.folder / REPORT_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+        kit.folder.rename(folder)
+    finally:
+        shutil.rmtree(kit.folder, ignore_errors=True)
+    return confirmed
+
+
+def _try_script(kit: Kit, attempt: Attempt, seconds: float | None) -> Completed:
+    job, devices = attempt.job, attempt.devices
+    runs = any(stage is Stage.RUN for stage, _ in kit.commands)
+    command = repro_script.script_command(kit)
+    with (
+        devices.host(job),
+        devices.lease(job) if runs else nullcontext(),
+        job.progress.doing(job.label, f"trying {SCRIPT_FILE}"),
+    ):
+        leased = dict(job.device.environment) if job.device else {}
+        done = run_tool(replace(command, environment={**command.environment, **leased}), seconds)
+    repro_script.remove_products(kit)
+    return done
+
+
+def _report(
+    record: Record, kit: Kit, done: Completed, cache: Cache, *, confirmed: bool
+) -> Iterator[str]:
+    assert record.failure is not None
+    yield f"# {md.text(f'{record.name}: {wording.headline(record)}')}"
+    yield md.code_block(record.failure.details or record.failure.cause)
+    yield "## To reproduce"
+    install = ["pip install -r requirements.txt"] if kit.requirements else []
+    yield "In the attached folder, with the version below:"
+    yield md.code_block("\n".join([*install, f"./{SCRIPT_FILE}"]), "sh")
+    yield "The script runs:"
+    settings = [f"export {key}={shlex.quote(text)}" for key, text in record.environment.items()]
+    yield md.code_block("\n".join([*settings, *(line for _, line in kit.commands)])[:8000], "sh")
+    if not confirmed:
+        yield "**The script did not fail in the same way as the test.**"
+    ending = f"was stopped after {done.seconds:.0f} s" if done.timed_out else "ended"
+    printed = md.code_block(excerpt(f"{done.stdout}{done.stderr}"))
+    yield md.folded(f"What it printed before it {ending}", printed)
+    if kit.dump_ir:
+        yield f"`{IR_FOLDER}/` holds the IR after each phase that the compiler got through."
+    if kit.large_weights:
+        yield "## Weights that are not attached"
+        rows = [
+            [md.text(name), wording.size_text(path.stat().st_size), cache.file_digest(path)]
+            for name, path in kit.large_weights.items()
+        ]
+        yield md.table(["Put it at", "Size", "SHA-256"], rows)
+    yield "## Versions"
+    yield md.table(["", ""], [[key, md.text(text)] for key, text in _versions(record) if text])
+
+
+def _versions(record: Record) -> list[tuple[str, str | None]]:
+    stack, runner = record.stack, record.runner
+    assert stack is not None
+    assert runner is not None
+    return [
+        ("Stack", stack.backend),
+        ("Compiler", " ".join(filter(None, [stack.compiler_version, stack.compiler_commit]))),
+        ("Runtime", " ".join(filter(None, [stack.runtime_version, stack.runtime_commit]))),
+        ("Device", stack.device and f"{stack.device} ({stack.driver})"),
+        ("Host", f"{runner.cpu}, {runner.system}, Python {runner.python}"),
+        ("Found by", f"mlassay {runner.harness_version}, under the config {record.config}"),
+    ]

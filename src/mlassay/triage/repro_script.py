@@ -1,0 +1,104 @@
+"""A reproducer's script and checks: writing them, and trying them."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mlassay.backends.kit import IR_FOLDER, OUTPUT_FOLDER, Kit
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import bit_width, is_integer
+from mlassay.records import Failure, FailureKind, Stage
+from mlassay.system.command import Command, Completed
+
+SCRIPT_FILE = "repro.sh"
+_COMPARER = Path(__file__).parent / "templates/compare.py"
+_HEAD = f"""\
+#!/bin/sh
+# Stops at the step that fails. report.md says what to install.
+set -e
+cd "$(dirname "$0")"
+PYTHON=${{PYTHON:-$(python3 -c 'import sys; print(sys.executable)')}}
+export PYTHONDONTWRITEBYTECODE=1
+rm -rf {OUTPUT_FOLDER}
+mkdir {OUTPUT_FOLDER}"""
+
+
+def add_checks(kit: Kit, references: Sequence[Reference | None]) -> None:
+    """The vendors' own comparisons pass a NaN, or know neither L2 limits nor samples."""
+    checks = []
+    for index, (result, reference) in enumerate(zip(kit.results, references, strict=False)):
+        if result and reference:
+            file = f"references/output_{index}.npy"
+            (kit.folder / file).parent.mkdir(exist_ok=True)
+            np.save(kit.folder / file, _widened(reference))
+            checks.append(_check(reference) | {"result": result, "reference": file})
+    if checks:
+        (kit.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")
+        kit.commands.append((Stage.COMPARE, f'"$PYTHON" {kit.add(_COMPARER, _COMPARER.name)}'))
+        kit.requirements += ["numpy", "ml_dtypes"]
+
+
+def write_script(kit: Kit, environment: Mapping[str, str]) -> None:
+    parts = [_HEAD, *([f"mkdir -p {IR_FOLDER}"] if kit.dump_ir else [])]
+    parts += [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    for name, origin in kit.large_weights.items():
+        here, there = shlex.quote(name), shlex.quote(str(origin))
+        parts.append(f"[ -e {here} ] || cp --reflink=auto {there} {here}  # See report.md.")
+    parts += [f"\necho '== {stage}'\n{command}" for stage, command in kit.commands]
+    script = kit.folder / SCRIPT_FILE
+    script.write_text("\n".join(parts) + "\n")
+    script.chmod(0o755)
+
+
+def script_command(kit: Kit) -> Command:
+    """Return the script with the tools under test first on its PATH."""
+    folders = [*map(str, kit.tool_folders), str(Path(sys.executable).parent), os.environ["PATH"]]
+    environment = {"PATH": os.pathsep.join(folders), "PYTHON": sys.executable}
+    return Command(["sh", str(kit.folder / SCRIPT_FILE)], None, environment)
+
+
+def remove_products(kit: Kit) -> None:
+    shutil.rmtree(kit.folder / OUTPUT_FOLDER, ignore_errors=True)
+    for name in kit.large_weights:
+        (kit.folder / name).unlink(missing_ok=True)
+
+
+def fails_alike(done: Completed, failure: Failure) -> bool:
+    """Tell whether the script stopped in the same stage, and in the same manner."""
+    begun = re.findall(r"^== (\w+)$", done.stdout, re.MULTILINE)
+    stage = Stage.COMPILE if failure.stage is Stage.QUANTIZE else failure.stage
+    if not done.exit_code or begun[-1:] != [stage]:
+        return False
+    if failure.kind is FailureKind.DIAGNOSTIC:
+        # A cause has lost its particulars and gained the tool's name, so not every word is there.
+        words = re.findall(r"\w{3,}", failure.cause)
+        return 2 * sum(word in done.stderr for word in words) >= len(words)
+    if failure.kind is FailureKind.WRONG_OUTPUT:
+        return "Traceback" not in done.stderr
+    return done.timed_out == (failure.kind is FailureKind.TIMEOUT)
+
+
+def _check(reference: Reference) -> dict[str, object]:
+    return {
+        "name": reference.name,
+        "shape": reference.shape,
+        "dtype": reference.dtype.name,
+        "bits": bit_width(reference.dtype),
+        "integer": is_integer(reference.dtype),
+        "sample_step": reference.sample_step,
+        **reference.tolerance.model_dump(),
+    }
+
+
+def _widened(reference: Reference) -> np.ndarray:
+    values = reference.values
+    if is_integer(reference.dtype):
+        return values if values.dtype.isbuiltin == 1 else values.astype(np.int8)
+    return values if values.itemsize >= 4 else values.astype(np.float32)

@@ -1,0 +1,55 @@
+"""Holds each result against its reference, as checks.json says. Exits with 1 on a mismatch."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def read_result(check: dict[str, Any]) -> Any:
+    path = Path(check["result"])
+    if path.suffix == ".npy":
+        return np.load(path)
+    if not hasattr(np, check["dtype"]):
+        import ml_dtypes  # noqa: F401  # Gives numpy the type.
+    dtype, raw = np.dtype(check["dtype"]), np.fromfile(path, np.uint8)
+    if check["bits"] < 8:  # Packed, lowest bits first.
+        shifts = np.arange(0, 8, check["bits"], dtype=np.uint8)
+        raw = ((raw[:, None] >> shifts) & np.uint8((1 << check["bits"]) - 1)).ravel()
+    if (note := path.with_suffix(".json")).exists():
+        layout = json.loads(note.read_bytes())
+        strides = [stride * dtype.itemsize for stride in layout["strides"]]
+        return np.ndarray(layout["lens"], dtype, raw, strides=strides)
+    return raw.view(dtype)[: int(np.prod(check["shape"]))].reshape(check["shape"])
+
+
+def mismatch(check: dict[str, Any]) -> str | None:
+    result, expected = read_result(check), np.load(check["reference"]).ravel()
+    if (list(result.shape) or [1]) != (check["shape"] or [1]):
+        return f"wrong shape: got {list(result.shape)}, expected {check['shape']}"
+    if check["integer"] and result.dtype.kind in "iu" and result.itemsize * 8 == check["bits"]:
+        result = result.view(check["dtype"])  # Some tools write every integer as signed.
+    if result.dtype.name != check["dtype"]:
+        return f"wrong element type: got {result.dtype.name}, expected {check['dtype']}"
+    if check["sample_step"] > 1 and not np.isfinite(result).all():
+        return "NaN or infinity"
+    actual = result.ravel()[:: check["sample_step"]].astype(expected.dtype)
+    if check["integer"]:
+        wrong = int((actual != expected).sum())
+        return f"wrong integers: {wrong} of {actual.size} differ" if wrong else None
+    wrong = int((~np.isclose(actual, expected, check["rtol"], check["atol"], True)).sum())
+    finite = np.isfinite(expected)
+    error = np.linalg.norm((actual - expected)[finite]) / np.linalg.norm(expected[finite])
+    if wrong or (check["relative_l2"] is not None and error > check["relative_l2"]):
+        return f"wrong numbers: {wrong} of {actual.size} are off; relative L2 error {error:.3g}"
+    return None
+
+
+if __name__ == "__main__":
+    np.seterr(all="ignore")
+    problems = {c["name"]: mismatch(c) for c in json.loads(Path("checks.json").read_bytes())}
+    for name, problem in problems.items():
+        print(f"{name}: {problem or 'matches'}")
+    sys.exit(any(problems.values()))

@@ -1,0 +1,70 @@
+"""Small models on which real stacks have real faults."""
+
+import json
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from backends.onnx_support import write_onnx_case
+from mlassay.numerics.seeded import seeded_tensor
+
+GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
+SPARSE_MFMA = "sparse MFMA (smfmac) only supported on gfx942+"
+
+
+def values(name, shape, dtype=np.float32, spread=1.0):
+    return seeded_tensor(0, name, shape, np.dtype(dtype), 0, spread)
+
+
+def write_linears(folder, widths, dtype=np.float32, planted=None, **options):
+    """A chain of linear layers with a tanh after each. The weight `planted` is then made wrong."""
+    given = result = values("given", (2, widths[0]), dtype)
+    nodes, weights, last = [], {}, "given"
+    for number, shape in enumerate(zip(widths[1:], widths, strict=False)):
+        weights[f"w{number}"] = weight = values(f"w{number}", shape, dtype, (3 / shape[1]) ** 0.5)
+        weights[f"b{number}"] = bias = values(f"b{number}", shape[:1], dtype, 0.1)
+        reads, product = [last, f"w{number}", f"b{number}"], f"linear{number}"
+        nodes.append(helper.make_node("Gemm", reads, [product], product, transB=1))
+        nodes.append(helper.make_node("Tanh", [product], [last := f"tanh{number}"], last))
+        result = np.tanh(result @ weight.T + bias)
+    if planted:
+        weights[planted] = weights[planted] * dtype(1.1)
+    write_onnx_case(folder, nodes, {"given": given}, {last: result}, weights, **options)
+    return folder
+
+
+def write_gelu(folder):
+    """ONNX Runtime can fuse these nodes into a GELU, and then approximate that."""
+    from scipy.special import erf
+
+    given, weight = values("given", (8, 16), spread=2), values("w", (16, 16), spread=0.4)
+    steps = [
+        ("Neg", ["given"], "negated"),
+        ("MatMul", ["negated", "w"], "product"),
+        ("Div", ["product", "root"], "scaled"),
+        ("Erf", ["scaled"], "erf"),
+        ("Add", ["erf", "one"], "shifted"),
+        ("Mul", ["product", "shifted"], "doubled"),
+        ("Mul", ["doubled", "half"], "gelu"),
+        ("Neg", ["gelu"], "y"),
+    ]
+    nodes = [helper.make_node(operator, reads, [name], name) for operator, reads, name in steps]
+    scalars = {"root": 2**0.5, "one": 1, "half": 0.5}
+    weights = {"w": weight} | {name: np.array(x, np.float32) for name, x in scalars.items()}
+    product = -given @ weight
+    result = -product * (erf(product / 2**0.5) + 1) / 2
+    write_onnx_case(folder, nodes, {"given": given}, {"y": result}, weights)
+    model = onnx.load(folder / "model.onnx")
+    model.opset_import[0].version = 17  # Later ones have a GELU of their own, which stays exact.
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+def write_ort_config(path, **options):
+    section = {"providers": ["CPUExecutionProvider"], **options}
+    path.write_text(json.dumps({"config_name": path.stem, "onnxruntime": section}))
+    return path
+
+
+APPROXIMATE = {"session_entries": {"optimization.enable_gelu_approximation": 1}}

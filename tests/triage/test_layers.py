@@ -1,0 +1,99 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from backends.onnx_support import write_onnx_case
+from mlassay.spec.case_file import ParameterManifest, seeded_checksum
+from support import CHECKOUT, write_case
+from triage.faults import (
+    APPROXIMATE,
+    SPARSE_MFMA,
+    values,
+    write_gelu,
+    write_linears,
+    write_ort_config,
+)
+
+LAYERS = ("bisect", "layers", "case", "--to", "piece")
+ORT = ("--config-files", "onnxruntime_cpu_default")
+
+
+def piece_of(done, tmp_path):
+    assert done.code == 0, done.output
+    return onnx.load(tmp_path / "piece/model.onnx").graph
+
+
+def test_a_wrong_weight_in_mid_unet_is_found_within_12_compiles(mlassay, tmp_path):
+    name = "mid_block.attentions.0.transformer_blocks.1.ff.net.2.weight"
+    shutil.copytree(CHECKOUT / "suites/sdxl/tiny/unet_8x8", tmp_path / "case")
+    path = tmp_path / "case/unet.parameters.json"
+    manifest = json.loads(path.read_text())
+    next(item for item in manifest["parameters"] if item["name"] == name)["spread"] *= 1.1
+    changed = ParameterManifest.model_validate(manifest)
+    manifest["sha256"] = seeded_checksum(changed.parameters, changed.seed)
+    path.write_text(json.dumps(manifest))
+
+    done = mlassay(*LAYERS, *ORT)
+    assert (done.code, "--reference" in done.output) == (4, True)
+    done = mlassay(*LAYERS, *ORT, "--reference", "sdxl/tiny/unet_8x8")
+    (weight,) = piece_of(done, tmp_path).initializer
+    assert weight.name.endswith(name)
+    assert name in done.output
+    assert int(re.search(r"Found in (\d+) compiles", done.output)[1]) <= 12
+    assert mlassay("run", "piece", *ORT).record.failure.cause == "wrong numbers"
+
+
+def test_a_compile_failure_is_reduced_to_the_node_that_has_it(mlassay, tmp_path):
+    write_linears(tmp_path / "case", [16, 48, 128, 32, 16], np.float16)
+    gfx90a = ("--config-files", "iree_gfx90a_default", "--skip-all-runs")
+    done = mlassay(*LAYERS, *gfx90a)
+    assert [node.name for node in piece_of(done, tmp_path).node] == ["linear2"]
+    assert done.output.endswith(f"mlassay repro piece {' '.join(gfx90a)}\n")
+    assert SPARSE_MFMA in mlassay("run", "piece", *gfx90a).record.failure.cause
+    assert mlassay("run", "piece", *ORT).record.extent == "verified"
+    assert "not an empty folder" in mlassay(*LAYERS, *gfx90a).output
+
+
+def test_a_fault_that_exposing_hides_is_said_to_be_so(mlassay, tmp_path):
+    write_gelu(tmp_path / "case")
+    done = mlassay(*LAYERS, "--config-files", write_ort_config(tmp_path / "c.json", **APPROXIMATE))
+    names = [node.name for node in piece_of(done, tmp_path).node]
+    assert names[-5:] == ["scaled", "erf", "shifted", "doubled", "gelu"]
+    assert "negated" not in names
+    assert "hides the fault" in done.output
+
+
+def test_shapes_become_constants_and_a_branch_keeps_what_it_reads(mlassay, tmp_path):
+    def branch(operator):
+        result = helper.make_tensor_value_info("chosen", TensorProto.FLOAT, (4, 6))
+        node = helper.make_node(operator, ["shaped", "w"], ["chosen"])
+        return helper.make_graph([node], operator, [], [result])
+
+    nodes = [
+        helper.make_node("Abs", ["given"], ["size"]),
+        helper.make_node("Shape", ["size"], ["shape"]),
+        helper.make_node("Flatten", ["size"], ["flat"], axis=0),
+        helper.make_node("Reshape", ["flat", "shape"], ["shaped"]),
+        helper.make_node("If", ["on"], ["y"], then_branch=branch("Mul"), else_branch=branch("Add")),
+    ]
+    given, weight = values("given", (4, 6)), values("w", (6,))
+    for folder, factor in (("case", 2), ("right", 1)):
+        constants = {"w": factor * weight, "on": np.array(True)}
+        outputs = {"y": abs(given) * weight}
+        write_onnx_case(tmp_path / folder, nodes, {"given": given}, outputs, constants)
+    piece = piece_of(mlassay(*LAYERS, *ORT, "--reference", "right"), tmp_path)
+    assert ([n.op_type for n in piece.node], [i.name for i in piece.input]) == (["If"], ["shaped"])
+    np.testing.assert_array_equal(np.load(tmp_path / "piece/input_0.npy"), abs(given))
+
+
+def test_what_cannot_be_bisected_is_refused(mlassay, tmp_path):
+    write_linears(tmp_path / "case", [8, 8])
+    write_case(tmp_path / "mlir")
+    done = mlassay(*LAYERS, *ORT)
+    assert (done.code, "does not fail here" in done.output) == (1, True)
+    assert "not in ONNX form" in mlassay("bisect", "layers", "mlir").output
+    assert not (tmp_path / "piece").exists()
