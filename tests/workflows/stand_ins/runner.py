@@ -93,6 +93,7 @@ class Job:
             "RUNNER_TEMP": str(temp),
             "CALLS": str(self.hub.calls),
             "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",  # Workers cost more than two cases do.
+            "PYTHONDONTWRITEBYTECODE": "",  # Or each step would compile the copied package.
         }
 
     def steps(self, steps, contexts=None):
