@@ -1,5 +1,6 @@
 """The plugin's entry: options, and the objects that hold a run's state."""
 
+import gc
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             raise
     else:
         session.config.stash[_STATE].check_own_machine()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, Any, Any]:
+    """All that is made here lasts for the run, so looking for garbage in it only costs time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(optionalhook=True)

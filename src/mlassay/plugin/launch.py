@@ -9,7 +9,8 @@ import pytest
 from mlassay.plugin.autoload import PLUGIN
 
 # Cases hold no assert statements, and have no use for the plugins that our libraries bring along.
-_QUICK_START = ["--assert=plain", "-pno:anyio", "-pno:huggingface_hub", "-pno:hypothesispytest"]
+_UNUSED_PLUGINS = ("anyio", "huggingface_hub", "hypothesispytest", "unraisableexception")
+_QUICK_START = ["--assert=plain", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
 
 
 def run_pytest(arguments: Sequence[str]) -> int:

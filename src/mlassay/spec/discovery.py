@@ -101,11 +101,13 @@ def walk_folders(
 ) -> Iterator[tuple[Path, list[str], list[Case]]]:
     """Yield each folder, its files and its cases; with `unrequested`, of on-request suites too."""
     files, subfolders = scan_folder(folder)
+    finder.note_files(folder, files)
+    if not unrequested and finder.is_left_out(folder):
+        return
     yield folder, files, cases_in(folder, files, finder)
     for child in (folder / name for name in subfolders):
         loops = child.is_symlink() and folder.resolve().is_relative_to(child.resolve())
-        wanted = unrequested or not finder.is_left_out(child)
-        if wanted and not loops and os.access(child, os.R_OK):
+        if not loops and os.access(child, os.R_OK):
             yield from walk_folders(child, finder, unrequested=unrequested)
 
 

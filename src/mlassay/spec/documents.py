@@ -22,7 +22,10 @@ _PROBLEMS_SHOWN = 10
 class Document(BaseModel):
     """A part of a file that people write. An unknown key is refused: it is usually a typo."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    # Deferred, since a run uses few of these and building each one delays every start.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
 
 
 def read_document(path: Path, model: type[Model]) -> Model:

@@ -55,7 +55,7 @@ def read_flag_file(path: Path) -> list[Flag]:
 
 def read_invocation(flags: Iterable[Flag], locate: Locate) -> Invocation:
     """Apply the flags in order: lists grow, and a later setting replaces an earlier one."""
-    reader = _InvocationReader(locate, ValueReader(locate), ValueReader(locate))
+    reader = _InvocationReader(locate, ValueReader(locate, for_tool=True), ValueReader(locate))
     for flag in _expand(flags, locate, depth=0):
         try:
             reader.apply(flag)

@@ -42,8 +42,9 @@ class Value:
 class ValueReader:
     """Reads one list of values. `+file` goes on where the last read of that file stopped."""
 
-    def __init__(self, locate: Callable[[str], Path]) -> None:
-        self._locate = locate
+    def __init__(self, locate: Callable[[str], Path], *, for_tool: bool = False) -> None:
+        """Of a raw file that only the tool will use, nothing but the size matters."""
+        self._locate, self._for_tool = locate, for_tool
         self._offsets: dict[Path, int] = {}
         self.raw_bytes_read: dict[Path, int] = {}
 
@@ -60,8 +61,10 @@ class ValueReader:
             return Value((np.array(_bare_number(text)),), text, bare=True)
         prefix = "&" if text[0] == "&" else ""
         type_text, _, contents = (part.strip() for part in text.removeprefix("&").partition("="))
-        shape, dtype, signless = _parse_type(type_text)
-        if contents[:1] in ("@", "+") and not _is_number(re.split(r"[\s,]", contents)[0]):
+        is_file = contents[:1] in ("@", "+") and not _is_number(re.split(r"[\s,]", contents)[0])
+        undecoded = is_file and self._for_tool
+        shape, dtype, signless = _parse_type(_as_bits(type_text) if undecoded else type_text)
+        if is_file:
             tensor, path = self._read_raw(contents[0], contents[1:], shape, dtype)
             return Value((tensor,), f"{prefix}{type_text}={contents[0]}{path}", signless=signless)
         tensor = _parse_elements(contents, shape, dtype)
@@ -131,6 +134,13 @@ def _bare_number(text: str) -> int | float:
         if "." not in text and abs(number := _parse_integer(text)) < 1 << 63:
             return number
     return parse_float(text)
+
+
+def _as_bits(type_text: str) -> str:
+    """Spare the slow import of the types that numpy lacks."""
+    shape, x, name = type_text.rpartition("x")
+    narrow = re.match(r"bf(16)|f(8)E", name) if name in DTYPES else None
+    return f"{shape}{x}ui{narrow[1] or narrow[2]}" if narrow else type_text
 
 
 def _parse_type(text: str) -> tuple[Shape, np.dtype[Any], bool]:

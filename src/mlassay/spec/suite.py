@@ -1,7 +1,7 @@
 """Suites: trees of cases. A `suite.json` at the root is optional and sets the tree's defaults."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -74,9 +74,15 @@ class SuiteFinder:
             top = self._cwd / top.parts[len(self._cwd.parts)]
         return Suite(top.parent if top == folder else top)
 
+    def note_files(self, folder: Path, files: Collection[str]) -> None:
+        """Take a listing that the caller has anyway: asking for absent files is slow."""
+        if folder.parent != folder and not any(mark in files for mark in _ROOT_MARKS):
+            self._marked[folder] = self._marked_suite(folder.parent)
+
     def is_left_out(self, folder: Path) -> bool:
         """Tell whether this is the root of a suite that runs on request, and was not requested."""
-        if not (folder / SUITE_FILE).is_file() or not self.suite_of(folder).settings.on_request:
+        suite = self._marked_suite(folder)
+        if not (suite and suite.settings.on_request and suite.root == folder):
             return False
         return not any(path.is_relative_to(folder) for path in self.given)
 

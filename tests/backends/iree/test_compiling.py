@@ -143,3 +143,8 @@ def test_an_unpacked_wheels_binary_is_used_and_not_its_wrapper(tmp_path, given):
         (tmp_path / folder).mkdir(parents=True)
         (tool := tmp_path / folder / "iree-compile").touch(mode=0o755)
     assert find_tool("iree-compile", tmp_path / given) == tool
+
+
+def test_a_small_source_gives_the_same_module_without_threads(compile_case, own_case):
+    threaded = compile_case(iree_compile_flags=[*CPU_FLAGS, "--mlir-disable-threading=false"])
+    assert compile_case().binary_sha256 == threaded.binary_sha256

@@ -16,6 +16,8 @@ from mlassay.system.command import Command
 
 MODULE_FILE = "module.vmfb"
 _STATISTICS_FILE = "statistics.json"
+_NO_THREADS = "--mlir-disable-threading"
+_LARGEST_UNTHREADED = 16 * 1024
 
 
 class Compiler:
@@ -41,7 +43,7 @@ class Compiler:
         # The source goes by its bare name: the module holds that name, and must not vary by place.
         def command(*outputs: str) -> Command:
             name = f"./{source.name}" if source.name.startswith(("-", "@")) else source.name
-            argv = [str(self._tool), name, *flags.flags, *outputs]
+            argv = [str(self._tool), name, *flags.flags, *_threading(source, flags), *outputs]
             return Command(argv, source.parent, self._environment)
 
         def build(folder: Path) -> None:
@@ -69,6 +71,13 @@ class Compiler:
             flags.host_cpu,
         ]
         return job.compile_once(key, build, shown)
+
+
+def _threading(source: Path, flags: ResolvedFlags) -> list[str]:
+    """For an operator or two, threads cost a tenth more than they save. The module is the same."""
+    small = source.suffix == ".mlir" and source.stat().st_size <= _LARGEST_UNTHREADED
+    chosen = any(_NO_THREADS.lstrip("-") in flag for flag in flags.flags)
+    return [_NO_THREADS] if small and not chosen else []
 
 
 def _dispatch_count(statistics: Path) -> int | None:
