@@ -32,7 +32,7 @@ _VERDICTS = (Change.SLOWER, Change.NOISY, Change.SAME, Change.FASTER)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=20, help="twice as many are with itself")
-    parser.add_argument("--budget", type=float, default=6.0, help="seconds for each side of one")
+    parser.add_argument("--budget", type=float, default=4.0, help="seconds for each side of one")
     parser.add_argument("--config", default=DEFAULT_CONFIG)
     args = parser.parse_args()
     workspace, effort = Workspace(RunOptions()), Effort(args.budget)

@@ -9,6 +9,8 @@ from mlassay.records import Record
 from mlassay.system.cache import digest_of
 
 DEFAULT_THRESHOLD = 0.03
+_FALSE_VERDICTS = 0.01
+"""Of whole tables. At the usual 5%, one pull request in forty would be red on noise."""
 
 
 class Change(StrEnum):
@@ -28,6 +30,8 @@ class Times:
     hardware: str | None
     fingerprint: str | None
     pairing: str | None = None
+    undisturbed_ms: Sequence[float] = ()
+    """Each process's lowest decile. Neighbours only ever add time, so it varies far less."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ def judge(pairs: Sequence[tuple[Times, Times]], rules: Rules) -> list[Judgement]
     effects = [_effect(old, new) for old, new in pairs]
     excused = [_excuse(old, new, rules) for old, new in pairs]
     tested = {i: effect for i, effect in enumerate(effects) if effect and not excused[i]}
-    significant = dict(zip(tested, holm([e.p_value for e in tested.values()]), strict=True))
+    p_values = [effect.p_value for effect in tested.values()]
+    significant = dict(zip(tested, holm(p_values, _FALSE_VERDICTS), strict=True))
     return [
         Judgement(excuse or _change(effect, significant.get(i, False), rules.threshold), effect)
         for i, (effect, excuse) in enumerate(zip(effects, excused, strict=True))
@@ -70,6 +75,8 @@ def _effect(old: Times, new: Times) -> Effect | None:
     if old.hardware != new.hardware or min(counts) < FEWEST_PROCESSES:
         return None
     paired = old.pairing is not None and old.pairing == new.pairing and counts[0] == counts[1]
+    if paired and old.undisturbed_ms and new.undisturbed_ms:
+        return paired_effect(old.undisturbed_ms, new.undisturbed_ms)
     return (paired_effect if paired else unpaired_effect)(old.per_process_ms, new.per_process_ms)
 
 

@@ -83,7 +83,9 @@ def times_of(benchmark: Benchmark) -> Times:
     record = benchmark.record
     # Per inference, so that a change of batch size is not taken for a change of speed.
     per_inference = [time / benchmark.batch_size for time in benchmark.process_medians]
-    return Times(per_inference, hardware_of(record), fingerprint_of(record), benchmark.pairing)
+    deciles = [sorted(ms)[len(ms) // 10] / benchmark.batch_size for ms in benchmark.samples_ms]
+    hardware, fingerprint = hardware_of(record), fingerprint_of(record)
+    return Times(per_inference, hardware, fingerprint, benchmark.pairing, deciles)
 
 
 def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:
