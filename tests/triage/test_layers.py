@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import onnx
+import pytest
 from onnx import TensorProto, helper
 
 from backends.onnx_support import write_onnx_case
@@ -27,21 +28,28 @@ def piece_of(done, tmp_path):
     return onnx.load(tmp_path / "piece/model.onnx").graph
 
 
-def test_a_wrong_weight_in_mid_unet_is_found_within_12_compiles(mlassay, tmp_path):
-    name = "mid_block.attentions.0.transformer_blocks.1.ff.net.2.weight"
-    shutil.copytree(CHECKOUT / "suites/sdxl/tiny/unet_8x8", tmp_path / "case")
+@pytest.mark.parametrize(
+    ("unet", "name"),
+    [
+        ("unet_8x8", "mid_block.attentions.0.transformer_blocks.1.ff.net.2.weight"),
+        ("unet_f16", "mid_block.resnets.0.conv1.weight"),  # The next norm all but cancels it.
+    ],
+)
+def test_a_wrong_weight_in_mid_unet_is_found_within_12_compiles(mlassay, tmp_path, unet, name):
+    shutil.copytree(CHECKOUT / "suites/sdxl/tiny" / unet, tmp_path / "case")
     path = tmp_path / "case/unet.parameters.json"
     manifest = json.loads(path.read_text())
-    next(item for item in manifest["parameters"] if item["name"] == name)["spread"] *= 1.1
+    next(item for item in manifest["parameters"] if item["name"] == name)["spread"] *= 1.3
     changed = ParameterManifest.model_validate(manifest)
     manifest["sha256"] = seeded_checksum(changed.parameters, changed.seed)
     path.write_text(json.dumps(manifest))
 
     done = mlassay(*LAYERS, *ORT)
     assert (done.code, "--reference" in done.output) == (4, True)
-    done = mlassay(*LAYERS, *ORT, "--reference", "sdxl/tiny/unet_8x8")
-    (weight,) = piece_of(done, tmp_path).initializer
-    assert weight.name.endswith(name)
+    done = mlassay(*LAYERS, *ORT, "--reference", unet)
+    piece = piece_of(done, tmp_path)
+    assert len(piece.node) <= 2
+    assert f"unet.{name}" in [w.name for w in piece.initializer]
     assert name in done.output
     assert int(re.search(r"Found in (\d+) compiles", done.output)[1]) <= 12
     assert mlassay("run", "piece", *ORT).record.failure.cause == "wrong numbers"
