@@ -16,8 +16,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
+
+import psutil
 
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.tools import find_tool
@@ -39,6 +43,7 @@ COMPILE_FLAGS = [
 RUN_FLAGS = ["--device=local-sync"]
 FLAG_FILE = "run_module_io_flags.txt"
 SMALL_SUITE = 57
+CASES_A_TURN = 5
 COMMANDS = Path(sys.executable).parent
 TOOLS = ("iree-compile", "iree-run-module")
 
@@ -92,22 +97,74 @@ def loop(folders: Sequence[Path], tools: Sequence[Path], root: Path) -> dict[str
     return {f.name: timed(compile_case, f)[0] + timed(run_case, f)[0] for f in folders}
 
 
-def harness(root: Path, suite: str, cache: str, *arguments: str) -> tuple[float, int]:
+def harness_command(suite: str, cache: str, *arguments: str) -> list[object]:
     options = ["-q", "--config-files=config.json", f"--cache-dir={cache}", *arguments]
-    return timed([COMMANDS / "mlassay", "run", suite, *options], root)
+    return [COMMANDS / "mlassay", "run", suite, *options]
+
+
+def harness(root: Path, suite: str, cache: str, *arguments: str) -> tuple[float, int]:
+    return timed(harness_command(suite, cache, *arguments), root)
+
+
+class SlicedRun:
+    """One command, which gets the machine only for a few seconds at a time."""
+
+    def __init__(self, argv: Sequence[object], cwd: Path) -> None:
+        self._start = partial(
+            psutil.Popen, list(map(str, argv)), cwd=cwd, stdout=subprocess.DEVNULL
+        )
+        self._tree: list[psutil.Process] = []
+        self._code: int | None = None
+        self.seconds = 0.0
+
+    def run_for(self, seconds: float | None) -> None:
+        if self._code is not None:
+            return
+        started = time.perf_counter()
+        self._tree = self._tree or [self._start()]
+        for process in self._tree:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        try:
+            self._code = self._tree[0].wait(seconds)
+        except psutil.TimeoutExpired:
+            self._tree = list(suspended(self._tree[0]))
+        self.seconds += time.perf_counter() - started
+        if self._code:
+            sys.exit(f"{self._start.args[0]} exited with {self._code}")
+
+
+def suspended(process: psutil.Process) -> Iterator[psutil.Process]:
+    """Parents first, so that none starts another child unseen."""
+    with suppress(psutil.NoSuchProcess):
+        process.suspend()
+        yield process
+        for child in process.children():
+            yield from suspended(child)
 
 
 def measure_empty_cache(root: Path, wrapped: bool) -> tuple[dict[str, float], dict[str, float]]:
-    """Return each contender's seconds, and the floor's for each case."""
+    """Return each contender's seconds, and the floor's for each case.
+
+    They take turns, because a shared machine drifts by more than the margin that is measured.
+    """
     folders = sorted(root.glob("ops/*/*"))
-    bare = [find_tool(tool, None) for tool in TOOLS]
-    # Half of the floor is taken before the harness and half after it, so that drift cancels.
-    floor = loop(folders[::2], bare, root)
-    seconds = {"one": harness(root, "ops", "one")[0], "two": harness(root, "ops", "two", "-n2")[0]}
-    floor |= loop(folders[1::2], bare, root)
-    if wrapped:
-        seconds["wrapped"] = sum(loop(folders, [COMMANDS / tool for tool in TOOLS], root).values())
-    return seconds, floor
+    bare, commands = [find_tool(tool, None) for tool in TOOLS], [COMMANDS / tool for tool in TOOLS]
+    one = SlicedRun(harness_command("ops", "one"), root)
+    two = SlicedRun(harness_command("ops", "two", "-n2"), root)
+    floor: dict[str, float] = {}
+    through_commands: dict[str, float] = {}
+    for start in range(0, len(folders), CASES_A_TURN):
+        some = folders[start : start + CASES_A_TURN]
+        floor |= (turn := loop(some, bare, root))
+        one.run_for(sum(turn.values()))
+        two.run_for(sum(turn.values()) / 2)
+        through_commands |= loop(some[:1], commands, root) if wrapped else {}
+    one.run_for(None)
+    two.run_for(None)
+    share = sum(floor[name] for name in through_commands) / sum(floor.values()) or 1
+    seconds = {"wrapped": sum(through_commands.values()) / share}
+    return seconds | {"one": one.seconds, "two": two.seconds}, floor
 
 
 def measure_collection(root: Path, count: int) -> tuple[float, int]:
@@ -127,7 +184,8 @@ def rows(root: Path, count: int, wrapped: bool) -> Iterator[tuple[str, str, str,
     floor = sum(by_case.values())
     yield f"the floor, {count} cases", "", f"{floor:.1f} s", None
     if wrapped:
-        yield "the `iree-*` commands", "", f"{seconds['wrapped'] / floor:.2f} x the floor", None
+        label = f"the `iree-*` commands, on 1 case in {CASES_A_TURN}"
+        yield label, "", f"{seconds['wrapped'] / floor:.2f} x the floor", None
     ratio, gain = seconds["one"] / floor, seconds["one"] / seconds["two"]
     yield "empty cache, one worker", "at most 1.05 x the floor", f"{ratio:.3f} x", ratio <= 1.05
     yield "empty cache, `-n 2`", "at least 1.8 x faster", f"{gain:.2f} x", gain >= 1.8
