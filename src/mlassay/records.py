@@ -163,6 +163,10 @@ class Record(Stored):
     def name(self) -> str:
         return f"{self.case}/{self.variant}" if self.variant else self.case
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} [{self.config}]"
+
 
 class Shard(Stored):
     """One job's place in a run that is split over several."""

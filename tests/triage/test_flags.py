@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from support import CPU_FLAGS, write_case, write_config
 from triage.faults import (
@@ -47,13 +48,14 @@ def test_two_settings_that_fail_only_together_are_both_found(mlassay, tmp_path):
     write_ort_config(tmp_path / "b.json", graph_optimization="all", threads=2, **APPROXIMATE)
     first, second = changes(mlassay(*FLAGS))
     assert first.endswith("graph_optimization=basic to onnxruntime.graph_optimization=all")
-    assert second.startswith("add onnxruntime.session_entries")
+    assert second == "add onnxruntime.session_entries.optimization.enable_gelu_approximation=1"
 
 
-def test_a_rejected_flag_among_those_for_some_cases_is_found(mlassay, tmp_path):
+@pytest.mark.parametrize("key", ["iree_compile_flags", "iree_run_module_flags"])
+def test_a_rejected_flag_among_those_for_some_cases_is_found(mlassay, tmp_path, key):
     write_case(tmp_path / "case")
     write_config(tmp_path / "a.json", environment={"UNRELATED": "1"})
-    write_config(tmp_path / "b.json", case_flags=[{"iree_compile_flags": ["--no-such-flag"]}])
+    write_config(tmp_path / "b.json", case_flags=[{key: ["--no-such-flag"]}])
     assert changes(mlassay(*FLAGS)) == ["add --no-such-flag"]
 
 

@@ -9,9 +9,10 @@ from onnx import TensorProto, helper
 
 from backends.onnx_support import write_onnx_case
 from mlassay.spec.case_file import ParameterManifest, seeded_checksum
-from support import CHECKOUT, write_case
+from support import CHECKOUT, write_case, write_config
 from triage.faults import (
     APPROXIMATE,
+    GFX90A,
     SPARSE_MFMA,
     values,
     write_gelu,
@@ -64,6 +65,15 @@ def test_a_compile_failure_is_reduced_to_the_node_that_has_it(mlassay, tmp_path)
     assert SPARSE_MFMA in mlassay("run", "piece", *gfx90a).record.failure.cause
     assert mlassay("run", "piece", *ORT).record.extent == "verified"
     assert "not an empty folder" in mlassay(*LAYERS, *gfx90a).output
+
+
+def test_the_command_for_a_piece_keeps_the_flags_that_named_its_case(mlassay, tmp_path):
+    write_linears(tmp_path / "case", [128, 32], np.float16)
+    old, new = (f"--iree-rocm-target={chip}" for chip in ("gfx90a", "gfx942"))
+    own = [{"cases": ["case"], "iree_compile_flags": [old]}]
+    write_config(tmp_path / "c.json", iree_compile_flags=[GFX90A[0], new], case_flags=own)
+    done = mlassay(*LAYERS, "--config-files", "c.json", "--skip-all-runs")
+    assert mlassay(*done.output.splitlines()[-1].split()[1:]).code == 0
 
 
 def test_a_fault_that_exposing_hides_is_said_to_be_so(mlassay, tmp_path):

@@ -4,6 +4,7 @@
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -12,6 +13,7 @@ import pytest
 
 from mlassay.backends.iree.tools import find_tool
 from support import (
+    WRONG,
     mlassay_command,
     processes_marked,
     write_case,
@@ -93,6 +95,25 @@ def test_a_step_gives_the_exit_codes_of_git_bisect_run(mlassay, builds):
     assert [step("b0"), step("b1"), step("b2"), step("not-built")] == [0, 1, 125, 125]
     assert [step("b0", "--against", "b1"), step("b1", "--against", "b1")] == [1, 0]
     assert [step("b0", "--typo"), step("b0", "--by=size"), step("b0", "--against=b2")] == [255] * 3
+
+
+def test_a_step_calls_nothing_good_that_it_did_not_check(mlassay, builds, tmp_path):
+    builds(flags=WRONG)
+    write_config(tmp_path / "c.json", skip_run_tests=["case"])
+    assert mlassay("bisect", "step", *COMMON).code == 1
+    write_config(tmp_path / "c.json", iree_run_module_flags=["--device=absent"])
+    assert mlassay("bisect", "step", *COMMON).code == 255
+    write_config(tmp_path / "c.json")
+    (tmp_path / "case/run_module_io_flags.txt").write_text("--input=@absent.npy")
+    assert mlassay("bisect", "step", *COMMON).code == 255
+
+
+def test_a_first_build_with_a_broken_runtime_does_not_stop_the_runs(mlassay, builds, tmp_path):
+    command = builds("", "", "")
+    (tmp_path / "b0/iree-run-module").write_text(f"#!/bin/sh\n{CRASH}")
+    shutil.rmtree(tmp_path / "b2")
+    write_faulty_tools(tmp_path / "b2", runtime=CRASH)
+    assert mlassay(*command).output.endswith("differs: b2\n")
 
 
 def test_an_interrupted_search_leaves_no_tool_and_repeats_no_step(mlassay, builds, tmp_path):

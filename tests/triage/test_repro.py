@@ -90,6 +90,14 @@ def test_large_weights_are_named_and_not_copied(tmp_path, monkeypatch):
     assert "| weights/unet.safetensors |" in (tmp_path / "out/report.md").read_text()
 
 
+def test_a_bare_number_is_compared_as_the_test_compares_it(mlassay, tmp_path):
+    write_case(
+        tmp_path / "case", "--input=f32=2\n--expected_output=3.0", IDENTITY.format("tensor<f32>")
+    )
+    write_config(tmp_path / "c.json")
+    assert "wrong numbers: 1 of 1" in run_elsewhere(mlassay(*REPRO), tmp_path)[1].stdout
+
+
 def test_a_hang_is_reproduced(mlassay, tmp_path):
     write_case(tmp_path / "case", "--input=1", HANG)
     write_config(tmp_path / "c.json")
@@ -101,7 +109,7 @@ def test_a_hang_is_reproduced(mlassay, tmp_path):
 def test_a_failure_that_does_not_come_again_is_not_called_reproduced(mlassay, tmp_path):
     write_case(tmp_path / "case")
     write_config(tmp_path / "c.json")
-    write_faulty_tools(tmp_path / "bin", runtime="[ $calls = 1 ] && kill -SEGV $$")
+    write_faulty_tools(tmp_path / "bin", runtime="[ $calls = 1 ] && kill -SEGV $$; exit 1")
     done = mlassay(*REPRO, "--iree-bin-dir", "bin")
     assert (done.code, "does NOT fail" in done.output) == (1, True)
     assert "did not fail in the same way" in (tmp_path / "out/report.md").read_text()

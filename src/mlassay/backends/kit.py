@@ -21,6 +21,7 @@ class Kit:
 
     folder: Path
     dump_ir: bool = False
+    preamble: list[str] = field(default_factory=list)
     commands: list[tuple[Stage, str]] = field(default_factory=list)
     results: list[str | None] = field(default_factory=list)
     """For each reference, the .npy file or raw buffer to which the commands write its result."""

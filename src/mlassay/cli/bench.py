@@ -51,7 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("sampling").add_argument
     budget = f"for each case and config (default: {Effort.budget_seconds:g})"
-    add("--budget", type=seconds, default=Effort.budget_seconds, metavar="SECONDS", help=budget)
+    add(
+        "--budget",
+        type=perf_common.seconds,
+        default=Effort.budget_seconds,
+        metavar="SECONDS",
+        help=budget,
+    )
     add(
         "--precision",
         type=perf_common.percentage,
@@ -70,12 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--against-iree-bin-dir", type=path, metavar="DIR")
     add("--against-migraphx-root", type=path, metavar="DIR")
     add("--against-results-file", type=path, metavar="FILE", help="write its figures and samples")
-
-
-def seconds(text: str) -> float:
-    if not 0 < (value := float(text)) < float("inf"):
-        raise ValueError(text)
-    return value
 
 
 def run(args: argparse.Namespace) -> int:
@@ -150,7 +150,7 @@ def _default_baselines() -> Path:
 def _announce(benchmark: Benchmark) -> None:
     record, latency = benchmark.record, benchmark.latency
     time = f", {words.ms_text(latency.median_ms)}" if latency else ""
-    print(f"{words.label(record)}: {wording.status_word(record)}{time}", file=sys.stderr)
+    print(f"{record.label}: {wording.status_word(record)}{time}", file=sys.stderr)
 
 
 def _compare(args: argparse.Namespace, old: BenchmarkRun, new: BenchmarkRun) -> int:
@@ -167,7 +167,7 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     failed = [
         benchmark.record for benchmark in run.benchmarks if not benchmark.record.outcome.green
     ]
-    parts = [f"{words.label(record)}: {wording.failure_text(record)}" for record in failed]
+    parts = [f"{record.label}: {wording.failure_text(record)}" for record in failed]
     parts += [table.aligned() for table in report.tables(checks)]
     print("\n\n".join([*parts, report.verdict_line(run, checks)]))
     perf_common.write_sections(args, list(report.render_benchmarks(run, checks)))

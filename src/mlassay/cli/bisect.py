@@ -1,7 +1,7 @@
 """Find the release, the flags or the layer that makes a case fail.
 
-XFAIL lists are ignored. An interrupted search goes on when the same command is given again. The
-exit code is 0 with an answer, and 1 if there is no failure or difference to explain.
+The config's lists are ignored. An interrupted search goes on when the same command is given again.
+The exit code is 0 with an answer, and 1 if there is no failure or difference to explain.
 """
 
 import argparse
@@ -11,13 +11,12 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.cli import common, perf_common, triage_common
-from mlassay.cli.bench import seconds
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.perf.sampling import Effort
 from mlassay.pipeline.next_step import command_for
 from mlassay.report.wording import failure_text
 from mlassay.spec.config import Config, load_configs
-from mlassay.system.errors import UnfitError
+from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.triage.flags import bisect_flags
 from mlassay.triage.iree_releases import install_release, releases_between
 from mlassay.triage.measures import By, Measure, UnjudgedError
@@ -75,7 +74,7 @@ def _add_measure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--budget",
-        type=seconds,
+        type=perf_common.seconds,
         default=Effort.budget_seconds,
         metavar="SECONDS",
         help=f"for timing each side (default: {Effort.budget_seconds:g})",
@@ -141,6 +140,8 @@ def _step(args: argparse.Namespace) -> int:
                 record = examiner.sample(None).record
                 bad, text = record.failure is not None, describe(record)
         except UnjudgedError as why:
+            if isinstance(why.__cause__, NoDeviceError):
+                raise why.__cause__ from None
             say(f"skip: {why}")
             return _SKIP
         say(f"{'bad' if bad else 'good'}: {text}")
@@ -176,7 +177,7 @@ def _layers(args: argparse.Namespace) -> int:
         found.record.failure.command = found.record.triage_command = ""  # Those files are gone.
         say(f"\n{failure_text(found.record)}\n")
         say(f"Found in {trials.count} compiles:", *found.layers, sep="\n  ")
-        report = command_for("repro", str(folder), config, trials.options)
+        report = command_for("repro", str(folder), found.config, trials.options)
         say(*found.notes, f"{folder} is that piece as a case. For a bug report:", sep="\n")
         say(f"  {report}")
         return 0

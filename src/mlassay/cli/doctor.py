@@ -39,7 +39,6 @@ def _examine(path: Path, workspace: Workspace) -> tuple[bool, bool, str]:
     try:
         stack = Target(load_config(path), workspace).probe(run=True)
     except MlassayError as error:
-        lack = str(error).removeprefix(f"{path}: ").splitlines()[0]
-        return isinstance(error, NoDeviceError), False, lack
+        return isinstance(error, NoDeviceError), False, error.gist(path)
     compiler = f"{stack.backend} {stack.compiler_version or '(local build)'}"
     return True, True, f"{compiler} on {stack.device} ({stack.driver})"

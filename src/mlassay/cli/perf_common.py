@@ -45,6 +45,12 @@ def percentage(text: str) -> float:
     return percent / 100
 
 
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) < float("inf"):
+        raise ValueError(text)
+    return value
+
+
 def add_summary_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--summary-file",

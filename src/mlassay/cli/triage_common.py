@@ -59,7 +59,8 @@ def case_named(text: str, args: argparse.Namespace) -> Case:
 
 
 def one_config(args: argparse.Namespace) -> Config:
-    config, *others = load_configs(args.config_files)
+    in_test_id = re.findall(r"::.*\[(.+)\]$", args.case)
+    config, *others = load_configs(args.config_files or in_test_id)
     if others:
         raise UnfitError("this takes one config: give it with --config-files")
     return config

@@ -8,20 +8,19 @@ from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.perf.sampling import Contender, Effort, time_case
 from mlassay.pipeline.target import Target
 from mlassay.records import Extent
-from mlassay.spec.case import Case
+from mlassay.spec.case import OPT_IN_MARK, Case
 from mlassay.system.errors import UnfitError
 
 Side = Sequence[Target]
 """The targets of one run. With two sides, the n-th of each take turns."""
 
 _RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
-_OPT_IN_MARK = "full"
 
 
 def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> list[Case]:
     """Keep one kind of weights for each model: the kinds differ in values, not in work."""
     distinct = {(case.folder, case.file, case.variant): case for case in found}.values()
-    wanted = [case for case in distinct if full or _OPT_IN_MARK not in case.marks]
+    wanted = [case for case in distinct if full or OPT_IN_MARK not in case.marks]
     if not wanted:
         raise UnfitError("these are all full-size models: add --full" if found else "no case found")
     if chosen := [case for case in wanted if _has_weights(case, weights)]:

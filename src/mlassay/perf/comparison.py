@@ -89,10 +89,7 @@ def times_of(benchmark: Benchmark) -> Times:
 
 
 def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:
-    return {
-        f"{b.record.name} [{b.record.config}]" if by_config else b.record.name: b
-        for b in run.benchmarks
-    }
+    return {b.record.label if by_config else b.record.name: b for b in run.benchmarks}
 
 
 def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:

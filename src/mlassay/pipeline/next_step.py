@@ -1,9 +1,7 @@
 """Choosing the triage command that fits a red test."""
 
-import os
 import shlex
 from dataclasses import replace
-from pathlib import Path
 
 from mlassay.backends.protocol import Backend
 from mlassay.pipeline.options import RunOptions
@@ -11,6 +9,7 @@ from mlassay.pipeline.outcomes import list_for
 from mlassay.records import Failure, FailureKind
 from mlassay.spec.case import Case
 from mlassay.spec.config import Config
+from mlassay.system.files import portable
 from mlassay.system.machine import bundle_root
 
 _BLOCKS = "suites/sdxl/blocks"
@@ -47,11 +46,6 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
     words += [word for flag, value in given.items() if value for word in (flag, str(value))]
     words += ["--skip-all-runs"] if options.skip_all_runs else []
     return f"mlassay {verb} {shlex.join(words)}"
-
-
-def portable(path: Path) -> str:
-    """Relative where it can be, so that results from CI lead to the same file in a checkout."""
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def _name_of(case: Case) -> str:

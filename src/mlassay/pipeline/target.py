@@ -10,7 +10,7 @@ from functools import cached_property
 from mlassay.backends.registry import create_backend
 from mlassay.numerics.images import save_images
 from mlassay.pipeline.devices import DevicePool
-from mlassay.pipeline.next_step import portable, triage_command
+from mlassay.pipeline.next_step import triage_command
 from mlassay.pipeline.outcomes import (
     Observation,
     Verdict,
@@ -27,6 +27,7 @@ from mlassay.spec.config import Config
 from mlassay.spec.lists import Listing, ListName
 from mlassay.spec.suite import Suite
 from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.files import portable
 from mlassay.system.gpus import Gpu, usable_gpus
 from mlassay.system.machine import this_runner
 
@@ -153,8 +154,7 @@ class Target:
         options = self._options
         earlier: list[Failure] = record.retried_failures
         while True:
-            label = f"{record.name} [{self.config.name}]"
-            job = self.workspace.new_job(label, case, options.seconds_allowed(case.suite))
+            job = self.workspace.new_job(record.label, case, options.seconds_allowed(case.suite))
             attempt = Attempt(job, self.backend, self.devices)
             runs = options.repeat if record.run_requested else 0
             attempt.perform(runs=runs, strict=options.is_strict(case.suite))

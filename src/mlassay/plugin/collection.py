@@ -10,11 +10,9 @@ import pytest
 
 from mlassay.plugin.items import CaseItem
 from mlassay.plugin.run_state import RunState
-from mlassay.spec.case import Case
+from mlassay.spec.case import OPT_IN_MARK, Case
 from mlassay.spec.discovery import scan_folder
 from mlassay.spec.suite import SUITE_FILE
-
-_OPT_IN_MARK = "full"
 
 
 class CaseSource(pytest.File):
@@ -108,7 +106,7 @@ class Collection:
             for item in items:
                 if isinstance(item, CaseItem):
                     item.add_marker(pytest.mark.flaky(condition=False))
-        if _OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
+        if OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
             left_out = [item for item in items if _is_opt_in(item)]
             if left_out:
                 self._left_out = len(left_out)
@@ -116,9 +114,9 @@ class Collection:
                 config.hook.pytest_deselected(items=left_out)
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        hint = f"{self._left_out} full-size tests are left out; -m {_OPT_IN_MARK} selects them"
+        hint = f"{self._left_out} full-size tests are left out; -m {OPT_IN_MARK} selects them"
         return [hint] if self._left_out else []
 
 
 def _is_opt_in(item: pytest.Item) -> bool:
-    return isinstance(item, CaseItem) and _OPT_IN_MARK in item.case.marks
+    return isinstance(item, CaseItem) and OPT_IN_MARK in item.case.marks

@@ -40,7 +40,7 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
         yield md.code_block(run.incomplete)
     yield from (table.markdown() for table in tables(checks))
     for record in (b.record for b in run.benchmarks if not b.record.outcome.green):
-        title = f"{words.label(record)}: {wording.headline(record)[:300]}"
+        title = f"{record.label}: {wording.headline(record)[:300]}"
         yield md.folded(title, md.code_block(wording.failure_text(record)))
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
@@ -167,7 +167,7 @@ def _details(benchmark: Benchmark) -> str:
         slowest = sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])
         rows = [[n, words.ms_text(ms), f"{ms / total:.1%}"] for n, ms in slowest[:_KERNELS_SHOWN]]
         parts.append(Table(["Slowest kernels", "Time", "Share"], rows, (1, 2)).markdown())
-    return md.folded(words.label(record), "\n\n".join(parts))
+    return md.folded(record.label, "\n\n".join(parts))
 
 
 def _sampling_text(benchmark: Benchmark) -> str:

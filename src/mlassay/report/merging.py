@@ -13,7 +13,7 @@ def merge_results(parts: Mapping[str, Results]) -> Results:
     problems = [f"{name}: {part.incomplete}" for name, part in parts.items() if part.incomplete]
     problems += _shard_problems(parts)
     records = [record for part in parts.values() for record in part.records]
-    runs = Counter(f"{record.name} [{record.config}]" for record in records)
+    runs = Counter(record.label for record in records)
     if twice := sorted(name for name, count in runs.items() if count > 1):
         problems.append(
             f"Tests that appear more than once ({len(twice)}): {', '.join(twice[:_NAMED])}"

@@ -68,10 +68,6 @@ def compiler_text(record: Record) -> str:
     return f"{stack.backend} {build_text(stack.compiler_version, stack.compiler_commit)}"
 
 
-def label(record: Record) -> str:
-    return f"{record.name} [{record.config}]"
-
-
 def within(sections: Iterable[str], limit: int = md.SUMMARY_LIMIT) -> str:
     """Join Markdown sections, leaving out any that would make GitHub drop the whole summary."""
     note = "Some sections are left out for lack of room. The results file has everything."

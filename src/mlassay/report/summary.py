@@ -106,12 +106,12 @@ def _cell(record: Record) -> str:
 
 def _cause(line: str, group: list[Record], rows: int, examples: int) -> str:
     parts = [
-        f"**{md.text(_label(record))}**\n\n{md.code_block(wording.failure_text(record))}"
+        f"**{md.text(record.label)}**\n\n{md.code_block(wording.failure_text(record))}"
         for record in group[:examples]
     ]
     if others := group[examples:]:
         parts += ["Also:"] if examples else []
-        parts.append(_bullets([_label(record) for record in others], rows))
+        parts.append(_bullets([record.label for record in others], rows))
     count = "1 test" if len(group) == 1 else f"{len(group):,} tests"
     return md.folded(f"{count}: {line[:300]}", "\n\n".join(parts))
 
@@ -123,7 +123,7 @@ def _reasons(records: list[Record], limit: int) -> Iterator[str]:
             counts = Counter(record.reason for record in group)
             first = {record.reason: record for record in reversed(group)}
             rows = [
-                [f"{count:,}", md.text(reason), md.text(_label(first[reason]))]
+                [f"{count:,}", md.text(reason), md.text(first[reason].label)]
                 for reason, count in counts.most_common(limit)
             ]
             body = [
@@ -186,10 +186,6 @@ def _provenance(results: Results) -> str:
 
 def _build(name: str, version: str | None, commit: str | None) -> str:
     return f"{name} {version or '(local build)'}{f' ({commit[:10]})' if commit else ''}"
-
-
-def _label(record: Record) -> str:
-    return f"{record.name} [{record.config}]"
 
 
 def _bullets(lines: Sequence[str], limit: int) -> str:

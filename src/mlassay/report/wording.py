@@ -85,7 +85,7 @@ def notices(results: Results) -> list[str]:
     """List what is green but must be seen: warnings, passes on a retry, intermittent failures."""
     lines = list(results.warnings)
     for record in results.records:
-        label = f"{record.name} [{record.config}]"
+        label = record.label
         lines += [f"{label}: {warning}" for warning in record.warnings]
         if record.outcome is Outcome.FLAKY:
             first = record.retried_failures[0]

@@ -1,7 +1,6 @@
 """Working out the edits that would make configs' lists true of a run."""
 
 import difflib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from mlassay.spec.list_editor import add_entries, remove_entries
 from mlassay.spec.lists import ListEntry, Listing, ListName, is_glob, parts_of
 from mlassay.spec.suite import SuiteFinder
 from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.files import read_bytes
+from mlassay.system.files import portable, read_bytes
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class FileEdit:
     after: str
 
     def diff(self) -> str:
-        name = os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else self.path
+        name = portable(self.path)
         before, after = self.before.splitlines(), self.after.splitlines()
         lines = difflib.unified_diff(before, after, str(name), str(name), n=2, lineterm="")
         return "".join(f"{line}\n" for line in lines)
@@ -158,7 +157,7 @@ class _Plan:
         self._additions[config.lists_file(record.suite), list_name][name] = entry
 
     def _leave(self, record: Record, why: str) -> None:
-        self._left_alone.append(f"{record.name} [{record.config}]: {why}")
+        self._left_alone.append(f"{record.label}: {why}")
 
     def _edit(self, file: Path) -> FileEdit:
         before = text = read_bytes(file).decode()  # Keeps a byte-order mark and the line ends.

@@ -13,6 +13,9 @@ from mlassay.numerics.element_types import Tensor
 from mlassay.spec.case_file import CaseFile, ParameterManifest
 from mlassay.spec.suite import Suite
 
+OPT_IN_MARK = "full"
+"""Cases with this mark run only when they are asked for."""
+
 
 @dataclass(frozen=True)
 class Remote:

@@ -24,10 +24,9 @@ class Command:
         module: str,
         arguments: Sequence[str],
         preload: tuple[str, ...],
-        cwd: Path | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> Self:
-        return cls([sys.executable, "-m", module, *arguments], cwd, environment or {}, preload)
+        return cls([sys.executable, "-m", module, *arguments], None, environment or {}, preload)
 
     def __str__(self) -> str:
         """Spell the command for pasting into a POSIX shell."""

@@ -8,6 +8,10 @@ it makes the outcome `error`, which no list can excuse.
 class MlassayError(Exception):
     """A fault of the case, the config, the harness or the machine."""
 
+    def gist(self, config: object) -> str:
+        """Return the first line, without the path of the config that it is about."""
+        return str(self).removeprefix(f"{config}: ").splitlines()[0]
+
 
 class UnfitError(MlassayError):
     """What was asked for cannot be done with this config, these arguments or this machine."""

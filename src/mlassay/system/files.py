@@ -28,6 +28,11 @@ def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
         raise BadFileError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
 
 
+def portable(path: Path) -> str:
+    """Relative where it can be, so that results from CI lead to the same file in a checkout."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Write the file so that a reader, or a kill, finds either the old text or the new."""
     if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be replaced.

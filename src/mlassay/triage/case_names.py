@@ -8,7 +8,7 @@ from mlassay.spec.case import Case
 from mlassay.spec.discovery import cases_in, scan_folder, walk_folders
 from mlassay.spec.documents import did_you_mean
 from mlassay.spec.lists import names_path
-from mlassay.spec.suite import SuiteFinder
+from mlassay.spec.suite import SUITE_FILE, SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import bundle_root
@@ -19,11 +19,13 @@ _NAMES_SHOWN = 5
 def find_case(text: str, cache: Cache) -> Case:
     """Take a folder, `FOLDER/VARIANT`, a pytest id, or the end of a bundled case's name.
 
-    Of a case's several tests, the first is meant unless one is named.
+    Of a `case.json`'s tests, the first is meant unless one is named.
     """
     place, _, test = text.partition("::")
     path = Path(os.path.normpath(Path(place).expanduser().absolute()))
-    if path.is_file():
+    if path.name == SUITE_FILE and test:  # The id of a generated case.
+        cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
+    elif path.is_file():
         cases = _with_variant(_cases_at(path.parent), test.partition("[")[0], text)
     elif path.is_dir():
         cases = _cases_at(path)
@@ -33,6 +35,10 @@ def find_case(text: str, cache: Cache) -> Case:
         cases = _bundled(place, cache)
     if not cases:
         raise BadFileError(f"{text} is not the folder of one case")
+    if (
+        len(cases) > 1 and cases[0].document is None
+    ):  # The first may well be one that checks nothing.
+        raise UnfitError(f"name one of {', '.join(f'{text}/{case.variant}' for case in cases)}")
     if cases[0].problem or cases[0].skip:
         raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")
     return cases[0]

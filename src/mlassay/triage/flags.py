@@ -25,7 +25,7 @@ def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
     passing, failing, failure = _tell_apart(trials, configs)
     good, bad = (settings_of(config, trials.case) for config in (passing, failing))
     differences = [key for key in bad | good if good.get(key) != bad.get(key)]
-    if failure.stage is not Stage.RUN and failure.stage is not Stage.COMPARE:
+    if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
         trials.compile_only()
 
     def fails(keys: tuple[Key, ...]) -> bool:
@@ -39,6 +39,8 @@ def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
     if not differences or fails(()):
         raise NothingFoundError("No flag decides it: it fails with the passing config's flags too.")
     deciding = minimize(differences, fails)
+    if len(deciding) == len(differences) and not fails(deciding):
+        raise NothingFoundError("No flag decides it: the failure did not come again.")
     changes = [_change(key, good, bad) for key in deciding]
     return DecidingFlags(passing, failure, changes, len(differences))
 
@@ -65,9 +67,8 @@ def _failure_with(trials: Trials, config: Config, settings: Settings) -> Failure
     try:
         target = trials.target(with_settings(config, settings))
     except (UnfitError, BadFileError) as error:
-        cause = str(error).removeprefix(f"{config.path}: ").splitlines()[0]
         stage = Stage.RUN if isinstance(error, NoDeviceError) else Stage.PREPARE
-        return Failure(stage=stage, kind=FailureKind.CASE, cause=cause)
+        return Failure(stage=stage, kind=FailureKind.CASE, cause=error.gist(config.path))
     return trials.test(target).failure
 
 

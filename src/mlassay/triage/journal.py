@@ -28,12 +28,18 @@ class Journal:
     def resumed(self) -> bool:
         return self._folder.exists()
 
-    def once(self, step: Any, kind: type[Note], find_out: Callable[[], Note]) -> Note:
+    def once(
+        self,
+        step: Any,
+        kind: type[Note],
+        find_out: Callable[[], Note],
+        lasts: Callable[[Note], bool] = bool,
+    ) -> Note:
         path = self._folder / f"{digest_of(step)[:32]}.json"
         with suppress(OSError, ValidationError):
             return kind.model_validate_json(path.read_bytes())
-        note = find_out()
-        write_atomically(path, note.model_dump_json())
+        if lasts(note := find_out()):
+            write_atomically(path, note.model_dump_json())
         return note
 
     def discard(self) -> None:

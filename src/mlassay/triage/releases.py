@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlassay.backends.protocol import Toolchains
 from mlassay.spec.config import Config
-from mlassay.system.errors import UnfitError
+from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.triage.measures import Measure, Reading, Sample, UnjudgedError
 from mlassay.triage.trials import NothingFoundError, Trials
 
@@ -32,14 +32,12 @@ class Examiner:
     config: Config
     measure: Measure
 
-    def sample(self, folder: Path | None, *, may_only_compile: bool = False) -> Sample:
+    def sample(self, folder: Path | None) -> Sample:
         """Test the build in this folder, or with none the installed compiler."""
-        probe = self.trials.first_target if may_only_compile else self.trials.target
         try:
-            target = probe(self.config, Toolchains(folder, folder) if folder else None)
+            target = self.trials.target(self.config, Toolchains(folder, folder) if folder else None)
         except UnfitError as error:
-            refusal = str(error).removeprefix(f"{self.config.path}: ").splitlines()[0]
-            raise UnjudgedError(refusal) from error
+            raise UnjudgedError(error.gist(self.config.path)) from error
         return self.measure.take(self.trials, target)
 
     def against(self, old: Sample, folder: Path | None) -> Reading:
@@ -48,12 +46,13 @@ class Examiner:
 
 def bisect_releases(examiner: Examiner, candidates: Sequence[Candidate]) -> Boundary:
     say = examiner.trials.say
+    _allow_for_no_device(examiner, candidates)
     start, base = _first_usable(examiner, candidates)
 
     def differs(index: int) -> bool | None:
         name = candidates[index].name
         try:
-            reading = examiner.against(base, candidates[index].folder())
+            reading = examiner.against(base, _installed(candidates[index]))
         except UnjudgedError as why:
             say(f"{name}: skipped: {why}")
             return None
@@ -86,10 +85,32 @@ def find_boundary(
     return same, different
 
 
+def _installed(candidate: Candidate) -> Path:
+    try:
+        return candidate.folder()
+    except UnfitError as error:
+        raise UnjudgedError(str(error).splitlines()[-1]) from error
+
+
+def _allow_for_no_device(examiner: Examiner, candidates: Sequence[Candidate]) -> None:
+    """One build that cannot reach the device is broken. If neither end can, there is none."""
+    refusals: list[Exception] = []
+    for end in (candidates[0], candidates[-1]):
+        try:
+            folder = _installed(end)
+            examiner.trials.target(examiner.config, Toolchains(folder, folder))
+        except (UnfitError, UnjudgedError) as error:
+            refusals.append(error)
+        else:
+            return
+    if any(isinstance(error, NoDeviceError) for error in refusals):
+        examiner.trials.do_without_device(examiner.config)
+
+
 def _first_usable(examiner: Examiner, candidates: Sequence[Candidate]) -> tuple[int, Sample]:
     for index, candidate in enumerate(candidates[:-1]):
         try:
-            base = examiner.sample(candidate.folder(), may_only_compile=True)
+            base = examiner.sample(_installed(candidate))
         except UnjudgedError as why:
             examiner.trials.say(f"{candidate.name}: skipped: {why}")
         else:

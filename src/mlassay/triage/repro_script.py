@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlassay.backends.faults import common_fault
 from mlassay.backends.kit import IR_FOLDER, OUTPUT_FOLDER, Kit
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
@@ -19,6 +20,7 @@ from mlassay.system.command import Command, Completed
 
 SCRIPT_FILE = "repro.sh"
 _COMPARER = Path(__file__).parent / "templates/compare.py"
+_SIGNAL = re.compile(r"\(SIG\w+\)")
 _HEAD = f"""\
 #!/bin/sh
 # Stops at the step that fails. report.md says what to install.
@@ -51,6 +53,7 @@ def write_script(kit: Kit, environment: Mapping[str, str]) -> None:
     for name, origin in kit.large_weights.items():
         here, there = shlex.quote(name), shlex.quote(str(origin))
         parts.append(f"[ -e {here} ] || cp --reflink=auto {there} {here}  # See report.md.")
+    parts += kit.preamble
     parts += [f"\necho '== {stage}'\n{command}" for stage, command in kit.commands]
     script = kit.folder / SCRIPT_FILE
     script.write_text("\n".join(parts) + "\n")
@@ -81,8 +84,9 @@ def fails_alike(done: Completed, failure: Failure) -> bool:
         words = re.findall(r"\w{3,}", failure.cause)
         return 2 * sum(word in done.stderr for word in words) >= len(words)
     if failure.kind is FailureKind.WRONG_OUTPUT:
-        return "Traceback" not in done.stderr
-    return done.timed_out == (failure.kind is FailureKind.TIMEOUT)
+        return f": {failure.cause}" in done.stdout
+    kind, cause = common_fault("", done) or (FailureKind.CRASH, "")
+    return kind is failure.kind and _SIGNAL.findall(cause) == _SIGNAL.findall(failure.cause)
 
 
 def _check(reference: Reference) -> dict[str, object]:
@@ -92,6 +96,7 @@ def _check(reference: Reference) -> dict[str, object]:
         "dtype": reference.dtype.name,
         "bits": bit_width(reference.dtype),
         "integer": is_integer(reference.dtype),
+        "untyped": reference.untyped,
         "sample_step": reference.sample_step,
         **reference.tolerance.model_dump(),
     }

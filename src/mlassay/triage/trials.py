@@ -1,5 +1,6 @@
-"""Testing one case again and again, under changing configs and compilers, with XFAILs off."""
+"""Testing one case again and again, under changing configs and compilers, with lists off."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,11 @@ from mlassay.backends.protocol import Toolchains
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import Failure, FailureKind, Outcome, Record
+from mlassay.records import Failure, FailureKind, Outcome, Record, Stage
 from mlassay.report import wording
 from mlassay.spec.case import Case
 from mlassay.spec.config import Config
+from mlassay.spec.lists import ListIndex
 from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.system.progress import Progress
 from mlassay.triage.journal import Journal
@@ -32,7 +34,7 @@ class Trials:
     ) -> None:
         """`search` tells this search from others on the same case, for resuming it."""
         self.case, self.say, self._progress = case, say, progress
-        self.options = replace(options, ignore_xfails=True, skip_missing_files=False)
+        self.options = replace(options, skip_missing_files=False)
         self.workspace = Workspace(self.options, progress)
         self.workspace.check_writable()
         self.journal = Journal(self.workspace.folder.parent, [search, _state_of(case)])
@@ -43,20 +45,23 @@ class Trials:
     def target(self, config: Config, toolchains: Toolchains | None = None) -> Target:
         """Return the config, probed. `UnfitError` means that the stack refuses it."""
         options = replace(self.options, toolchains=toolchains or self.options.toolchains)
-        target = Target(config, Workspace(options, self._progress))
+        target = Target(replace(config, lists=ListIndex([])), Workspace(options, self._progress))
         if not target.backend.accepts(self.case):
             raise UnfitError(f"{self.case.name} has no form that {config.name} can test")
         target.probe([self.case])
         return target
 
-    def first_target(self, config: Config, toolchains: Toolchains | None = None) -> Target:
+    def first_target(self, config: Config) -> Target:
         """As `target`, but with no device the search goes on as far as compiling."""
         try:
-            return self.target(config, toolchains)
+            return self.target(config)
         except NoDeviceError:
-            self.say(f"There is no device for {config.name} here, so this only compiles.")
-            self.compile_only()
-            return self.target(config, toolchains)
+            self.do_without_device(config)
+            return self.target(config)
+
+    def do_without_device(self, config: Config) -> None:
+        self.say(f"There is no device for {config.name} here, so this only compiles.")
+        self.compile_only()
 
     def compile_only(self) -> None:
         self.options = replace(self.options, skip_all_runs=True)
@@ -69,19 +74,26 @@ class Trials:
         key = [identity_of(target), options.skip_all_runs, options.timeout, options.repeat, step]
         self.count += 1
         return self.journal.once(
-            key, Record, lambda: sound(target.test(case() if case else self.case))
+            key,
+            Record,
+            lambda: sound(target.test(case() if case else self.case)),
+            lasts=lambda record: record.outcome is not Outcome.ERROR,  # The user will mend that.
         )
 
 
 def identity_of(target: Target) -> list[Any]:
-    return [target.config.settings.model_dump(), target.stack and target.stack.model_dump()]
+    settings, beside = target.config.settings.model_dump(), target.config.path.parent
+    named = (beside / word for word in re.findall(r"[\w./-]+\.mlir\w*", str(settings)))
+    stamps = [file.stat().st_mtime_ns for file in named if file.is_file()]
+    return [settings, stamps, target.stack and target.stack.model_dump()]
 
 
 def sound(record: Record) -> Record:
-    """Stop the search rather than learn anything from a fault of the machine, or from a skip."""
+    """Stop the search rather than learn from a fault of the machine or the case, or a skip."""
     if record.outcome is Outcome.SKIPPED:
         raise UnfitError(f"{record.name} is skipped under {record.config}: {record.reason}")
-    if record.failure and record.failure.kind in (FailureKind.MACHINE, FailureKind.HARNESS):
+    failure, ours = record.failure, (FailureKind.MACHINE, FailureKind.HARNESS)
+    if failure and (failure.kind in ours or failure.stage is Stage.PREPARE):
         raise UnfitError(wording.failure_text(record))
     return record
 

@@ -43,6 +43,9 @@ def import_onnx(job: Job, model: Path, bin_dir: Path | None = None) -> Path:
         if done.exit_code:
             raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception)\b.*)", done.stderr, re.MULTILINE)
             cause = f"iree-import-onnx: {raised[-1] if raised else 'failed'}"
+            if "unrecognized arguments" in done.stderr:
+                cause = "this iree-import-onnx is too old for the options that the case needs"
+                raise job.fail(FailureKind.CASE, cause, done.stderr)
             if re.search(r"\b(Import|ModuleNotFound|Decode)Error", cause):
                 raise job.fail(FailureKind.CASE, cause, done.stderr)
             raise job.fail(FailureKind.DIAGNOSTIC, cause, done.stderr)

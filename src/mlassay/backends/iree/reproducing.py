@@ -49,7 +49,8 @@ def add_sources(job: Job, kit: Kit, bin_dir: Path | None) -> list[str]:
 def add_compiles(kit: Kit, sources: Sequence[str], resolved: ResolvedFlags) -> Program:
     flags = resolved.flags
     for path in resolved.files:
-        flags = [flag.replace(str(path), kit.add(path, f"flags/{path.name}")) for flag in flags]
+        name = kit.add(path, f"flags/{path.name}", weights=".mlir" not in path.suffix)
+        flags = [flag.replace(str(path), name) for flag in flags]
     modules = [Path(OUTPUT_FOLDER, f"module_{index}.vmfb") for index in range(len(sources))]
     for source, module in zip(sources, modules, strict=True):
         dump = [f"--dump-compilation-phases-to={IR_FOLDER}"] if kit.dump_ir else []

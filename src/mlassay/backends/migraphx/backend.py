@@ -1,7 +1,7 @@
 """MIGraphX under one config."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -129,7 +129,9 @@ class MigraphxBackend:
         return timer.measure(job, seconds)
 
     def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
-        add_requests(job, kit, self.worker)
+        common = self.worker.common  # Whoever gets the folder has MIGraphX in ROCm's usual place.
+        libraries = list(dict.fromkeys([*common["libraries"], "/opt/rocm/lib"]))
+        add_requests(job, kit, replace(self.worker, common=common | {"libraries": libraries}))
         if kit.dump_ir:  # MIGraphX prints the program after each pass.
             stage, line = kit.commands[0]
             kit.commands[0] = stage, f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"

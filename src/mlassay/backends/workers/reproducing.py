@@ -5,7 +5,7 @@ The worker's files go along. They need only Python and the stack, and show each 
 
 import json
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,15 @@ def add_requests(job: Job, kit: Kit, worker: Worker, compile_options: Json | Non
         kit.add(path, str(place))
         for package in place.parents[:-2]:
             (kit.folder / package / "__init__.py").touch()
-    python = (
-        ['"$PYTHON"'] if worker.options.python is None else [shlex.quote(worker.options.python)]
-    )
-    prefix = [*map(shlex.quote, worker.beside([]).argv), *python]
+    if worker.loader:
+        exists = f"[ -e {shlex.quote(worker.loader[0])} ]"
+        kit.preamble += [
+            "# On the reporter's machine, the stack needs a C library of its own.",
+            f"if {exists}; then set -- {shlex.join(worker.loader)}; else set --; fi",
+        ]
+    launcher = map(shlex.quote, replace(worker, loader=()).beside([]).argv)
+    python = shlex.quote(worker.options.python) if worker.options.python else '"$PYTHON"'
+    prefix = [*launcher, *(['"$@"'] if worker.loader else []), python]
     mover = _Mover(kit)
     for action, request, written_to in job.requests:
         folder = f"{OUTPUT_FOLDER}/{action}"

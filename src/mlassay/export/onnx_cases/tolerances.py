@@ -23,6 +23,7 @@ INT8_L2_MARGIN = 2
 """Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
 
 _NOISY_RUNS = 4
+_CALIBRATED_SHARE = 0.9
 _INT8 = (QUANTIZED, "int8")
 _NOISE = f"noise on each sum and approximation ({simulation.F32_STEPS} steps of f32, 1 of f16)"
 _METHODS = {
@@ -83,11 +84,20 @@ def piece_tolerances(
     for name, values in exact.items():
         results = [run[name] for run in runs]
         if not is_integer(values.dtype):
+            if lowered_to == "int8":
+                results.append(_as_calibrated(results[-1]))
             with suppress(UnfitError):
                 found[name] = _tolerance(name, values, results, precision, method)
         elif all(np.array_equal(values, result) for result in results):
             found[name] = Tolerance()
     return found
+
+
+def _as_calibrated(values: Tensor) -> Tensor:
+    """A stack may keep any value in int8, and clips it to a range learnt from other samples."""
+    limit = np.abs(values).max(initial=0) * _CALIBRATED_SHARE or 1
+    levels: Tensor = np.round(np.clip(values / limit, -1, 1) * 127) * limit / 127
+    return levels
 
 
 def _noisy_runs(evaluator: Evaluator, precision: str) -> tuple[list[Outputs], str]:

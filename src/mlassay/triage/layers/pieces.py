@@ -37,7 +37,7 @@ class Cutter:
     seeded_inputs: Mapping[str, InputSpec] = field(default_factory=dict)
     """Kept as they are, so that a piece is calibrated on the same samples as the whole."""
     final_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
-    """The case's own, by which its outputs were found wrong."""
+    """The case's own, by which its outputs were found wrong. Empty for any other failure."""
 
     def true_values(self, names: Sequence[str]) -> dict[str, Tensor]:
         if missing := tuple(name for name in names if name not in self.values):
@@ -56,6 +56,8 @@ class Cutter:
         tolerances = self._tolerances(truth, exact)
         # A value that rounding alone can overturn proves nothing, so it is left out if it can be.
         judged = tolerances[self.lowered_to or self.precision]
+        if self.final_tolerances and not judged:
+            raise EvaluationError("rounding alone can overturn its outputs")
         exact = {name: exact[name] for name in judged} or exact
         _declare_outputs(piece.graph, exact)
         inputs = [self._input(index, name, given[name]) for index, name in enumerate(parts.inputs)]

@@ -9,7 +9,7 @@ from mlassay.export.onnx_cases.evaluator import EvaluationError
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import describe as type_text
 from mlassay.pipeline.target import Target
-from mlassay.records import Failure, Record, Stage
+from mlassay.records import Failure, OutputError, Record, Stage
 from mlassay.spec.calibration import case_inputs
 from mlassay.spec.case import Case
 from mlassay.spec.config import Config
@@ -21,7 +21,7 @@ from mlassay.triage.layers.network import Cut, Network
 from mlassay.triage.layers.pieces import Cutter
 from mlassay.triage.layers.wrong_numbers import WrongNumberSearch
 from mlassay.triage.reduction import minimize
-from mlassay.triage.settings import settings_of, with_settings
+from mlassay.triage.settings import settings_of, with_settings, without_case_files
 from mlassay.triage.trials import NothingFoundError, Trials, describe, same_failure, stacks_failure
 
 MOST_COMPILES = 150
@@ -32,6 +32,8 @@ _LAYERS_SHOWN = 20
 class Finding:
     record: Record
     """Of the piece."""
+    config: Config
+    """Under which the piece fails."""
     layers: list[str]
     notes: list[str]
 
@@ -47,23 +49,29 @@ def onnx_form(case: Case) -> Case:
 
 def bisect_layers(trials: Trials, config: Config, reference: Case | None, folder: Path) -> Finding:
     """Write the piece to `folder`. `reference` has the same graph, with the right weights."""
-    # A piece has another name, which the config's flags for this case would not match.
-    config = with_settings(config, settings_of(config, trials.case))
-    target = trials.first_target(config)
-    whole = trials.test(target)
+    whole = trials.test(trials.first_target(config))
     failure = stacks_failure(whole)
     trials.say(f"The whole model: {describe(whole)}")
     if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
         trials.compile_only()
-        target = trials.target(config)
-    search = _Search(trials, target, reference)
-    wrong = [output.name for output in whole.outputs if not output.matches]
-    cut = search.find_wrong(wrong) if wrong else search.reduce(failure)
+    # A piece has another name and other inputs than those that the config may refer to.
+    settings = settings_of(config, trials.case)
+    general = without_case_files(settings)
+    search = _Search(trials, trials.target(with_settings(config, general)), reference)
+    if general != settings:
+        search.notes.append("The config's calibration files and tables do not apply to pieces.")
+    if all(output.matches for output in whole.outputs):
+        cut = search.reduce(failure)
+    else:
+        cut = search.find_wrong([output.matches for output in whole.outputs])
     record = search.test(cut)
     if record is None or not same_failure(record.failure, failure):
         raise NothingFoundError("No piece of the model fails as the whole does.")
     search.cutter.write(cut, folder, f"Cut out of {whole.name}, under {config.name}.")
-    return Finding(record, list(search.describe_layers(cut)), search.notes)
+    if general != settings or config.flags_for(trials.case):
+        config = replace(with_settings(config, general), path=folder / "config.json")
+        config.path.write_text(config.settings.model_dump_json(exclude_unset=True, indent=2))
+    return Finding(record, config, list(search.describe_layers(cut)), search.notes)
 
 
 class _Search:
@@ -101,10 +109,10 @@ class _Search:
         self.cutter.true_values(self._network.outputs)  # Stops here if there can be no inputs.
         return cut_of(minimize(sorted(self._network.behind(self._network.outputs)), fails))
 
-    def find_wrong(self, wrong: list[str]) -> Cut:
-        self._check_references(wrong)
-        search = WrongNumberSearch(self._network, self._check)
-        if not (cut := search.smallest_wrong_piece(wrong[0])):
+    def find_wrong(self, matched: list[bool]) -> Cut:
+        wrong = self._wrong_outputs(matched)
+        search = WrongNumberSearch(self._network, self._measure)
+        if not (cut := next(filter(None, map(search.smallest_wrong_piece, wrong)), None)):
             raise NothingFoundError("No piece of the model is wrong as the whole is.")
         if len(cut.layers) > 1 and search.hidden:
             self.notes.append(
@@ -112,7 +120,7 @@ class _Search:
                 "so it is likely in their fusion."
             )
         elif len(cut.layers) > 1:
-            self.notes.append("Each of these nodes is within its limit alone, but not together.")
+            self.notes.append("The last node is within its limit alone, but not after the others.")
         return cut
 
     def test(self, cut: Cut) -> Record | None:
@@ -152,15 +160,20 @@ class _Search:
         trials.say(f"  {_size(cut)}: {describe(record)}{exposed}")
         return record
 
-    def _check(self, cut: Cut) -> dict[str, bool]:
+    def _measure(self, cut: Cut) -> list[OutputError]:
         record = self.test(cut)
-        return {output.name: output.matches for output in record.outputs} if record else {}
+        return record.outputs if record else []
 
-    def _check_references(self, wrong: list[str]) -> None:
+    def _wrong_outputs(self, matched: list[bool]) -> list[str]:
         """Layers are held against ONNX Runtime's, which is sound only if it gets the end right."""
-        invocation = load_invocation(self._files, (), self.cutter.lowered_to)
-        references = {ref.name: ref for ref in invocation.references if ref and ref.name in wrong}
-        for name, value in self.cutter.true_values(wrong).items():
+        stated = load_invocation(self._files, (), self.cutter.lowered_to).references
+        outputs = self._network.outputs
+        references = {
+            reference.name if reference.name in outputs else by_place: reference
+            for by_place, reference, right in zip(outputs, stated, matched, strict=False)
+            if reference and not right
+        }
+        for name, value in self.cutter.true_values(list(references)).items():
             if not (verdict := compare(value, references[name])).matches:
                 raise UnfitError(
                     f"plain ONNX Runtime also gets '{name}' wrong ({verdict.problem}), so the "
@@ -168,6 +181,7 @@ class _Search:
                     "that differs, give the original case as --reference."
                 )
         self.cutter.final_tolerances = {name: ref.tolerance for name, ref in references.items()}
+        return [name for name in references if self._network.behind([name])]
 
 
 def _size(cut: Cut) -> str:

@@ -5,14 +5,17 @@ outputs too. An output cannot be fused away, so that can hide the fault; one val
 exposed from then on. The layer found is tried alone, and then with more and more before it.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from mlassay.records import OutputError
 from mlassay.triage.layers.network import Cut, Network
 from mlassay.triage.reduction import minimize
 
 _EXPOSED_AT_ONCE = 32
 _WINDOW = 256
+_MOST_FALSE_ALARMS = 5
 _MOST_MINIMIZED = 64
 """A larger piece is wrong by accumulation, and leaving nodes out would take very many compiles."""
 
@@ -20,25 +23,35 @@ _MOST_MINIMIZED = 64
 @dataclass
 class WrongNumberSearch:
     network: Network
-    check: Callable[[Cut], dict[str, bool]]
-    """Tells which of a piece's outputs are right. It leaves out any that it could not judge."""
+    measure: Callable[[Cut], Sequence[OutputError]]
+    """Tests a piece. It leaves out any output that it could not judge."""
     hidden: bool = False
     """Exposing values made a wrong one right."""
+    _false_alarms: set[str] = field(default_factory=set)
+    _smallest: Cut | None = None
+    _error_when_wrong: dict[str, float] = field(default_factory=dict)
 
-    def smallest_wrong_piece(self, output: str) -> Cut | None:
+    def smallest_wrong_piece(self, final: str) -> Cut | None:
         """Return None if no piece, not even the whole, is wrong."""
-        scope = self.network.behind([output])
-        output = self._first_wrong(output, scope)
+        output = self._reproducibly_wrong(final)
         if not self._is_wrong_alone(output) and not self.hidden:
             output = self._sweep(output) or output
-        if not (piece := self._wrong_end(output, self.network.behind([output]))):
-            return None
-        if len(piece) <= _MOST_MINIMIZED:
-            piece = list(minimize(piece, lambda layers: self._is_wrong(output, layers)))
-        if 1 < len(piece) <= _MOST_MINIMIZED and not self.hidden:
-            exposed = self.network.used_outputs(sorted(piece), only_outside=False)
-            self.hidden = self.check(self._cut(exposed, piece)).get(output, False)
-        return self._cut([output], piece)
+        piece = self._wrong_end(output, self.network.behind([output])) or []
+        if 1 < len(piece) <= _MOST_MINIMIZED:
+            kept = minimize(piece, lambda layers: self._is_wrong(output, layers))
+            exposed = self.network.used_outputs(sorted(kept), only_outside=False)
+            self.hidden = self._hides(self._cut(exposed, kept), output)
+        return self._smallest
+
+    def _reproducibly_wrong(self, final: str) -> str:
+        """A value at the edge of its limit can be over it among others, and under it alone."""
+        scope = self.network.behind([final])
+        while len(self._false_alarms) < _MOST_FALSE_ALARMS:
+            output = self._first_wrong(final, scope)
+            if output == final or self._is_wrong_alone(output) or self._is_wrong(output, scope):
+                return output
+            self._false_alarms.add(output)
+        return final
 
     def _first_wrong(self, wrong: str, scope: Collection[int]) -> str:
         network = self.network
@@ -46,12 +59,15 @@ class WrongNumberSearch:
         while suspects := suspects - {network.maker[wrong]}:
             probes = _spread(sorted(suspects), count)
             exposed = network.used_outputs(probes, only_outside=False)
-            right = self.check(self._cut([*exposed, wrong] if count > 1 else exposed, scope))
+            right = self._check(
+                cut := self._cut([*exposed, wrong] if count > 1 else exposed, scope)
+            )
             if count > 1 and all(right.values()):
-                self.hidden |= wrong in right
+                self.hidden |= self._hides(cut, wrong)
                 count = 1
                 continue
-            wrong = next((name for name in exposed if right.get(name) is False), wrong)
+            off = (name for name in exposed if right.get(name) is False)
+            wrong = next((name for name in off if name not in self._false_alarms), wrong)
             earlier = [name for name in exposed if network.maker[name] < network.maker[wrong]]
             cleared = network.behind(filter(right.get, earlier), scope)
             suspects = suspects.intersection(network.behind([wrong], scope)) - {*cleared, *probes}
@@ -63,7 +79,7 @@ class WrongNumberSearch:
         for start in range(0, len(layers), _WINDOW):
             window = tuple(layers[start : start + _WINDOW])
             exposed = self.network.used_outputs(window, only_outside=False)
-            right = self.check(Cut(window, exposed))
+            right = self._check(Cut(window, exposed))
             first = next((name for name in exposed if right.get(name) is False), None)
             if first and self._is_wrong_alone(first):
                 return first
@@ -80,11 +96,36 @@ class WrongNumberSearch:
         return self._is_wrong(output, [self.network.maker[output]])
 
     def _is_wrong(self, output: str, layers: Collection[int]) -> bool:
-        makes_it = self.network.maker[output] in layers
-        return makes_it and self.check(self._cut([output], layers)).get(output) is False
+        cut = self._cut([output], layers)
+        if not cut.layers or self._check(cut).get(output) is not False:
+            return False
+        if self._smallest is None or len(cut.layers) < len(self._smallest.layers):
+            self._smallest = cut
+        return True
+
+    def _check(self, cut: Cut) -> dict[str, bool]:
+        outputs = self.measure(cut)
+        self._error_when_wrong |= {
+            output.name: _size_of(output) for output in outputs if not output.matches
+        }
+        return {output.name: output.matches for output in outputs}
+
+    def _hides(self, cut: Cut, name: str) -> bool:
+        """The error must fall, not merely slip under its limit."""
+        before = self._error_when_wrong.get(name, 0)
+        return any(
+            output.name == name and output.matches and _size_of(output) < before / 2
+            for output in self.measure(cut)
+        )
 
     def _cut(self, outputs: Sequence[str], within: Collection[int]) -> Cut:
         return Cut(tuple(sorted(self.network.behind(outputs, within))), tuple(outputs))
+
+
+def _size_of(output: OutputError) -> float:
+    if output.relative_l2 is None:  # Integers, or a NaN.
+        return 0 if output.matches else math.inf
+    return output.relative_l2
 
 
 def _spread(items: Sequence[int], count: int) -> list[int]:

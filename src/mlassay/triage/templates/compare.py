@@ -29,9 +29,12 @@ def mismatch(check: dict[str, Any]) -> str | None:
     result, expected = read_result(check), np.load(check["reference"]).ravel()
     if (list(result.shape) or [1]) != (check["shape"] or [1]):
         return f"wrong shape: got {list(result.shape)}, expected {check['shape']}"
-    if check["integer"] and result.dtype.kind in "iu" and result.itemsize * 8 == check["bits"]:
+    if check["untyped"]:  # A bare number stands for a scalar of any type.
+        check["integer"] = result.dtype.kind in "iub"
+        expected = expected if check["integer"] else expected.astype(float)
+    elif check["integer"] and result.dtype.kind in "iu" and result.itemsize * 8 == check["bits"]:
         result = result.view(check["dtype"])  # Some tools write every integer as signed.
-    if result.dtype.name != check["dtype"]:
+    if result.dtype.name != check["dtype"] and not check["untyped"]:
         return f"wrong element type: got {result.dtype.name}, expected {check['dtype']}"
     if check["sample_step"] > 1 and not np.isfinite(result).all():
         return "NaN or infinity"
@@ -41,6 +44,9 @@ def mismatch(check: dict[str, Any]) -> str | None:
         return f"wrong integers: {wrong} of {actual.size} differ" if wrong else None
     wrong = int((~np.isclose(actual, expected, check["rtol"], check["atol"], True)).sum())
     finite = np.isfinite(expected)
+    strays = [np.where(np.isfinite(values), 0, values) for values in (actual, expected)]
+    if not np.array_equal(strays[0], strays[1], equal_nan=True):
+        return f"NaN or infinity: {wrong} of {actual.size} are off"
     error = np.linalg.norm((actual - expected)[finite]) / np.linalg.norm(expected[finite])
     if wrong or (check["relative_l2"] is not None and error > check["relative_l2"]):
         return f"wrong numbers: {wrong} of {actual.size} are off; relative L2 error {error:.3g}"
