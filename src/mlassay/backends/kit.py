@@ -51,4 +51,5 @@ class Kit:
         return str(place)
 
     def command(self, stage: Stage, argv: Sequence[str]) -> None:
-        self.commands.append((stage, " \\\n  ".join(map(shlex.quote, argv))))
+        words = (("\\\n  " if word.startswith("-") else "") + shlex.quote(word) for word in argv)
+        self.commands.append((stage, " ".join(words)))
