@@ -51,10 +51,10 @@ def test_a_remade_case_verifies_and_is_the_same_every_time(export, run_case, sui
 def test_a_linked_case_brings_only_the_cases_that_the_suite_lacks(export, suite, snapshot):
     for name in ("tiny/unet_f16", "tiny/vae_decoder", "tiny/prompt_encoder"):
         copy_case(name, bundled_suite(), suite)
-    (suite / "tiny/unet_f16/model.mlirbc").write_bytes(b"left alone")
+    (suite / "tiny/unet_f16/model.mlir").write_bytes(b"left alone")
     assert not export("tiny/pipeline")
     assert has_case(suite / "tiny/scheduled_unet")
-    assert (suite / "tiny/unet_f16/model.mlirbc").read_bytes() == b"left alone"
+    assert (suite / "tiny/unet_f16/model.mlir").read_bytes() == b"left alone"
     for name in ("tiny/scheduled_unet/model.mlir", "tiny/pipeline/model.mlir"):
         assert (suite / name).read_text() == (bundled_suite() / name).read_text()
 

@@ -155,7 +155,7 @@ def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:
 @pytest.mark.parametrize(("group", "unet"), [("tiny", "unet_f16"), ("full", "unet")])
 def test_the_loop_and_the_pipeline_link_the_one_unet(group: str, unet: str) -> None:
     for name in ("scheduled_unet", "pipeline"):
-        assert f"../{unet}/model.mlirbc" in CASES[f"{group}/{name}"].modules
+        assert f"../{unet}/model.mlir" in CASES[f"{group}/{name}"].modules
     loop = (SUITE / group / "scheduled_unet" / "model.mlir").read_text()
     assert (
         loop.count("call @unet.main") == loop.partition("scf.for")[2].count("call @unet.main") == 1
@@ -164,4 +164,4 @@ def test_the_loop_and_the_pipeline_link_the_one_unet(group: str, unet: str) -> N
 
 def test_the_suite_is_small_and_its_graphs_name_no_source_file() -> None:
     assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 15_000_000
-    assert not [path for path in SUITE.rglob("*.mlirbc") if b".py" in path.read_bytes()]
+    assert not [path for path in SUITE.rglob("*.mlir") if b".py" in path.read_bytes()]

@@ -1,6 +1,5 @@
-"""PyTorch modules to MLIR bytecode without weights, through iree-turbine."""
+"""PyTorch modules to MLIR without weights, through iree-turbine."""
 
-import io
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +21,7 @@ def network_graph(
     for scope, key, layer, name in network.scoped_parameters():
         aot.ExternalTensorTrait(external_scope=scope, external_name=key).set(getattr(layer, name))
     program = _trace(network, arguments, fused_norms)
-    return _bytecode(aot.export(program, module_name=module_name))
+    return _text(aot.export(program, module_name=module_name))
 
 
 def _trace(function: nn.Module, arguments: Sequence[Tensor], fused_norms: bool) -> Any:
@@ -61,10 +60,9 @@ def _standardize(features: Tensor, eps: float) -> Tensor:
     return centered * torch.rsqrt((centered * centered).mean(-1, keepdim=True) + eps)
 
 
-def _bytecode(exported: Any) -> bytes:
+def _text(exported: Any) -> bytes:
+    """Not bytecode, which older releases of IREE refuse."""
     module = exported.mlir_module
     # Locations hold the exporting machine's paths. Repeated constants are most of the size.
     PassManager.parse("builtin.module(strip-debuginfo, cse)", module.context).run(module)
-    stream = io.BytesIO()
-    module.write_bytecode(stream)
-    return stream.getvalue()
+    return f"{str(module).rstrip()}\n".encode()

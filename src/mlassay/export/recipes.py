@@ -33,10 +33,6 @@ class Recipe(ABC):
         return self.name.partition("/")[0]
 
     @property
-    @abstractmethod
-    def module_file(self) -> str: ...
-
-    @property
     def forms(self) -> tuple[str, ...]:
         """The languages in which the case holds its model."""
         return ("mlir",)
@@ -64,10 +60,6 @@ class NetworkRecipe(Recipe):
     """Only ONNX, with tolerances for lower precisions too: for stacks that interpret a model."""
 
     @property
-    def module_file(self) -> str:
-        return "model.mlirbc"
-
-    @property
     def forms(self) -> tuple[str, ...]:
         if self.for_reference_targets:
             return ("onnx",)
@@ -86,10 +78,6 @@ class LinkedRecipe(Recipe):
     source: Callable[[], bytes]
     reference: Callable[..., Tensor]
     """Takes a `Load`, then the inputs."""
-
-    @property
-    def module_file(self) -> str:
-        return "model.mlir"
 
     def link_order(self) -> list[Recipe]:
         return [*(recipe for callee in self.calls for recipe in callee.link_order()), self]

@@ -18,6 +18,8 @@ from mlassay.spec.onnx_model import MODEL_FILE
 from mlassay.system.download import Report
 from mlassay.system.errors import BadFileError, UnfitError
 
+_MODULE_FILE = "model.mlir"
+
 
 def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Report) -> None:
     recipes = _with_missing_links([RECIPES[name] for name in select(asked, RECIPES)], suite)
@@ -84,7 +86,7 @@ def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFi
     def path(owner: Recipe, file: str) -> str:
         return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
 
-    modules = [path(linked, linked.module_file) for linked in recipe.link_order()]
+    modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
     return CaseFile.model_validate(
         {
             "file_format": "mlassay_case_v1",
@@ -106,7 +108,7 @@ def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFi
 
 def _model_files(recipe: Recipe) -> dict[str, bytes]:
     if isinstance(recipe, LinkedRecipe):
-        return {recipe.module_file: recipe.source()}
+        return {_MODULE_FILE: recipe.source()}
     assert isinstance(recipe, NetworkRecipe)
     # Tracing never touches the values, so these pages are never backed by memory.
     network = recipe.skeleton().to(TORCH_TYPES[recipe.precision]).to_empty(device="cpu")
@@ -116,9 +118,7 @@ def _model_files(recipe: Recipe) -> dict[str, bytes]:
         for scope, parameters in parameters_by_scope(network, recipe.precision).items()
     }
     if "mlir" in recipe.forms:
-        files[recipe.module_file] = network_graph(
-            network, inputs, recipe.module_name, recipe.fused_norms
-        )
+        files[_MODULE_FILE] = network_graph(network, inputs, recipe.module_name, recipe.fused_norms)
     if "onnx" in recipe.forms:
         files[MODEL_FILE] = onnx_graph(recipe)
     return files
