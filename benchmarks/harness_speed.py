@@ -111,7 +111,11 @@ class SlicedRun:
 
     def __init__(self, argv: Sequence[object], cwd: Path) -> None:
         self._start = partial(
-            psutil.Popen, list(map(str, argv)), cwd=cwd, stdout=subprocess.DEVNULL
+            psutil.Popen,
+            list(map(str, argv)),
+            cwd=cwd,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
         )
         self._tree: list[psutil.Process] = []
         self._code: int | None = None
