@@ -50,14 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_toolchains(parser)
 
     add = parser.add_argument_group("sampling").add_argument
-    budget = f"for each case and config (default: {Effort.budget_seconds:g})"
-    add(
-        "--budget",
-        type=perf_common.seconds,
-        default=Effort.budget_seconds,
-        metavar="SECONDS",
-        help=budget,
-    )
+    perf_common.add_budget(add, "for each case and config")
     add(
         "--precision",
         type=perf_common.percentage,

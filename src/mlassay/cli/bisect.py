@@ -72,13 +72,7 @@ def _add_measure(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="the least change that counts (default: 3 for time, 2 for size, any for dispatches)",
     )
-    add(
-        "--budget",
-        type=perf_common.seconds,
-        default=Effort.budget_seconds,
-        metavar="SECONDS",
-        help=f"for timing each side (default: {Effort.budget_seconds:g})",
-    )
+    perf_common.add_budget(add, "for timing each side")
 
 
 def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from mlassay.backends.protocol import Toolchains
 from mlassay.pipeline.options import RunOptions
@@ -10,6 +11,14 @@ from mlassay.system.cache import default_cache_root
 
 def full_path(text: str) -> Path:
     return Path(text).expanduser().absolute()
+
+
+def add_action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
+    """Add a subcommand that the function's docstring describes, as `args.action`."""
+    summary = function.__doc__
+    parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(action=function)
+    return parser
 
 
 def add_config_files(parser: argparse.ArgumentParser, default: str) -> None:

@@ -8,11 +8,11 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from mlassay.cli import common, perf_common
+from mlassay.cli.common import add_action
 from mlassay.cli.github_jobs import run_job
 from mlassay.perf.history.branch import append_to_branch
 from mlassay.perf.history.entries import entries_of
@@ -36,23 +36,23 @@ from mlassay.system.github import Repository
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    job = _action(actions, "run", _run)
+    job = add_action(actions, "run", _run)
     job.add_argument("job", metavar="JOB", help=f"a job in {PLAN_FILE}")
     job.add_argument("--shard", type=shard, metavar="I/N", help="the I-th of N parts of its tests")
 
-    summary = _action(actions, "summary", _summary)
+    summary = add_action(actions, "summary", _summary)
     jobs = summary.add_mutually_exclusive_group(required=True)
     jobs.add_argument("--jobs", nargs="+", metavar="JOB", help="jobs that were run here")
     jobs.add_argument("--needs", metavar="JSON", help="how the jobs ended: toJSON(needs)")
     perf_common.add_summary_file(summary)
 
-    add = _action(actions, "history", _history).add_argument
+    add = add_action(actions, "history", _history).add_argument
     add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help="default: %(default)s")
     add("--history", type=common.full_path, required=True, metavar="DIR", help="gets a copy")
     add("--remote", default="origin", help="a git remote or its URL (default: %(default)s)")
     add("--branch", default="history", help="default: %(default)s")
 
-    for posting in (_action(actions, "comment", _comment), _action(actions, "issue", _issue)):
+    for posting in (add_action(actions, "comment", _comment), add_action(actions, "issue", _issue)):
         add = posting.add_argument
         add("--verdict", type=Path, default=VERDICT_FILE, metavar="FILE", help="from summary")
         add("--author", default="github-actions[bot]", metavar="LOGIN", help="the token's owner")
@@ -66,13 +66,6 @@ def shard(text: str) -> str:
     if not re.fullmatch(r"\d+/\d+", text):
         raise ValueError(text)
     return text
-
-
-def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
-    summary = function.__doc__
-    parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(action=function)
-    return parser
 
 
 def _run(args: argparse.Namespace) -> int:

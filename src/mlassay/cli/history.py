@@ -59,12 +59,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
-    summary = function.__doc__
-    parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
+    parser = common.add_action(actions, name, function)
     parser.add_argument(
         "--history", type=common.full_path, required=True, metavar="DIR", help="the store"
     )
-    parser.set_defaults(action=function)
     return parser
 
 

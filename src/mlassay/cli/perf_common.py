@@ -1,10 +1,12 @@
 """What `bench`, `compare` and `history` share."""
 
 import argparse
+from collections.abc import Callable
 
 from mlassay.cli import common
 from mlassay.perf.changes import DEFAULT_THRESHOLD, Rules
 from mlassay.perf.comparison import Comparison
+from mlassay.perf.sampling import Effort
 from mlassay.report import markdown as md
 from mlassay.report.perf_wording import within
 from mlassay.system.errors import UnfitError
@@ -43,6 +45,12 @@ def percentage(text: str) -> float:
     if not 0 < (percent := float(text.removesuffix("%"))) < float("inf"):
         raise ValueError(text)
     return percent / 100
+
+
+def add_budget(add: Callable[..., object], what: str) -> None:
+    default = Effort.budget_seconds
+    text = f"{what} (default: {default:g})"
+    add("--budget", type=seconds, default=default, metavar="SECONDS", help=text)
 
 
 def seconds(text: str) -> float:

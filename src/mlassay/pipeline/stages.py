@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from mlassay.backends.faults import StageError, stage_error
 from mlassay.backends.job import Job, Program
@@ -87,7 +88,7 @@ class Attempt:
                 if not wrong:
                     self.outputs = [_output_error(*verdict) for verdict in verdicts]
                     wrong += self._mismatch(verdicts)
-                    self.wrong_image = _wrong_image(results, invocation) if wrong else None
+                    self.wrong_image = _wrong_image(results, invocation, verdicts)
                 if number > 1:
                     self._check_repeats(first, results, invocation, number)
         if wrong:
@@ -149,11 +150,12 @@ def _compare_all(
     ]
 
 
-def _wrong_image(results: Results, invocation: Invocation) -> tuple[Tensor, Reference] | None:
-    for result, reference in zip(results, invocation.references, strict=True):
-        if result is None or reference is None or not is_image(result, reference):
-            continue
-        if not compare(result, reference).matches:
+def _wrong_image(
+    results: Results, invocation: Invocation, verdicts: list[tuple[Reference, Comparison]]
+) -> tuple[Tensor, Reference] | None:
+    checked = compress(results, invocation.references)
+    for result, (reference, verdict) in zip(checked, verdicts, strict=True):
+        if not verdict.matches and result is not None and is_image(result, reference):
             return result, reference
     return None
 

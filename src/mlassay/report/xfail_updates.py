@@ -9,11 +9,10 @@ from pathlib import Path
 from mlassay.pipeline.outcomes import Observation, Verdict, decide, in_force, list_for
 from mlassay.records import Outcome, Record
 from mlassay.spec.config import Config, find_config, load_config
-from mlassay.spec.discovery import cases_in, scan_folder
+from mlassay.spec.discovery import cases_at
 from mlassay.spec.documents import parse_json5
 from mlassay.spec.list_editor import add_entries, remove_entries
 from mlassay.spec.lists import ListEntry, Listing, ListName, is_glob, parts_of
-from mlassay.spec.suite import SuiteFinder
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.files import portable, read_bytes
 
@@ -128,7 +127,7 @@ class _Plan:
         for_one_test = parts_of(entry.case)[-1] == record.variant
         if listing.list_name is ListName.COMPILE_FAILURES or for_one_test or not folder.is_dir():
             return
-        for case in cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], folder)):
+        for case in cases_at(folder):
             if case.variant not in ("", "splats") and f"{record.case}/{case.variant}" not in tested:
                 narrower = entry.model_copy(update={"case": f"{entry.case}/{case.variant}"})
                 self._additions[listing.file, listing.list_name][narrower.case] = narrower

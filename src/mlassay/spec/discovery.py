@@ -61,6 +61,11 @@ def cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
     return [_with_source(case, sources) for case in cases]
 
 
+def cases_at(folder: Path) -> list[Case]:
+    """Return the cases of one folder that was named on its own."""
+    return cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd()))
+
+
 def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
     """Read a `case.json`: one case for each kind of weights, or for each batch size."""
     case = Case(suite, folder, folder / CASE_FILE)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlassay.export.generated_suites import cases_under
 from mlassay.spec.case import Case
-from mlassay.spec.discovery import cases_in, scan_folder, walk_folders
+from mlassay.spec.discovery import cases_at, walk_folders
 from mlassay.spec.documents import did_you_mean
 from mlassay.spec.lists import names_path
 from mlassay.spec.suite import SUITE_FILE, SuiteFinder
@@ -26,26 +26,21 @@ def find_case(text: str, cache: Cache) -> Case:
     if path.name == SUITE_FILE and test:  # The id of a generated case.
         cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
     elif path.is_file():
-        cases = _with_variant(_cases_at(path.parent), test.partition("[")[0], text)
+        cases = _with_variant(cases_at(path.parent), test.partition("[")[0], text)
     elif path.is_dir():
-        cases = _cases_at(path)
-    elif "/" in place and path.parent.is_dir() and (siblings := _cases_at(path.parent)):
+        cases = cases_at(path)
+    elif "/" in place and path.parent.is_dir() and (siblings := cases_at(path.parent)):
         cases = _with_variant(siblings, path.name, text)
     else:
         cases = _bundled(place, cache)
     if not cases:
         raise BadFileError(f"{text} is not the folder of one case")
-    if (
-        len(cases) > 1 and cases[0].document is None
-    ):  # The first may well be one that checks nothing.
+    # The first of a case list may well be one that checks nothing.
+    if len(cases) > 1 and cases[0].document is None:
         raise UnfitError(f"name one of {', '.join(f'{text}/{case.variant}' for case in cases)}")
     if cases[0].problem or cases[0].skip:
         raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")
     return cases[0]
-
-
-def _cases_at(folder: Path) -> list[Case]:
-    return cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd()))
 
 
 def _with_variant(cases: list[Case], variant: str, text: str) -> list[Case]:

@@ -33,7 +33,7 @@ class Trials:
         progress: Progress | None = None,
     ) -> None:
         """`search` tells this search from others on the same case, for resuming it."""
-        self.case, self.say, self._progress = case, say, progress
+        self.case, self.say = case, say
         self.options = replace(options, skip_missing_files=False)
         self.workspace = Workspace(self.options, progress)
         self.workspace.check_writable()
@@ -45,7 +45,8 @@ class Trials:
     def target(self, config: Config, toolchains: Toolchains | None = None) -> Target:
         """Return the config, probed. `UnfitError` means that the stack refuses it."""
         options = replace(self.options, toolchains=toolchains or self.options.toolchains)
-        target = Target(replace(config, lists=ListIndex([])), Workspace(options, self._progress))
+        workspace = Workspace(options, self.workspace.progress)
+        target = Target(replace(config, lists=ListIndex([])), workspace)
         if not target.backend.accepts(self.case):
             raise UnfitError(f"{self.case.name} has no form that {config.name} can test")
         target.probe([self.case])
