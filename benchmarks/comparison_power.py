@@ -12,15 +12,17 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
+from mlassay.cases.flag_files import FlagFileCase
 from mlassay.perf.benchmarking import verify
 from mlassay.perf.changes import Change, Judgement, Rules, judge
 from mlassay.perf.comparison import times_of
-from mlassay.perf.sampling import Effort, time_case
+from mlassay.perf.sampling import SamplingBudget, time_subjects
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.report.perf_wording import Table, percent_text
-from mlassay.spec.case import Case
+from mlassay.report.markdown import Table
+from mlassay.report.wording import percent_text
+from mlassay.spec.cases import Case
 from mlassay.spec.config import DEFAULT_CONFIG, find_config, load_config
 from mlassay.spec.suite import Suite
 
@@ -35,13 +37,13 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=4.0, help="seconds for each side of one")
     parser.add_argument("--config", default=DEFAULT_CONFIG)
     args = parser.parse_args()
-    workspace, effort = Workspace(RunOptions()), Effort(args.budget)
+    workspace, budget = Workspace(RunOptions()), SamplingBudget(args.budget)
     target = Target(load_config(find_config(args.config)), workspace)
     stack = target.probe()
     with tempfile.TemporaryDirectory() as folder:
         usual, heavier = (_write_chain(Path(folder), length) for length in (10, 11))
-        same = [_compare(target, usual, usual, effort) for _ in range(2 * args.trials)]
-        more = [_compare(target, usual, heavier, effort) for _ in range(args.trials)]
+        same = [_compare(target, usual, usual, budget) for _ in range(2 * args.trials)]
+        more = [_compare(target, usual, heavier, budget) for _ in range(args.trials)]
     workspace.close(keep=False)
     quiet, keen = _share_slower(same) <= MOST_FALSE_ALARMS, _share_slower(more) >= FEWEST_FOUND
     rows = [
@@ -69,12 +71,12 @@ def _write_chain(root: Path, length: int) -> Case:
     folder.mkdir()
     (folder / "model.mlir").write_text("\n".join(lines) + "\n")
     flags.write_text(f"--function=main\n--input={value}\n--expected_output={value}\n")
-    return Case(Suite(root), folder, flags, modules=("model.mlir",), flag_file=flags.name)
+    return FlagFileCase(Suite(root), folder, flags, modules=("model.mlir",), flag_file=flags.name)
 
 
-def _compare(target: Target, old: Case, new: Case, effort: Effort) -> Judgement:
+def _compare(target: Target, old: Case, new: Case, budget: SamplingBudget) -> Judgement:
     verified = [verify(target, case) for case in (old, new)]
-    time_case([contender for _, contender in verified if contender], effort)
+    time_subjects([subject for _, subject in verified if subject], budget)
     for benchmark, _ in verified:
         if not benchmark.samples_ms:
             sys.exit(f"{benchmark.record.name} got no time: {benchmark.record.failure}")

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlassay.perf.change_points import SHORTEST_SERIES, Shift, fit_series, open_regressions
-from mlassay.perf.history.findings import beyond_luck
+from mlassay.perf.history.findings import control_false_discoveries
 from mlassay.perf.statistics import Floats
-from mlassay.report.perf_wording import Table
+from mlassay.report.markdown import Table
 
 NIGHTS, NOISE, SPIKE_RATE, SPIKE = 60, 0.02, 0.02, 1.3
 GOLDEN_LIMIT = 1.1
@@ -73,10 +73,10 @@ def _print_harder_cases(count: int, random: np.random.Generator) -> None:
         [shift for times in _noisy(FLAT, CROWD, random) for shift in _regressions(times)]
         for _ in range(max(count // 100, 1))
     ]
-    red = sum(any(beyond_luck(crowd, CROWD)) for crowd in crowds)
+    red = sum(any(control_false_discoveries(crowd, CROWD)) for crowd in crowds)
     print(f"Histories of {CROWD} flat series that are red: {red} of {len(crowds)}")
     steps = [_regressions(times) for times in _noisy(STEP, count, random)]
-    alone = [any(beyond_luck(shifts, CROWD)) for shifts in steps]
+    alone = [any(control_false_discoveries(shifts, CROWD)) for shifts in steps]
     print(f"A 5% step in one of {CROWD} series, open after 5 nights: {np.mean(alone):.1%}")
 
 

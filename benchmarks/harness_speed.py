@@ -25,11 +25,11 @@ import psutil
 
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.tools import find_tool
-from mlassay.export.generated_suites import generated_cases
+from mlassay.cases.generated import generated_cases
 from mlassay.numerics.element_types import DTYPES, describe
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import load_configs
 from mlassay.spec.suite import read_suite
 from mlassay.system.machine import bundle_root, this_runner

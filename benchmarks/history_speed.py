@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mlassay.perf.history.entries import Entry, Header, Row
+from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
 from mlassay.perf.history.store import add_entry
 from mlassay.records import Extent, Outcome
-from mlassay.report.perf_wording import Table
+from mlassay.report.markdown import Table
 from mlassay.report.wording import size_text
 from mlassay.system.command import Command
 from mlassay.system.process import run_tool
@@ -67,12 +67,12 @@ def _write_history(folder: Path, count: int) -> None:
             rows=count,
             config="seeded",
         )
-        passed = Row(name="", outcome=Outcome.PASSED, extent=Extent.VERIFIED, error=1e-6)
+        passed = HistoryRow(name="", outcome=Outcome.PASSED, extent=Extent.VERIFIED, error=1e-6)
         rows = [
             passed.model_copy(update={"name": f"model_{index}", "ms": ms})
             for index, ms in enumerate(of_night)
         ]
-        add_entry(folder, Entry(header, rows))
+        add_entry(folder, HistoryEntry(header, rows))
 
 
 def _children_cpu_seconds() -> float:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlassay.export.generated_suites import cases_under
+from mlassay.cases.walk import cases_under
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace

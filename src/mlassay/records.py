@@ -1,16 +1,21 @@
-"""The versioned result record. Everything that reports on a run reads these and nothing else."""
+"""The result record, and the one reader and writer of the files that mlassay stores.
+
+Everything that reports on a run reads records and nothing else.
+"""
 
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from mlassay.metrics import METRICS, Figures
 from mlassay.system.errors import BadFileError
 from mlassay.system.files import MIB, read_text, write_atomically
 
 RESULTS_LIMIT = 512 * MIB
+A_RESULTS_FILE = "a file written by --results-file"
 
 
 class Outcome(StrEnum):
@@ -62,6 +67,27 @@ class FailureKind(StrEnum):
 class Stored(BaseModel):
     # An error of infinity must survive the trip through JSON.
     model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class Measured(Stored):
+    """Holds figures for the table of metrics.
+
+    A subclass declares the dict `metrics`. A metric that the subclass has a field for, as the
+    first formats do for dispatches and size, is stored in that field instead.
+    """
+
+    @property
+    def figures(self) -> dict[str, float]:
+        fields = vars(self)
+        own = {m.name: fields[m.name] for m in METRICS if fields.get(m.name) is not None}
+        return {**own, **fields["metrics"]}
+
+    def set_figures(self, figures: Figures) -> None:
+        for name, value in figures.items():
+            if name in type(self).model_fields:
+                setattr(self, name, value)
+            else:
+                vars(self)["metrics"][name] = value
 
 
 class Failure(Stored):
@@ -123,8 +149,8 @@ class Runner(Stored):
     job_url: str | None = None
 
 
-class Record(Stored):
-    """One case, with one kind of weights, under one config."""
+class Record(Measured):
+    """One test: a case under a config."""
 
     file_format: Literal["mlassay_record_v1"] = "mlassay_record_v1"
     test_id: str = ""
@@ -151,6 +177,7 @@ class Record(Stored):
     outputs: list[OutputError] = []
     dispatch_count: int | None = None
     binary_bytes: int | None = None
+    metrics: dict[str, int | float] = {}
     binary_sha256: str | None = None
     compile_flags: list[str] = []
     run_flags: list[str] = []
@@ -196,16 +223,34 @@ class Results(Stored):
         return complete and all(record.outcome.green for record in self.records)
 
 
-def write_results(path: Path, results: Results) -> None:
-    write_atomically(path, results.model_dump_json(indent=1) + "\n")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def parse_stored(text: str, model: type[Model], complaint: str, remedy: str = "") -> Model:
+    """Raises `BadFileError` with the complaint, the first problem in the text, and the remedy."""
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        problem = f"{where}: {first['msg']}" if where else first["msg"]
+        raise BadFileError(f"{complaint} ({problem}){remedy and f': {remedy}'}") from error
+
+
+def read_stored(
+    path: Path, model: type[Model], what: str = "what was expected", remedy: str = ""
+) -> Model:
+    """`what` completes the message "PATH is not ...", for a file that does not fit the model."""
+    return parse_stored(read_text(path, RESULTS_LIMIT), model, f"{path} is not {what}", remedy)
+
+
+def write_stored(path: Path, content: Stored) -> None:
+    write_atomically(path, content.model_dump_json(indent=1) + "\n")
 
 
 def read_results(path: Path) -> Results:
-    try:
-        return Results.model_validate_json(read_text(path, RESULTS_LIMIT))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise BadFileError(
-            f"{path} is not a file written by --results-file ({where}: {first['msg']})"
-        ) from error
+    return read_stored(path, Results, A_RESULTS_FILE)
+
+
+def write_results(path: Path, results: Results) -> None:
+    write_stored(path, results)

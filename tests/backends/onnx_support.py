@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from mlassay.backends.protocol import Toolchains
+from mlassay.backends.interface import Toolchains
+from mlassay.cases.case_json import read_case_folder
 from mlassay.numerics.element_types import is_integer, to_bytes, type_name
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.spec.config import load_config
-from mlassay.spec.discovery import read_case_folder
 from mlassay.spec.suite import Suite
 
 F32 = np.dtype(np.float32)
@@ -111,7 +111,9 @@ def write_section(folder, stack, section, **keys):
 
 
 def make_target(folder, stack, section, *, root=None, options=None, **keys):
-    run_options = RunOptions(toolchains=Toolchains(migraphx_root=root), **(options or {}))
+    run_options = RunOptions(
+        toolchains=Toolchains({"--migraphx-root": root} if root else {}), **(options or {})
+    )
     config = load_config(write_section(folder, stack, section, **keys))
     return Target(config, Workspace(run_options))
 

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from mlassay.cli.main import main
 from mlassay.export.case_folder import read_case
-from mlassay.spec.invocations import made_input
+from mlassay.tensors.values import made_input
 from onnx_samples import BIAS, WEIGHT, WORDS, save_embedding, save_linear, save_model
 
 MATRIX = (TensorProto.FLOAT, [16, 32])

@@ -6,12 +6,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from mlassay.export.case_folder import read_case
-from mlassay.export.onnx_cases.evaluator import draft_files, evaluator_of
-from mlassay.export.onnx_cases.quantizing import calibrate, dynamic_int8, static_int8
-from mlassay.export.onnx_cases.small_graphs import seeded
-from mlassay.export.selection import bundled_suite
+from mlassay.export.onnx.evaluator import draft_files, evaluator_of
+from mlassay.export.onnx.quantizing import calibrate, dynamic_int8, static_int8
+from mlassay.export.onnx.small_graphs import seeded
+from mlassay.export.sdxl.selection import bundled_suite
 from mlassay.spec.case_file import CaseFile
-from mlassay.spec.invocations import made_input
+from mlassay.tensors.values import made_input
 
 BUNDLED = bundled_suite().with_name("quantization")
 IMAGE = seeded("x", (3, 4, 8, 8), "f32", 0.0, 2.0)
@@ -40,7 +40,7 @@ def test_one_folder_takes_one_suite(export, suite):
 def network(tmp_path_factory):
     """A graph without weights, PyTorch's result, and a way to evaluate the graph and its kin."""
     torch = pytest.importorskip("torch", reason="needs the export extra")
-    from mlassay.export.onnx_cases.torch_graphs import weightless_graph
+    from mlassay.export.onnx.torch_graphs import weightless_graph
 
     torch.manual_seed(0)
     nn, folder = torch.nn, tmp_path_factory.mktemp("network")

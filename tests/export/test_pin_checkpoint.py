@@ -13,12 +13,12 @@ pytest.importorskip("torch", reason="needs the export extra")
 import torch
 from diffusers import StableDiffusionXLPipeline
 
-from mlassay.export.architectures import TINY, construct
 from mlassay.export.case_folder import read_case
-from mlassay.export.catalog import RECIPES
-from mlassay.export.denoising import STEPS, euler_scheduler
-from mlassay.export.evaluation import arguments
-from mlassay.export.model_recipes import PROMPT_TOKENS
+from mlassay.export.sdxl.architectures import TINY, construct
+from mlassay.export.sdxl.catalog import RECIPES
+from mlassay.export.sdxl.denoising import STEPS, euler_scheduler
+from mlassay.export.sdxl.evaluation import arguments
+from mlassay.export.sdxl.model_recipes import PROMPT_TOKENS
 from mlassay.records import Extent, FailureKind, Outcome
 
 ENCODER = "tiny/prompt_encoder"
@@ -133,10 +133,12 @@ def test_a_vae_that_overflows_is_refused_and_another_can_stand_in(export, suite,
 def test_a_repository_is_pinned_by_its_commit_and_checksums(export, suite, saved, monkeypatch):
     names = [path.relative_to(saved).as_posix() for path in saved.rglob("*.safetensors")]
     commits = {("owner/model", "v1"): "c" * 40}
-    monkeypatch.setattr("mlassay.spec.checkpoint.hub_listing", lambda *key: (names, commits[key]))
+    monkeypatch.setattr(
+        "mlassay.tensors.checkpoint.hub_listing", lambda *key: (names, commits[key])
+    )
     folders = {("owner/model", "c" * 40): saved}
     monkeypatch.setattr(
-        "mlassay.spec.checkpoint.hub_download",
+        "mlassay.tensors.checkpoint.hub_download",
         lambda repository, name, revision: folders[repository, revision] / name,
     )
     assert not export(ENCODER, "--checkpoint", "owner/model@v1")

@@ -1,5 +1,6 @@
 """`mlassay export` with seeded weights."""
 
+import re
 import shutil
 
 import numpy as np
@@ -9,13 +10,15 @@ from safetensors.numpy import save_file
 pytest.importorskip("torch", reason="needs the export extra")
 
 from mlassay.export.case_folder import copy_case, has_case, read_case
-from mlassay.export.catalog import RECIPES
-from mlassay.export.evaluation import run
-from mlassay.export.seeding import seeded_weight
-from mlassay.export.selection import bundled_suite
+from mlassay.export.sdxl.catalog import RECIPES
+from mlassay.export.sdxl.evaluation import run
+from mlassay.export.sdxl.seeding import seeded_weight
+from mlassay.export.sdxl.selection import bundled_suite
 from mlassay.records import Extent
 
 NORM = "blocks/group_norm"
+
+DECIMAL = re.compile(r"(\d+\.\d+)")
 
 
 @pytest.fixture
@@ -56,7 +59,12 @@ def test_a_linked_case_brings_only_the_cases_that_the_suite_lacks(export, suite,
     assert has_case(suite / "tiny/scheduled_unet")
     assert (suite / "tiny/unet_f16/model.mlir").read_bytes() == b"left alone"
     for name in ("tiny/scheduled_unet/model.mlir", "tiny/pipeline/model.mlir"):
-        assert (suite / name).read_text() == (bundled_suite() / name).read_text()
+        made, bundled = (
+            DECIMAL.split((root / name).read_text()) for root in (suite, bundled_suite())
+        )
+        assert made[::2] == bundled[::2]
+        # PyTorch computes the schedule in f32, whose last bit depends on the CPU's instructions.
+        assert list(map(float, made[1::2])) == pytest.approx(list(map(float, bundled[1::2])), 3e-7)
 
 
 def test_remaking_keeps_pinned_weights(export, pinned):

@@ -165,7 +165,7 @@ def test_an_interrupt_keeps_what_was_measured_and_marks_the_run(bench, tmp_path,
 @pytest.mark.parametrize(
     ("path", "options", "cause"),
     [
-        ("absent", (), "no such folder"),
+        ("absent", (), "no such file or folder"),
         ("cases", ("--summary-file", "cases"), "cannot write the file"),
         (CHECKOUT / "configs", (), "no case found"),
         (CHECKOUT / "suites/sdxl/full", (), "add --full"),

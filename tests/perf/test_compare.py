@@ -1,9 +1,8 @@
 import pytest
 
 from mlassay.perf.changes import Change, Rules, Times, judge
-from mlassay.perf.results import write_run
-from mlassay.records import Extent, Outcome, write_results
-from mlassay.report.perf_wording import within
+from mlassay.records import Extent, Outcome, write_results, write_stored
+from mlassay.report.markdown import within
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of
 
 OLD = benchmark(times=noisy(10, 12, seed=1))
@@ -16,8 +15,8 @@ def newer(level, name="unet", noise=0.01, **more):
 @pytest.fixture
 def compare(command, tmp_path):
     def run(old, new, *options, incomplete=None):
-        write_run(tmp_path / "old.json", run_of(*old))
-        write_run(tmp_path / "new.json", run_of(*new, incomplete=incomplete))
+        write_stored(tmp_path / "old.json", run_of(*old))
+        write_stored(tmp_path / "new.json", run_of(*new, incomplete=incomplete))
         return command("compare", "old.json", "new.json", *options)
 
     return run

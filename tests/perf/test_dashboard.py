@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from mlassay.perf.results import write_run
+from mlassay.records import write_stored
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
 
 MARKUP = '<img src=x onerror="document.title=1">&"'
@@ -72,7 +72,7 @@ def test_a_reader_sees_regressions_first_and_can_filter(chromium, command, add_n
     spiky[10] *= 2
     add_nights({MARKUP: noisy(5, 40), "unet": noisy(9, 40), "vae": spiky})
     add_nights({"unet": stepped()}, config="gpu")
-    write_run(tmp_path / "red.json", run_of(benchmark("vae", **WRONG_OUTPUT), night=40))
+    write_stored(tmp_path / "red.json", run_of(benchmark("vae", **WRONG_OUTPUT), night=40))
     command("history", "add", "--history", "h", "red.json")
     assert command("history", "report", "--history", "h", "-o", "site").code == 0
 

@@ -7,8 +7,7 @@ import pytest
 
 from mlassay.perf.history.series import Key, load_history
 from mlassay.perf.history.store import stored_files
-from mlassay.perf.results import write_run
-from mlassay.records import Outcome, OutputError, write_results
+from mlassay.records import Outcome, OutputError, write_results, write_stored
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
 from support import mlassay_command
 
@@ -95,7 +94,7 @@ def test_weak_evidence_among_many_series_is_only_suspected(history, add_nights):
 
 def test_outcomes_and_errors_are_kept_and_a_lost_time_is_pointed_out(history, add_nights, tmp_path):
     add_nights({"unet": noisy(100, 10)})
-    write_run(tmp_path / "bench.json", run_of(benchmark(**WRONG_OUTPUT), night=10))
+    write_stored(tmp_path / "bench.json", run_of(benchmark(**WRONG_OUTPUT), night=10))
     tested = benchmark("op", outputs=[OutputError(name="y", matches=True, relative_l2=2e-6)])
     write_results(tmp_path / "tests.json", run_of(tested, night=10).as_test_results())
     assert history("add", "bench.json", "tests.json").code == 0
@@ -108,7 +107,7 @@ def test_outcomes_and_errors_are_kept_and_a_lost_time_is_pointed_out(history, ad
 
 def test_adding_a_run_twice_or_with_a_bad_file_changes_nothing(history, tmp_path):
     for night in (0, 1):
-        write_run(tmp_path / f"{night}.json", run_of(benchmark(times=[1, 2, 3]), night=night))
+        write_stored(tmp_path / f"{night}.json", run_of(benchmark(times=[1, 2, 3]), night=night))
     history("add", "0.json")
     before = contents(tmp_path / "h")
     assert "already in the history" in history("add", "0.json").out
@@ -118,7 +117,7 @@ def test_adding_a_run_twice_or_with_a_bad_file_changes_nothing(history, tmp_path
 
 def test_concurrent_writers_lose_nothing(tmp_path):
     for night in range(20):
-        write_run(tmp_path / f"{night}.json", run_of(benchmark(times=[1]), night=night))
+        write_stored(tmp_path / f"{night}.json", run_of(benchmark(times=[1]), night=night))
     shares = [[f"{night}.json" for night in range(start, start + 14)] for start in (0, 3, 6)]
     writers = [
         subprocess.Popen(mlassay_command("history", "add", "--history", "h", *share), cwd=tmp_path)
@@ -130,7 +129,7 @@ def test_concurrent_writers_lose_nothing(tmp_path):
 
 def test_a_kill_in_mid_write_leaves_a_readable_history(history, add_nights, tmp_path):
     add_nights({"unet": noisy(100, 10)})
-    write_run(tmp_path / "run.json", run_of(benchmark(times=[100]), night=10))
+    write_stored(tmp_path / "run.json", run_of(benchmark(times=[100]), night=10))
     dying = (
         "import os, pathlib; from mlassay.cli.main import main\n"
         "write = pathlib.Path.write_bytes\n"
@@ -167,8 +166,11 @@ def test_two_branches_merge_in_git(add_nights, tmp_path):
     ("damage", "cause"),
     [
         (lambda text: text.splitlines()[0], "has 0 of its 1 rows"),
-        (lambda text: text[:-9], ":2: Invalid JSON"),
-        (lambda text: text.replace("history_v1", "history_v9"), ":1: file_format"),
+        (lambda text: text[:-9], ":2: not a history's row (Invalid JSON"),
+        (
+            lambda text: text.replace("history_v1", "history_v9"),
+            ":1: not a history's header (file_format",
+        ),
     ],
 )
 def test_a_damaged_file_is_named(history, add_nights, tmp_path, damage, cause):

@@ -4,8 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.pipeline.outcomes import EXPECTATION_LISTS, Observation, decide, list_for, may_retry
-from mlassay.records import Extent, Failure, FailureKind, Outcome, Stage
+from mlassay.pipeline.outcomes import (
+    EXPECTATION_LISTS,
+    Observation,
+    decide,
+    in_force,
+    list_for,
+    may_retry,
+)
+from mlassay.records import Extent, Failure, FailureKind, Outcome, Stack, Stage
 from mlassay.spec.lists import ListEntry, Listing
 
 COMPILE, RUN, HANG = EXPECTATION_LISTS
@@ -116,3 +123,13 @@ def test_following_the_advice_gives_green_unless_it_is_an_error(seen, entries):
         mended.append(listed(list_for(seen.failure)))
     assert decide(seen, mended).outcome.green == (verdict.outcome is not E)
     assert decide(seen, entries[::-1]).outcome is verdict.outcome
+
+
+@pytest.mark.parametrize(
+    ("details", "count"), [({"k": "yes", "j": "x"}, 1), ({"k": "no"}, 0), ({}, 0)]
+)
+def test_an_entry_may_apply_only_to_what_the_probe_found(details, count):
+    listing = Listing(
+        ListEntry(case="a", when={"k": "yes"}), EXPECTATION_LISTS[0], 0, Path("c.json")
+    )
+    assert len(set(in_force([listing], Stack(backend="any", details=details)))) == count

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlassay.pipeline.scheduling import Durations, assign_shards, expected_seconds
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.suite import Suite
 
 

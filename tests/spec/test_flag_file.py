@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from mlassay.cases.flag_syntax import parse_flag, read_flag_file, read_invocation
+from mlassay.cases.flag_values import ValueReader
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, describe
-from mlassay.spec.flag_file import parse_flag, read_flag_file, read_invocation
-from mlassay.spec.flag_values import ValueReader
 from mlassay.system.errors import BadFileError
 
 

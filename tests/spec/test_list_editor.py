@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.spec.list_editor import add_entries, remove_entries
+from mlassay.documents.list_editor import add_entries, remove_entries
 
 TEXT = """\
 {

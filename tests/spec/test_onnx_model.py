@@ -10,20 +10,23 @@ import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
-from mlassay.spec import onnx_model as module
+from mlassay.cases.case_json import read_case_folder
 from mlassay.spec.case_file import Parameter, seeded_checksum, seeded_values
-from mlassay.spec.discovery import read_case_folder
-from mlassay.spec.file_finder import FileFinder
-from mlassay.spec.onnx_graphs import point_at
-from mlassay.spec.onnx_model import onnx_model
+from mlassay.spec.cases import FileFinder
 from mlassay.spec.suite import Suite
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, OptionalFileError
+from mlassay.tensors import onnx_model as module
+from mlassay.tensors.onnx_graphs import point_at
 from onnx_samples import BIAS, WEIGHT, save_linear
 
 X = np.linspace(-1, 1, 80, dtype=np.float32).reshape(2, 40)
 INPUT = {"name": "x", "shape": [2, 40], "dtype": "f32", "seeded": {"spread": 1}}
 OUTPUT = {"name": "y", "shape": [2, 64], "dtype": "f32", "file": "y.npy", "tolerances": {"f32": {}}}
+
+
+def onnx_model(files):
+    return files.case.onnx_model(files)
 
 
 @pytest.fixture
@@ -62,7 +65,7 @@ def test_a_plain_model_is_used_where_it_lies(graph, cases):
 
 
 def test_running_a_case_does_not_import_onnx_until_a_model_is_assembled():
-    code = "import sys, mlassay.spec.invocations; sys.exit('onnx' in sys.modules)"
+    code = "import sys, mlassay.cases.case_json; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

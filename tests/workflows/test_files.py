@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from mlassay.spec.ci_plan import PLAN_FILE, Plan
-from mlassay.spec.documents import read_document
+from mlassay.ci.plan import PLAN_FILE, Plan
+from mlassay.documents.reading import read_document
 from support import CHECKOUT
 from workflows.stand_ins.expressions import holds
 from workflows.stand_ins.hub import MI250

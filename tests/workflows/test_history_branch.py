@@ -4,11 +4,11 @@ import base64
 
 import pytest
 
-from mlassay.perf.history import branch
+from mlassay.ci import history_branch as branch
+from mlassay.ci.files import Part
 from mlassay.perf.history.entries import entries_of
 from mlassay.perf.history.series import load_history
-from mlassay.perf.results import write_run
-from mlassay.report.ci.files import Part
+from mlassay.records import write_stored
 from perf_samples import benchmark, run_of
 from workflows.stand_ins.project import bare_remote, git
 
@@ -20,7 +20,7 @@ def remote(tmp_path):
 
 @pytest.fixture
 def push(github, remote):
-    write_run(Part.of("job", "times").results, run_of(benchmark("ours", [1.0])))
+    write_stored(Part.of("job", "times").results, run_of(benchmark("ours", [1.0])))
     return lambda to="remote.git": github("history", "--history", "copy", "--remote", to)
 
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from mlassay.report.ci.files import VERDICT_FILE, Verdict, store
+from mlassay.ci.files import VERDICT_FILE, WorkflowVerdict
+from mlassay.records import write_stored
 from workflows.stand_ins.api import FORK_ID
 from workflows.stand_ins.hub import run_event
 
@@ -12,8 +13,10 @@ GREEN, RED = "## ✅ Fine", "## ❌ Broken"
 
 
 def write_verdict(text):
-    verdict = Verdict(file_format="mlassay_ci_verdict_v1", red=text.startswith(RED), markdown=text)
-    store(VERDICT_FILE, verdict)
+    verdict = WorkflowVerdict(
+        file_format="mlassay_ci_verdict_v1", red=text.startswith(RED), markdown=text
+    )
+    write_stored(VERDICT_FILE, verdict)
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import json
 import shutil
 
+from mlassay.ci.history_branch import append_to_branch
 from mlassay.cli.main import main
-from mlassay.perf.history.branch import append_to_branch
 from mlassay.perf.history.entries import entries_of
 from mlassay.perf.history.series import load_history
 from mlassay.records import read_results

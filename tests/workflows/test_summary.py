@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from mlassay.records import Failure, write_results
-from mlassay.report.ci.files import VERDICT_FILE, Part, Receipt, Verdict, load, store
-from mlassay.report.ci.posts import VERDICT_LIMIT
+from mlassay.ci.files import VERDICT_FILE, Part, Receipt, WorkflowVerdict
+from mlassay.ci.posts import VERDICT_LIMIT
+from mlassay.records import Failure, read_stored, write_results, write_stored
+from mlassay.report.verdicts import Report, Verdict
 from perf_samples import WRONG_OUTPUT, benchmark, run_of
 
 PLAN = {
@@ -26,11 +27,16 @@ def write_plan(**changes):
     Path(".github/plan.json5").write_text(json.dumps(PLAN | changes, indent=1))
 
 
-def hand_over(job, check, *benchmarks, code=0, summary=""):
+def hand_over(job, check, *benchmarks, code=0, status=None, details=""):
+    """With a `status`, the check is a benchmark."""
     part, run = Part.of(job, check), run_of(*benchmarks)
-    write_results(part.results, run if summary else run.as_test_results())
-    part.summary.write_text(summary)
-    store(part.receipt, Receipt(file_format="mlassay_ci_receipt_v1", exit_code=code, checkout="/x"))
+    write_results(part.results, run if status else run.as_test_results())
+    if status:
+        verdict = Verdict(status=status, line="as reported")
+        write_stored(part.report, Report(verdict=verdict, sections=[verdict.heading, details]))
+    write_stored(
+        part.receipt, Receipt(file_format="mlassay_ci_receipt_v1", exit_code=code, checkout="/x")
+    )
     return part
 
 
@@ -41,7 +47,7 @@ def summarize(github):
     def run(**endings):
         needs = json.dumps({key: {"result": end, "outputs": {}} for key, end in endings.items()})
         code, _ = github("summary", "--needs", needs)
-        verdict = load(VERDICT_FILE, Verdict)
+        verdict = read_stored(VERDICT_FILE, WorkflowVerdict)
         assert code == verdict.red == verdict.markdown.startswith("## ❌")
         return verdict.markdown
 
@@ -52,7 +58,7 @@ def test_only_whole_and_verified_work_gets_a_tick(summarize):
     hand_over("cpu", "ops", benchmark())
     assert summarize(cpu="success", lint="success").startswith("## ✅ 2 checks passed")
     assert summarize(cpu="success", gpu="skipped").startswith("## ⚪ Nothing failed, with 1 not")
-    hand_over("gpu", "times", benchmark(), summary="## ⚠️ Inconclusive: 1 too noisy to tell\n")
+    hand_over("gpu", "times", benchmark(), status="doubtful")
     assert summarize(gpu="success").startswith("## ⚪ Nothing failed, with 1 inconclusive")
 
 
@@ -67,12 +73,21 @@ def test_a_job_that_ended_badly_is_red_whatever_its_files_say(summarize, ending)
 @pytest.mark.parametrize("file", ["results", "receipt"])
 def test_a_lost_or_damaged_file_is_red(summarize, job, check, file):
     assert "❌ It left no results" in summarize(**{job: "success"})
-    part = hand_over(job, check, benchmark(), summary="## ✅ Fine\n" if job == "gpu" else "")
+    part = hand_over(job, check, benchmark(), status="green" if job == "gpu" else None)
     assert summarize(**{job: "success"}).startswith("## ✅")
     getattr(part, file).write_text("{")
     assert "❌ Lost results" in summarize(**{job: "success"})
     getattr(part, file).unlink()
     assert summarize(**{job: "success"}).startswith("## ❌")
+
+
+def test_a_tick_in_markdown_is_shown_but_is_no_verdict(summarize):
+    part = hand_over("gpu", "times", benchmark(), status="green")
+    part.report.unlink()
+    part.summary.write_text("## ✅ Fine\n")
+    text = summarize(gpu="success")
+    assert text.startswith("## ⚪ Nothing failed, with 1 inconclusive")
+    assert "## ✅ Fine" in text
 
 
 def test_an_exit_code_outweighs_green_results(summarize):
@@ -82,7 +97,7 @@ def test_an_exit_code_outweighs_green_results(summarize):
 
 def test_a_check_that_cannot_start_replaces_its_earlier_results(github):
     write_plan()
-    hand_over("gpu", "times", benchmark(), summary="## ✅ Fine\n")
+    hand_over("gpu", "times", benchmark(), status="green")
     assert github("run", "gpu")[0] == 1
     code, printed = github("summary", "--jobs", "gpu")
     assert code == 1
@@ -95,13 +110,10 @@ def test_long_results_are_cut_between_blocks_and_names_stay_text(summarize):
         return benchmark(f"<b>|*{n}*", **WRONG_OUTPUT | {"failure": Failure(**failure)})
 
     hand_over("cpu", "ops", *map(failed, range(100)), code=1)
-    report = (
-        "## ✅ Fine\n\n| a table |\n\n### What was measured\n\n```\n" + "x\n" * 40_000 + "```\n"
-    )
-    hand_over("gpu", "times", benchmark(), summary=report)
+    hand_over("gpu", "times", benchmark(), status="green", details="```\n" + "x\n" * 40_000 + "```")
     text = summarize(cpu="failure", gpu="success")
     assert 20_000 < len(text.encode()) <= VERDICT_LIMIT
-    assert "| a table |\n\nThere is no room" in text
+    assert "as reported\n\nSome sections are left out" in text
     assert text.count("<details>") == text.count("</details>")
     assert text.count("```") % 2 == 0
     assert r"| &lt;b&gt;\|\*0\* |" in text

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job, Program
+from mlassay.documents.reading import read_document
 from mlassay.records import Failure, Step
-from mlassay.spec.documents import read_document
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.files import write_atomically
@@ -36,6 +36,7 @@ class _Compiled(BaseModel):
     modules: dict[str, str] = {}
     """In link order, each file's name and checksum."""
     dispatch_count: int | None = None
+    metrics: dict[str, int | float] = {}
     steps: list[Step]
     warnings: list[str]
     failure: Failure | None = None
@@ -76,7 +77,7 @@ class Bundle:
             modules[name := f"{digest[:32]}{file.suffix}"] = digest
             draft = shutil.copyfile(file, self._folder / f".{uuid.uuid4().hex}")
             draft.replace(self._folder / name)
-        note(modules=modules, dispatch_count=program.dispatch_count)
+        note(modules=modules, dispatch_count=program.dispatch_count, metrics=program.metrics)
         return program
 
     def load(self, job: Job, key: Any) -> Program:
@@ -94,7 +95,9 @@ class Bundle:
         for file, digest in files.items():
             if not file.is_file() or job.cache.file_digest(file) != digest:
                 raise BadFileError(f"{file} is missing or damaged; copy the bundle again")
-        return Program(tuple(files), tuple(files.values()), compiled.dispatch_count)
+        return Program(
+            tuple(files), tuple(files.values()), compiled.dispatch_count, compiled.metrics
+        )
 
     def _notes_file(self, key: Any) -> Path:
         return self._folder / "programs" / f"{digest_of(key)[:32]}.json"

@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from mlassay.backends.faults import StageError, common_fault, stage_error
+from mlassay.metrics import DISPATCHES, SIZE, Figures
 from mlassay.records import Failure, FailureKind, Stage, Step
-from mlassay.spec.case import Case
-from mlassay.spec.file_finder import FileFinder
-from mlassay.system.cache import Cache, Entry, digest_of
+from mlassay.spec.cases import Case, FileFinder, OnnxModel
+from mlassay.system.cache import Cache, CacheEntry, digest_of
 from mlassay.system.command import Command, Completed
 from mlassay.system.gpus import Gpu
 from mlassay.system.process import run_tool
@@ -30,6 +30,15 @@ class Program:
     files: tuple[Path, ...]
     digests: tuple[str, ...]
     dispatch_count: int | None = None
+    metrics: Figures = field(default_factory=dict)
+    """What else was measured of it, by the names in the table of metrics."""
+
+    @property
+    def figures(self) -> Figures:
+        figures = {SIZE.name: self.size, **self.metrics}
+        if self.dispatch_count is not None:
+            figures[DISPATCHES.name] = self.dispatch_count
+        return figures
 
     @property
     def size(self) -> int:
@@ -79,6 +88,9 @@ class Job:
         self.work_root.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=f"{self.case.folder.name[:80]}-", dir=self.work_root))
 
+    def onnx_model(self) -> OnnxModel:
+        return self.case.onnx_model(self.files)
+
     def discard_folder(self) -> None:
         if folder := self.__dict__.pop("folder", None):
             shutil.rmtree(folder, ignore_errors=True)
@@ -115,7 +127,7 @@ class Job:
 
     def compile_once(
         self, key: Any, build: Callable[[Path], object], shown: Command | None = None
-    ) -> Entry:
+    ) -> CacheEntry:
         """Return the cached result of `build`. A diagnostic is cached too, and raised again."""
         steps, warnings = len(self.steps), len(self.warnings)
 

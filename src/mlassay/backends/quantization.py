@@ -14,13 +14,12 @@ from pathlib import Path
 
 from mlassay.backends.faults import stage_error
 from mlassay.backends.job import Job
-from mlassay.backends.onnx_outline import Outline, read_outline
 from mlassay.backends.workers.serving import Json
-from mlassay.numerics.element_types import DTYPES, is_integer
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.spec.calibration import Calibration, Sample, calibration_samples, case_inputs
-from mlassay.spec.case import Case
+from mlassay.spec.calibration import Calibration, Sample, calibration_samples
+from mlassay.spec.cases import Case
 from mlassay.system.errors import BadFileError
+from mlassay.tensors.onnx_outline import Outline, read_outline
 
 _QUANTIZED = re.compile(r"[Qq]uantize|^Q(Linear|Gemm|Attention)|Integer|NBits")
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
@@ -28,15 +27,12 @@ _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 
 def accepts(case: Case, precision: str | None) -> bool:
     """Tell whether the case has an ONNX form, and says how close it must be at this precision."""
-    if case.onnx is None or case.document is None:
+    if case.onnx is None:
         return False
     if precision is None:
         return True
-    by_kind = {str(kind): spec.outputs for kind, spec in case.document.weights.items()}
-    # A kind of weights that compares nothing goes with the kinds that do.
-    outputs = by_kind.get(case.variant) or sum(by_kind.values(), case.document.outputs)
-    if floats := [output for output in outputs if not is_integer(DTYPES[output.dtype])]:
-        return all(precision in output.tolerances for output in floats)
+    if (stated := case.has_tolerances(precision)) is not None:
+        return stated
     # With no tolerance to go by, the model decides. If it cannot be read, its test says so.
     with suppress(OSError, BadFileError):
         outline = read_outline(case.folder / case.onnx)
@@ -52,7 +48,7 @@ def int8_samples(job: Job, calibration: Calibration, base: Path) -> list[Sample]
     """Return the case's calibration samples. `base` is the config's folder."""
     job.enter(Stage.QUANTIZE)
     samples = calibration_samples(calibration, job.files, base)
-    if calibration.files is None and not any(item.seeded for item in case_inputs(job.case)):
+    if calibration.files is None and not any(item.seeded for item in job.case.input_specs):
         job.warnings.append(
             "calibrated on the test's own inputs, since none is seeded; "
             "'calibration.files' in the config gives other samples"

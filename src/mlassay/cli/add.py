@@ -11,9 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from mlassay.cli.common import add_cache_dir, full_path
+from mlassay.cli.common import add_cache_dir
 from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
+from mlassay.system.options import full_path
 
 Value = TypeVar("Value")
 
@@ -42,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.export.onnx_cases.own_inputs import InputChoices
-    from mlassay.export.onnx_cases.own_model import add_model
+    from mlassay.export.onnx.own_inputs import InputChoices
+    from mlassay.export.onnx.own_model import add_model
 
     choices = InputChoices(
         sizes=_by_name("--dim", args.dim, _sizes),

@@ -10,20 +10,24 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from mlassay.cli import common, perf_common, triage_common
+from mlassay.backends.interface import backend_of
+from mlassay.cli import perf_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
-from mlassay.perf.sampling import Effort
+from mlassay.metrics import METRICS
+from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.next_step import command_for
 from mlassay.report.wording import failure_text
 from mlassay.spec.config import Config, load_configs
 from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.options import full_path
 from mlassay.triage.flags import bisect_flags
-from mlassay.triage.iree_releases import install_release, releases_between
-from mlassay.triage.measures import By, Measure, UnjudgedError
+from mlassay.triage.measures import Measure, UnjudgedError
+from mlassay.triage.pip_releases import install_release, releases_between
 from mlassay.triage.releases import Candidate, Examiner, bisect_releases
 from mlassay.triage.trials import Trials, describe
 
 _GOOD, _BAD, _SKIP = 0, 1, 125
+_OUTCOME = "outcome"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     releases = add_search("releases", _releases, "Find the first release or build that differs.")
     add = releases.add_argument
-    add("--from", dest="first", type=Version, metavar="VERSION", help="an IREE release")
+    add("--from", dest="first", type=Version, metavar="VERSION", help="a published release")
     add("--to", dest="last", type=Version, metavar="VERSION")
     add("--builds", nargs="+", type=Path, metavar="DIR", help="local builds instead, in order")
     _add_measure(releases)
@@ -46,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step = add_search("step", _step, f"Judge one build for 'git bisect run': {codes}.")
     step.add_argument(
         "--against",
-        type=common.full_path,
+        type=full_path,
         metavar="DIR",
         help="the old build: bad then means unlike it, instead of failing",
     )
@@ -65,18 +69,21 @@ def run(args: argparse.Namespace) -> int:
 
 def _add_measure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--by", type=By, choices=list(By), default=By.OUTCOME, help="default: outcome")
+    choices = [_OUTCOME, *(metric.label for metric in METRICS)]
+    add("--by", choices=choices, default=_OUTCOME, help="default: %(default)s")
+    slacks = ", ".join(f"{100 * metric.slack:g} for {metric.label}" for metric in METRICS)
     add(
         "--threshold",
         type=perf_common.percentage,
         metavar="PERCENT",
-        help="the least change that counts (default: 3 for time, 2 for size, any for dispatches)",
+        help=f"the least change that counts (default: {slacks})",
     )
     perf_common.add_budget(add, "for timing each side")
 
 
 def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:
-    measure = Measure(args.by, args.threshold, Effort(args.budget))
+    metric = next((metric for metric in METRICS if metric.label == args.by), None)
+    measure = Measure(metric, args.threshold, SamplingBudget(args.budget))
     if not measure.needs_runs:
         trials.compile_only()
     return Examiner(trials, config, measure)
@@ -101,8 +108,13 @@ def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> lis
     ends = [end for end in (args.first, args.last) if end]
     if len(set(args.builds or ends)) < 2 or (args.builds and ends):
         raise UnfitError("give two releases with --from and --to, or two or more --builds")
-    if config.settings.onnxruntime or (config.settings.migraphx and ends):
-        raise UnfitError("--from and --to are for IREE, and --builds for IREE or MIGraphX")
+    backend, name = backend_of(config), config.settings.backend
+    if backend.build_option is None:
+        raise UnfitError(f"the back end {name} takes no local build, so there is nothing to vary")
+    if ends and not backend.release_packages:
+        raise UnfitError(
+            f"pip cannot install releases of {name}: give --builds, not --from and --to"
+        )
     for absent in (folder for folder in args.builds or () if not folder.is_dir()):
         raise UnfitError(f"{absent}: no such folder")
     if args.builds:
@@ -110,13 +122,14 @@ def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> lis
 
     def install(version: Version) -> Path:
         with trials.workspace.progress.doing(str(version), "installing"):
-            return install_release(version, trials.workspace.cache)
+            return install_release(backend.release_packages, version, trials.workspace.cache)
 
-    return [Candidate(str(v), partial(install, v)) for v in releases_between(*ends)]
+    versions = releases_between(backend.release_packages, *ends)
+    return [Candidate(str(version), partial(install, version)) for version in versions]
 
 
 def _step(args: argparse.Namespace) -> int:
-    if args.by is not By.OUTCOME and not args.against:
+    if args.by != _OUTCOME and not args.against:
         raise UnfitError(f"--by {args.by} needs the old build to compare with: give --against")
     config = one_config(args)
 

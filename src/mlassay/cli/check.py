@@ -7,12 +7,11 @@ there is a problem.
 import argparse
 from pathlib import Path
 
+from mlassay.cases.walk import find_cases, locate
 from mlassay.cli import common
-from mlassay.export.generated_suites import cases_under
 from mlassay.spec.checks import check_config
 from mlassay.spec.config import bundled_configs, find_config
 from mlassay.spec.schemas import write_schemas
-from mlassay.spec.suite import SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError
 from mlassay.system.machine import bundle_root
@@ -20,7 +19,7 @@ from mlassay.system.machine import bundle_root
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="*", type=common.full_path, metavar="PATH", help="suites, or config files"
+        "paths", nargs="*", type=locate, metavar="PATH", help="suites, or config files"
     )
     common.add_config_files(parser, default="all bundled configs")
     common.add_cache_dir(parser)
@@ -40,8 +39,7 @@ def run(args: argparse.Namespace) -> int:
     named += map(find_config, args.config_files or ())
     configs = named or ([] if folders else bundled_configs())
     roots = folders or [bundle_root() / "suites"]
-    finder, cache = SuiteFinder(roots, Path.cwd()), Cache(args.cache_dir)
-    cases = [case for root in roots for case in cases_under(root, finder, cache, unrequested=True)]
+    cases = find_cases(roots, Cache(args.cache_dir), unrequested=True)
     problems = [case.problem for case in cases if case.problem]
     problems += [] if cases else [f"{', '.join(map(str, roots))}: no cases found"]
     for path in configs:

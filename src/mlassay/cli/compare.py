@@ -5,22 +5,23 @@ The exit code is 1 if a row is slower or has failed, and 4 if no row could be co
 
 import argparse
 
-from mlassay.cli import common, perf_common
+from mlassay.cli import perf_common
 from mlassay.perf.comparison import compare_runs
 from mlassay.perf.results import read_run
-from mlassay.report.comparison import render_comparison
+from mlassay.report.comparison import render_comparison, verdict_of
+from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", type=common.full_path, metavar="OLD", help="a results file")
-    parser.add_argument("new", type=common.full_path, metavar="NEW", help="a results file")
+    parser.add_argument("old", type=full_path, metavar="OLD", help="a results file")
+    parser.add_argument("new", type=full_path, metavar="NEW", help="a results file")
     perf_common.add_rules(parser)
-    perf_common.add_summary_file(parser)
+    perf_common.add_report_files(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     comparison = compare_runs(read_run(args.old), read_run(args.new), perf_common.rules(args))
     sections = list(render_comparison(comparison))
     print("\n\n".join(sections))
-    perf_common.write_sections(args, sections)
+    perf_common.publish(args, verdict_of(comparison), sections)
     return perf_common.exit_code(comparison)

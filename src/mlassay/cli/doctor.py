@@ -8,20 +8,26 @@ import argparse
 from pathlib import Path
 
 from mlassay.cli import common
+from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.spec.config import bundled_configs, find_config, load_config
 from mlassay.system.errors import MlassayError, NoDeviceError
 
+_FOR_TESTS_ONLY = (
+    *("--config-files", "--skip-all-runs", "--ignore-xfails", "--skip-tests-missing-files"),
+    *("--strict-checks", "--repeat", "--timeout", "--retries", "--write-bundle"),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_config_files(parser, default="all bundled configs")
-    common.add_toolchains(parser)
+    add_run_options(parser.add_argument, leave_out=_FOR_TESTS_ONLY)
 
 
 def run(args: argparse.Namespace) -> int:
     paths = list(map(find_config, args.config_files)) if args.config_files else bundled_configs()
-    workspace = Workspace(common.run_options(args))
+    workspace = Workspace(run_options(args))
     workspace.check_writable()
     width = max(len(path.stem) for path in paths)
     print(f"{'config':{width}}  compile  run")

@@ -61,14 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.export.selection import bundled_suite
+    from mlassay.export.sdxl.selection import bundled_suite
 
     if (args.expected or args.input) and not args.archive:
         raise UnfitError("--expected and --input go with --archive")
     suite = (args.to or bundled_suite()).expanduser().absolute()
     cache = Cache(args.cache_dir or default_cache_root())
     if args.archive:
-        from mlassay.export.pin_archive import pin_archives
+        from mlassay.export.sdxl.pin_archive import pin_archives
 
         archives = _by_scope(args.archive, "--archive", _SCOPES)
         paths = {scope: Path(file).expanduser() for scope, file in archives.items()}
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.checkpoint:
         checkpoints = _by_scope(args.checkpoint, "--checkpoint", (*_SCOPES, ""))
         _require_extra()
-        from mlassay.export.pin_checkpoint import pin_checkpoints
+        from mlassay.export.sdxl.pin_checkpoint import pin_checkpoints
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
@@ -103,17 +103,17 @@ def _remake(
     name: str, suite: Path, cases: list[str], args: argparse.Namespace, cache: Cache
 ) -> None:
     if name == "quantization":
-        from mlassay.export.onnx_cases import quantization_suite
+        from mlassay.export.onnx import quantization_suite
 
         quantization_suite.remake_cases(suite, cases, _report)
         return
     _require_extra()
     if name == "models":
-        from mlassay.export.onnx_cases import models_suite
+        from mlassay.export.onnx import models_suite
 
         models_suite.remake_cases(suite, cases, cache, _report)
     else:
-        from mlassay.export.remake import remake_cases
+        from mlassay.export.sdxl.remake import remake_cases
 
         remake_cases(suite, cases, args.drop_pins, _report)
 

@@ -9,28 +9,27 @@ import re
 import sys
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import RootModel
 
-from mlassay.cli import common, perf_common
+from mlassay.ci.api import Repository
+from mlassay.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict
+from mlassay.ci.history_branch import append_to_branch
+from mlassay.ci.jobs import run_job
+from mlassay.ci.judging import Ending, judge_jobs
+from mlassay.ci.plan import PLAN_FILE, Plan
+from mlassay.ci.posts import VERDICT_LIMIT, RunEvent, post_comment, read_verdict, track_issue
+from mlassay.ci.proposals import propose_lists
+from mlassay.ci.step_summary import summary_room, write_summary
+from mlassay.ci.summary import render_workflow, verdict_of
+from mlassay.cli import perf_common
 from mlassay.cli.common import add_action
-from mlassay.cli.github_jobs import run_job
-from mlassay.perf.history.branch import append_to_branch
+from mlassay.documents.reading import read_document
 from mlassay.perf.history.entries import entries_of
-from mlassay.perf.results import first_problem, read_any_results
-from mlassay.records import Stored
-from mlassay.report import markdown as md
-from mlassay.report.ci.comment import RunEvent, post_comment
-from mlassay.report.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, Verdict, load, store
-from mlassay.report.ci.issue import track_issue
-from mlassay.report.ci.posts import VERDICT_LIMIT, read_verdict
-from mlassay.report.ci.proposals import propose_lists
-from mlassay.report.ci.rows import Ending, judge_jobs
-from mlassay.report.ci.summary import render_workflow, verdict_line
-from mlassay.report.perf_wording import counted
-from mlassay.spec.ci_plan import PLAN_FILE, Plan
-from mlassay.spec.documents import read_document
+from mlassay.perf.results import read_any_results
+from mlassay.records import Stored, parse_stored, read_stored, write_stored
+from mlassay.report.wording import counted
 from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.github import Repository
+from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = add_action(actions, "history", _history).add_argument
     add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help="default: %(default)s")
-    add("--history", type=common.full_path, required=True, metavar="DIR", help="gets a copy")
+    add("--history", type=full_path, required=True, metavar="DIR", help="gets a copy")
     add("--remote", default="origin", help="a git remote or its URL (default: %(default)s)")
     add("--branch", default="history", help="default: %(default)s")
 
@@ -80,15 +79,18 @@ def _summary(args: argparse.Namespace) -> int:
     """Write one summary of the jobs, and corrected configs. The exit code is 1 if it is red."""
     VERDICT_FILE.unlink(missing_ok=True)  # An earlier one must not outlive a failure here.
     plan = read_document(PLAN_FILE, Plan)
-    rows = judge_jobs(plan, _endings(args, plan))
-    notes, red = propose_lists(rows), any(row.red for row in rows)
-    if (room := md.summary_room(args.summary_file)) is not None:
-        md.write_summary(args.summary_file, render_workflow(rows, notes, room))
-    brief = render_workflow(rows, notes, VERDICT_LIMIT)
-    store(VERDICT_FILE, Verdict(file_format="mlassay_ci_verdict_v1", red=red, markdown=brief))
-    for row in rows:
-        print(f"{row.mark} {', '.join(filter(None, [row.job, row.check]))}: {row.line}")
-    print(verdict_line(rows))
+    results = judge_jobs(plan, _endings(args, plan))
+    notes, red = propose_lists(results), any(result.red for result in results)
+    if (room := summary_room(args.summary_file)) is not None:
+        write_summary(args.summary_file, render_workflow(results, notes, room))
+    brief = render_workflow(results, notes, VERDICT_LIMIT)
+    write_stored(
+        VERDICT_FILE, WorkflowVerdict(file_format="mlassay_ci_verdict_v1", red=red, markdown=brief)
+    )
+    for result in results:
+        name = ", ".join(filter(None, [result.job, result.check]))
+        print(f"{result.status.mark} {name}: {result.line}")
+    print(verdict_of(results))
     return int(red)
 
 
@@ -99,10 +101,8 @@ class _Needed(Stored):
 def _endings(args: argparse.Namespace, plan: Plan) -> dict[str, Ending]:
     if args.jobs:  # Their files alone say how they went.
         return {key: "success" for key in args.jobs if plan.checks_of(key)}
-    try:
-        jobs = TypeAdapter(dict[str, _Needed]).validate_json(args.needs)
-    except ValidationError as error:
-        raise UnfitError(f"--needs is not a 'needs' context ({first_problem(error)})") from error
+    context = RootModel[dict[str, _Needed]]
+    jobs = parse_stored(args.needs, context, "--needs is not a 'needs' context").root
     if not jobs:
         raise UnfitError("--needs names no job")
     return {key: job.result for key, job in jobs.items()}
@@ -128,7 +128,7 @@ def _comment(args: argparse.Namespace) -> int:
     """Write or update the comment on the pull request that a finished run tested."""
     if not (event := os.environ.get("GITHUB_EVENT_PATH")):
         raise UnfitError("set GITHUB_EVENT_PATH to the payload of a workflow_run event")
-    finished = load(Path(event), RunEvent).workflow_run
+    finished = read_stored(Path(event), RunEvent).workflow_run
     for line in post_comment(Repository(), finished, read_verdict(args.verdict), args.author):
         print(line)
     return 0

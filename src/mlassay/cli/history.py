@@ -14,20 +14,21 @@ from mlassay.perf.history.series import load_history
 from mlassay.perf.history.store import add_entry
 from mlassay.perf.results import read_any_results
 from mlassay.report import regressions
-from mlassay.report.perf_wording import counted
+from mlassay.report.wording import counted
 from mlassay.system.errors import UnfitError
 from mlassay.system.files import write_atomically
+from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     add = _action(actions, "add", _add)
-    add.add_argument("files", nargs="+", type=common.full_path, metavar="RESULTS.json")
+    add.add_argument("files", nargs="+", type=full_path, metavar="RESULTS.json")
     add.add_argument("--machine", metavar="NAME", help="default: the name of its hardware")
 
     sheets = _action(actions, "import", _import)
-    sheets.add_argument("files", nargs="+", type=common.full_path, metavar="TIMES.csv")
+    sheets.add_argument("files", nargs="+", type=full_path, metavar="TIMES.csv")
     sheets.add_argument("--config", default="", metavar="NAME", help="what the times belong to")
     sheets.add_argument("--machine", default="", metavar="NAME", help="where they were taken")
     sheets.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates like 01/02/2026")
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     check = _action(actions, "check", _check)
     check.add_argument("--json", action="store_true", help="print the open regressions as JSON")
-    perf_common.add_summary_file(check)
+    perf_common.add_report_files(check)
 
     accept = _action(actions, "accept", _accept)
     accept.add_argument("benchmarks", nargs="+", metavar="BENCHMARK", help="a name or a glob")
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     report = _action(actions, "report", _report)
     report.add_argument(
-        "-o", "--output", type=common.full_path, metavar="FILE", help="default: DIR/index.html"
+        "-o", "--output", type=full_path, metavar="FILE", help="default: DIR/index.html"
     )
     for judging in (check, accept, report):
         perf_common.add_threshold(judging)
@@ -60,9 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
     parser = common.add_action(actions, name, function)
-    parser.add_argument(
-        "--history", type=common.full_path, required=True, metavar="DIR", help="the store"
-    )
+    parser.add_argument("--history", type=full_path, required=True, metavar="DIR", help="the store")
     return parser
 
 
@@ -105,7 +104,8 @@ def _check(args: argparse.Namespace) -> int:
         table = [regressions.findings_table(found).aligned()] if found else []
         remarks = regressions.remarks(history, analyses)
         print("\n\n".join([*table, *remarks, regressions.verdict_line(analyses)]))
-    perf_common.write_sections(args, list(regressions.render_regressions(history, analyses)))
+    sections = list(regressions.render_regressions(history, analyses))
+    perf_common.publish(args, regressions.verdict_of(history, analyses), sections)
     return int(bool(found))
 
 

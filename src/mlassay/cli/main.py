@@ -35,10 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A runner's locale may be ASCII.
-    if arguments[:1] == ["run"]:  # pytest parses these itself.
-        from mlassay.cli.run import run
-
-        return run(arguments[1:])
     if arguments[:2] != ["bisect", "step"]:
         return _dispatch(arguments)
     try:
@@ -54,8 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    args = _parser(arguments[0] if arguments else None).parse_args(arguments)
     try:
+        if arguments[:1] == ["run"]:  # pytest parses these itself.
+            from mlassay.cli.run import run
+
+            return run(arguments[1:])
+        args = _parser(arguments[0] if arguments else None).parse_args(arguments)
         return int(args.run(args))
     except (MlassayError, OSError) as error:
         print(f"mlassay: {error}", file=sys.stderr)

@@ -3,16 +3,18 @@
 import argparse
 from collections.abc import Callable
 
-from mlassay.cli import common
+from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.perf.changes import DEFAULT_THRESHOLD, Rules
-from mlassay.perf.comparison import Comparison
-from mlassay.perf.sampling import Effort
-from mlassay.report import markdown as md
-from mlassay.report.perf_wording import within
+from mlassay.perf.comparison import RunComparison
+from mlassay.perf.sampling import SamplingBudget
+from mlassay.records import write_stored
+from mlassay.report.markdown import within
+from mlassay.report.verdicts import Report, Verdict
 from mlassay.system.errors import UnfitError
+from mlassay.system.options import full_path
 
 
-def exit_code(comparison: Comparison) -> int:
+def exit_code(comparison: RunComparison) -> int:
     if not comparison.red and not comparison.compared:
         raise UnfitError("no benchmark has a time in both runs, from the same hardware")
     return int(comparison.red)
@@ -48,7 +50,7 @@ def percentage(text: str) -> float:
 
 
 def add_budget(add: Callable[..., object], what: str) -> None:
-    default = Effort.budget_seconds
+    default = SamplingBudget.budget_seconds
     text = f"{what} (default: {default:g})"
     add("--budget", type=seconds, default=default, metavar="SECONDS", help=text)
 
@@ -62,12 +64,20 @@ def seconds(text: str) -> float:
 def add_summary_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--summary-file",
-        type=common.full_path,
+        type=full_path,
         metavar="FILE",
         help="write a Markdown summary (default: add to $GITHUB_STEP_SUMMARY)",
     )
 
 
-def write_sections(args: argparse.Namespace, sections: list[str]) -> None:
-    if (room := md.summary_room(args.summary_file)) is not None:
-        md.write_summary(args.summary_file, within(sections, room))
+def add_report_files(parser: argparse.ArgumentParser) -> None:
+    add_summary_file(parser)
+    text = "write the verdict and the summary's sections as JSON"
+    parser.add_argument("--report-file", type=full_path, metavar="FILE", help=text)
+
+
+def publish(args: argparse.Namespace, verdict: Verdict, sections: list[str]) -> None:
+    if args.report_file:
+        write_stored(args.report_file, Report(verdict=verdict, sections=sections))
+    if (room := summary_room(args.summary_file)) is not None:
+        write_summary(args.summary_file, within(sections, room))

@@ -7,10 +7,10 @@ whole is complete and green.
 import argparse
 from pathlib import Path
 
+from mlassay.ci.step_summary import publish_summary
 from mlassay.records import read_results, write_results
 from mlassay.report import wording
 from mlassay.report.merging import merge_results
-from mlassay.report.summary import publish_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

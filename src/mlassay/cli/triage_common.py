@@ -5,13 +5,12 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mlassay.cli import common
-from mlassay.spec.case import Case
-from mlassay.spec.config import DEFAULT_CONFIG, Config, load_configs
+from mlassay.pipeline.options import add_run_options, run_options
+from mlassay.spec.cases import Case
+from mlassay.spec.config import Config, load_configs
 from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.progress import Progress
@@ -19,23 +18,15 @@ from mlassay.triage.case_names import find_case
 from mlassay.triage.trials import NothingFoundError, Trials
 
 NOTHING_FOUND = 1
+# A search ignores lists, needs every file, and must see each failure.
+_NO_EFFECT = ("--ignore-xfails", "--skip-tests-missing-files", "--retries", "--write-bundle")
 say = partial(print, flush=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
-    common.add_config_files(parser, default=DEFAULT_CONFIG)
-    add("--skip-all-runs", action="store_true", help="compile only")
-    add("--timeout", type=float, metavar="SECONDS", help="for each test")
-    add("--repeat", type=count, default=1, metavar="N", help="runs of each test, for a rare fault")
-    common.add_toolchains(parser)
-
-
-def count(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise ValueError(text)
-    return value
+    add_run_options(add, leave_out=_NO_EFFECT)
 
 
 def add_destination(parser: argparse.ArgumentParser, default: str) -> None:
@@ -55,7 +46,7 @@ def destination(args: argparse.Namespace, prefix: str, case: Case) -> Path:
 
 
 def case_named(text: str, args: argparse.Namespace) -> Case:
-    return find_case(text, Cache(args.cache_dir))
+    return find_case(text, Cache(run_options(args).cache_dir))
 
 
 def one_config(args: argparse.Namespace) -> Config:
@@ -69,13 +60,7 @@ def one_config(args: argparse.Namespace) -> Config:
 def search(args: argparse.Namespace, case: Case, name: str, body: Callable[[Trials], int]) -> int:
     """Run a search. What it has learnt is kept until it ends with an answer."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its tool is ended too.
-    options = replace(
-        common.run_options(args),
-        skip_all_runs=args.skip_all_runs,
-        timeout=args.timeout,
-        repeat=args.repeat,
-    )
-    trials = Trials(case, options, name, say, Progress(sys.stderr, whole_lines=True))
+    trials = Trials(case, run_options(args), name, say, Progress(sys.stderr, whole_lines=True))
     try:
         code = body(trials)
     except NothingFoundError as nothing:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from mlassay.cli import common
 from mlassay.records import read_results
-from mlassay.report.xfail_updates import plan_update
 from mlassay.spec.config import load_configs
 from mlassay.system.files import write_atomically
+from mlassay.triage.xfail_updates import plan_update
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

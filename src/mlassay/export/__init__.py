@@ -1,1 +1,1 @@
-"""Making cases from PyTorch models. The only layer that imports torch."""
+"""Making cases. Running an existing case never imports this package."""

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from mlassay.documents.reading import read_document
 from mlassay.export.references import StoredOutput
 from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, WeightsSource, WeightsSpec
-from mlassay.spec.documents import read_document
 from mlassay.system.errors import UnfitError
 
 _LIST_OF_NUMBERS = re.compile(r"\[[-+.,\de\s]+\]")

@@ -7,23 +7,24 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt
 
 from mlassay.perf.changes import fingerprint_of
-from mlassay.perf.results import Benchmark, Milliseconds, first_problem, hardware_of
-from mlassay.records import Record, Stored
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_text, write_atomically
+from mlassay.perf.results import Benchmark, Milliseconds, hardware_of
+from mlassay.records import Measured, Record, Stored, read_stored
+from mlassay.system.files import write_atomically
 
 _NO_HARDWARE = "compile-only"
+_REMEDY = "restore it, or delete it and run 'mlassay bench --update-baseline'"
 
 
-class Baseline(Stored):
+class Baseline(Measured):
     recorded: date
     compiler_version: str | None = None
     compiler_commit: str | None = None
     dispatch_count: int | None = None
     binary_bytes: int | None = None
+    metrics: dict[str, int | float] = {}
     fingerprint: str | None = None
     batch_size: PositiveInt = 1
     process_medians_ms: list[Milliseconds] = []
@@ -73,7 +74,10 @@ class Baselines:
             empty = BaselineFile(
                 file_format="mlassay_baseline_v1", config=config, hardware=hardware
             )
-            self._files[path] = _read_file(path) if path.exists() else empty
+            exists = path.exists()
+            self._files[path] = (
+                read_stored(path, BaselineFile, "a baseline", _REMEDY) if exists else empty
+            )
         return self._files[path]
 
 
@@ -89,26 +93,16 @@ def _key(record: Record, hardware: str | None) -> str:
 
 def _baseline_of(benchmark: Benchmark) -> Baseline:
     record, stack = benchmark.record, benchmark.record.stack
-    return Baseline(
+    baseline = Baseline(
         recorded=record.started.date(),
         compiler_version=stack.compiler_version if stack else None,
         compiler_commit=stack.compiler_commit if stack else None,
-        dispatch_count=record.dispatch_count,
-        binary_bytes=record.binary_bytes,
         fingerprint=fingerprint_of(record) if benchmark.samples_ms else None,
         batch_size=benchmark.batch_size,
         process_medians_ms=[float(f"{time:.6g}") for time in benchmark.process_medians],
     )
-
-
-def _read_file(path: Path) -> BaselineFile:
-    try:
-        return BaselineFile.model_validate_json(read_text(path))
-    except ValidationError as error:
-        raise BadFileError(
-            f"{path} is not a baseline ({first_problem(error)}): restore it, "
-            "or delete it and run 'mlassay bench --update-baseline'"
-        ) from error
+    baseline.set_figures(record.figures)
+    return baseline
 
 
 def _file_name(name: str) -> str:

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
-from mlassay.perf.sampling import Contender, Effort, time_case
+from mlassay.perf.sampling import BenchmarkSubject, SamplingBudget, time_subjects
 from mlassay.pipeline.target import Target
 from mlassay.records import Extent
-from mlassay.spec.case import OPT_IN_MARK, Case
+from mlassay.spec.cases import OPT_IN_MARK, Case
 from mlassay.system.errors import UnfitError
 
 Side = Sequence[Target]
@@ -23,7 +24,10 @@ def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> l
     wanted = [case for case in distinct if full or OPT_IN_MARK not in case.marks]
     if not wanted:
         raise UnfitError("these are all full-size models: add --full" if found else "no case found")
-    if chosen := [case for case in wanted if _has_weights(case, weights)]:
+    kinds: dict[Path, str | None] = {}
+    for case in wanted:
+        kinds.setdefault(case.file, weights or case.weights_kind)
+    if chosen := [case for case in wanted if case.weights_kind in (None, kinds[case.file])]:
         return chosen
     raise UnfitError(f"none of these cases has weights of the kind '{weights}'")
 
@@ -31,7 +35,7 @@ def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> l
 def benchmark_all(
     sides: Sequence[Side],
     cases: Sequence[Case],
-    effort: Effort,
+    budget: SamplingBudget,
     announce: Callable[[Benchmark], None],
 ) -> list[BenchmarkRun]:
     """Return a run for each side. An interrupt ends them early, with what they have."""
@@ -39,7 +43,7 @@ def benchmark_all(
         (targets, case)
         for targets in zip(*sides, strict=True)
         for case in cases
-        if all(case.problem or case.skip or target.backend.accepts(case) for target in targets)
+        if all(target.takes(case) for target in targets)
     ]
     for targets in zip(*sides, strict=True):
         if not any(taken == targets for taken, _ in turns):
@@ -49,7 +53,7 @@ def benchmark_all(
     done: list[list[Benchmark]] = []
     try:
         for targets, case in turns:
-            done.append(benchmark_case(targets, case, effort))
+            done.append(benchmark_case(targets, case, budget))
             for benchmark in done[-1]:
                 announce(benchmark)
     except KeyboardInterrupt:
@@ -66,23 +70,19 @@ def benchmark_all(
     ]
 
 
-def benchmark_case(targets: Sequence[Target], case: Case, effort: Effort) -> list[Benchmark]:
+def benchmark_case(
+    targets: Sequence[Target], case: Case, budget: SamplingBudget
+) -> list[Benchmark]:
     verified = [verify(target, case) for target in targets]
-    time_case([contender for _, contender in verified if contender], effort)
+    time_subjects([subject for _, subject in verified if subject], budget)
     return [benchmark for benchmark, _ in verified]
 
 
-def verify(target: Target, case: Case) -> tuple[Benchmark, Contender | None]:
+def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | None]:
     """Test the case. Only one that ran without a failure, expected or not, may be timed."""
     record, attempt = target.test_with_attempt(case)
-    batch_size = case.document.batch_size if case.document else 1
-    benchmark = Benchmark(record=record, batch_size=batch_size)
+    benchmark = Benchmark(record=record, batch_size=case.batch_size)
     if attempt is None or attempt.failure or attempt.extent not in _RAN:
         return benchmark, None
     deadline = target.workspace.options.seconds_allowed(case.suite)
-    return benchmark, Contender(benchmark, attempt, deadline)
-
-
-def _has_weights(case: Case, kind: str | None) -> bool:
-    kinds = list(case.document.weights) if case.document else []
-    return not kinds or case.variant == (kind or kinds[0])
+    return benchmark, BenchmarkSubject(benchmark, attempt, deadline)

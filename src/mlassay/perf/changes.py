@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from mlassay.metrics import TIME
 from mlassay.perf.statistics import FEWEST_PROCESSES, Effect, holm, paired_effect, unpaired_effect
 from mlassay.records import Record
 from mlassay.system.cache import digest_of
 
-DEFAULT_THRESHOLD = 0.03
+DEFAULT_THRESHOLD = TIME.slack
 _FALSE_VERDICTS = 0.01
 """Of whole tables. At the usual 5%, one pull request in forty would be red on noise."""
 

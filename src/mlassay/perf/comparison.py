@@ -29,7 +29,7 @@ class KernelChange:
 
 
 @dataclass(frozen=True)
-class Row:
+class ComparedBenchmark:
     name: str
     old: Benchmark | None
     new: Benchmark | None
@@ -46,11 +46,11 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     old: BenchmarkRun
     new: BenchmarkRun
     rules: Rules
-    rows: list[Row]
+    rows: list[ComparedBenchmark]
 
     @property
     def red(self) -> bool:
@@ -64,7 +64,7 @@ class Comparison:
         return bool(verdicts & (set(Change) - {Change.OTHER_HARDWARE}))
 
 
-def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> Comparison:
+def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> RunComparison:
     """Join by case and config; by case alone if each run has one config, so that two can differ."""
     by_config = any(len({b.record.config for b in run.benchmarks}) > 1 for run in (old, new))
     olds, news = (_by_name(run, by_config) for run in (old, new))
@@ -72,11 +72,15 @@ def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> Comparis
     timed = [name for name, gap in gaps.items() if gap is None]
     judged = judge([(times_of(olds[name]), times_of(news[name])) for name in timed], rules)
     rows = [
-        Row(name, olds[name], news[name], judgement.change, judgement.effect)
+        ComparedBenchmark(name, olds[name], news[name], judgement.change, judgement.effect)
         for name, judgement in zip(timed, judged, strict=True)
     ]
-    rows += [Row(name, olds.get(name), news.get(name), gap) for name, gap in gaps.items() if gap]
-    return Comparison(old, new, rules, sorted(rows, key=lambda row: row.name))
+    rows += [
+        ComparedBenchmark(name, olds.get(name), news.get(name), gap)
+        for name, gap in gaps.items()
+        if gap
+    ]
+    return RunComparison(old, new, rules, sorted(rows, key=lambda row: row.name))
 
 
 def times_of(benchmark: Benchmark) -> Times:

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlassay.metrics import MetricChange, changes_between
 from mlassay.perf.baselines import Baseline, Baselines, can_be_baseline
 from mlassay.perf.changes import Change, Judgement, Rules, Times, judge
 from mlassay.perf.comparison import times_of
 from mlassay.perf.results import Benchmark, hardware_of
-
-SIZE_SLACK = 0.02
-"""A binary holds names and padding, which move a little with every release."""
 
 
 @dataclass(frozen=True)
@@ -20,24 +18,20 @@ class Check:
     """None unless both have times."""
 
     @property
-    def added_dispatches(self) -> int | None:
-        old = self.baseline.dispatch_count if self.baseline else None
-        new = self.benchmark.record.dispatch_count
-        return None if old is None or new is None else new - old
+    def changes(self) -> list[MetricChange]:
+        """The exact metrics that differ from the baseline's."""
+        old = self.baseline.figures if self.baseline else {}
+        return list(changes_between(old, self.benchmark.record.figures))
 
     @property
-    def size_change(self) -> float | None:
-        old = self.baseline.binary_bytes if self.baseline else None
-        new = self.benchmark.record.binary_bytes
-        return new / old - 1 if old and new else None
-
-    @property
-    def grew(self) -> bool:
-        return (self.added_dispatches or 0) > 0 or (self.size_change or 0) > SIZE_SLACK
+    def program_regressed(self) -> bool:
+        return any(change.is_regression for change in self.changes)
 
     @property
     def regressed(self) -> bool:
-        return self.grew or (self.time is not None and self.time.change is Change.SLOWER)
+        return self.program_regressed or (
+            self.time is not None and self.time.change is Change.SLOWER
+        )
 
     @property
     def lacks_baseline(self) -> bool:

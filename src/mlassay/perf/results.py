@@ -6,12 +6,20 @@ from statistics import median
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, computed_field
+from pydantic import BaseModel, Field, PositiveInt, computed_field
 
 from mlassay.perf.statistics import median_interval
-from mlassay.records import RESULTS_LIMIT, Extent, Record, Results, Stage, Stored
+from mlassay.records import (
+    A_RESULTS_FILE,
+    Extent,
+    Record,
+    Results,
+    Stage,
+    Stored,
+    read_results,
+    read_stored,
+)
 from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_text, write_atomically
 
 BENCHMARKS_FORMAT: Literal["mlassay_benchmarks_v1"] = "mlassay_benchmarks_v1"
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -101,20 +109,11 @@ def hardware_of(record: Record) -> str | None:
     return host if record.stack.device == record.runner.cpu else f"{record.stack.device} on {host}"
 
 
-def write_run(path: Path, run: BenchmarkRun) -> None:
-    write_atomically(path, run.model_dump_json(indent=1) + "\n")
-
-
 def read_any_results(path: Path) -> BenchmarkRun | Results:
     """Read what `mlassay bench` or a test run wrote with --results-file."""
-    text = read_text(path, RESULTS_LIMIT)
-    try:
-        of_tests = _Labelled.model_validate_json(text).file_format.startswith("mlassay_results")
-        return (Results if of_tests else BenchmarkRun).model_validate_json(text)
-    except ValidationError as error:
-        raise BadFileError(
-            f"{path} is not a file written by --results-file ({first_problem(error)})"
-        ) from error
+    if read_stored(path, _Labelled, A_RESULTS_FILE).file_format.startswith("mlassay_results"):
+        return read_results(path)
+    return read_stored(path, BenchmarkRun, A_RESULTS_FILE)
 
 
 def read_run(path: Path) -> BenchmarkRun:
@@ -122,9 +121,3 @@ def read_run(path: Path) -> BenchmarkRun:
     if isinstance(run, Results):
         raise BadFileError(f"{path} holds tests, not times: write one with 'mlassay bench'")
     return run
-
-
-def first_problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    where = ".".join(map(str, first["loc"]))
-    return f"{where}: {first['msg']}" if where else first["msg"]

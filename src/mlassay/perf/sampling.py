@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median, median_low
 
 from mlassay.backends.faults import StageError, stage_error
-from mlassay.backends.protocol import Timing
+from mlassay.backends.interface import Timing
 from mlassay.perf.results import Benchmark
 from mlassay.perf.statistics import FEWEST_PROCESSES, median_interval, paired_effect
 from mlassay.pipeline.outcomes import Observation, decide
@@ -24,7 +24,7 @@ _SAMPLES_KEPT = 500
 
 
 @dataclass(frozen=True)
-class Effort:
+class SamplingBudget:
     budget_seconds: float = 30.0
     """For each case and config. Three processes run even if they take longer."""
     precision: float = 0.01
@@ -37,7 +37,7 @@ class Effort:
 
 
 @dataclass
-class Contender:
+class BenchmarkSubject:
     """A program that has passed its check, and the benchmark that takes its times."""
 
     benchmark: Benchmark
@@ -56,37 +56,37 @@ class Contender:
         self.medians.append(median(kept))
 
 
-def time_case(contenders: Sequence[Contender], effort: Effort) -> None:
+def time_subjects(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
     """Time one program, or two in turns, alone on the host, and fill in their benchmarks."""
-    if contenders:
-        first = contenders[0].attempt
+    if subjects:
+        first = subjects[0].attempt
         first.job.enter(Stage.RUN)
         with first.devices.host(first.job, alone=True):
-            _take_turns(contenders, effort)
+            _take_turns(subjects, budget)
 
 
-def _take_turns(contenders: Sequence[Contender], effort: Effort) -> None:
+def _take_turns(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
     """Two go in the order AB BA AB, so that neither drift nor going first favours one."""
-    ends = time.monotonic() + effort.budget_seconds * len(contenders)
-    running, rounds, precise = list(contenders), 0, False
+    ends = time.monotonic() + budget.budget_seconds * len(subjects)
+    running, rounds, precise = list(subjects), 0, False
     while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
-        for contender in running[:: -1 if rounds % 2 else 1]:
-            if failure := _time_one_process(contender, effort.process_seconds):
-                _note_failure(contender, failure)
-                running = [other for other in running if other is not contender]
+        for subject in running[:: -1 if rounds % 2 else 1]:
+            if failure := _time_one_process(subject, budget.process_seconds):
+                _note_failure(subject, failure)
+                running = [other for other in running if other is not subject]
         rounds += 1
-        precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= effort.precision
+        precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= budget.precision
     pairing = uuid.uuid4().hex if len(running) > 1 else None
-    for contender in running:
-        _note_times(contender, precise, pairing)
+    for subject in running:
+        _note_times(subject, precise, pairing)
 
 
-def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
-    attempt = contender.attempt
+def _time_one_process(subject: BenchmarkSubject, seconds: float) -> Failure | None:
+    attempt = subject.attempt
     assert attempt.program is not None
     assert attempt.invocation is not None
     job = attempt.job
-    job.steps, job.seconds_left = [], contender.deadline_seconds  # The record keeps its own steps.
+    job.steps, job.seconds_left = [], subject.deadline_seconds  # The record keeps its own steps.
     job.enter(Stage.RUN)
     try:
         with attempt.devices.lease(job):
@@ -99,15 +99,15 @@ def _time_one_process(contender: Contender, seconds: float) -> Failure | None:
         job.progress.end()
     if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
         return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
-    contender.add(timing)
+    subject.add(timing)
     if peak := max((step.peak_memory_bytes or 0 for step in job.steps), default=0):
-        contender.memory_peaks.append(peak)
+        subject.memory_peaks.append(peak)
     return None
 
 
-def _margin(contenders: Sequence[Contender]) -> float:
+def _margin(subjects: Sequence[BenchmarkSubject]) -> float:
     """Return half the width of the interval that matters: of the time, or of the two's ratio."""
-    medians = [contender.medians for contender in contenders]
+    medians = [subject.medians for subject in subjects]
     if len(medians) == 2:
         effect = paired_effect(*medians)
         return (effect.high - effect.low) / (1 + effect.change) / 2
@@ -115,20 +115,20 @@ def _margin(contenders: Sequence[Contender]) -> float:
     return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else math.inf
 
 
-def _note_failure(contender: Contender, failure: Failure) -> None:
+def _note_failure(subject: BenchmarkSubject, failure: Failure) -> None:
     """No list excuses it: the lists are about the test, which this program has just passed."""
-    record = contender.benchmark.record
+    record = subject.benchmark.record
     record.failure = failure
     record.outcome = decide(Observation(record.extent, failure), []).outcome
 
 
-def _note_times(contender: Contender, precise: bool, pairing: str | None) -> None:
-    benchmark, timings, job = contender.benchmark, contender.timings, contender.attempt.job
+def _note_times(subject: BenchmarkSubject, precise: bool, pairing: str | None) -> None:
+    benchmark, timings, job = subject.benchmark, subject.timings, subject.attempt.job
     benchmark.timer, benchmark.command = timings[0].timer, job.last_command
     benchmark.samples_ms = [list(timing.latencies_ms) for timing in timings]
     benchmark.precise, benchmark.pairing = precise, pairing
     # Not the largest: a back end's first round may also have profiled the program.
-    benchmark.peak_memory_bytes = median_low(contender.memory_peaks or [0]) or None
+    benchmark.peak_memory_bytes = median_low(subject.memory_peaks or [0]) or None
     benchmark.record.warnings = list(dict.fromkeys(job.warnings))
     profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
     names = {name for profile in profiles for name in profile}

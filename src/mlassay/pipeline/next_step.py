@@ -3,11 +3,11 @@
 import shlex
 from dataclasses import replace
 
-from mlassay.backends.protocol import Backend
+from mlassay.backends.interface import Backend
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.outcomes import list_for
 from mlassay.records import Failure, FailureKind
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.system.files import portable
 from mlassay.system.machine import bundle_root
@@ -27,7 +27,7 @@ def triage_command(
         blocks = portable(bundle_root() / _BLOCKS)
         return f"{command_for('run', blocks, config, options)} --ignore-xfails"
     # A generated case is a single operator already, and every piece that hangs costs a timeout.
-    divisible = read_as_onnx and not case.suite.settings.generator
+    divisible = read_as_onnx and case.input_specs and not case.suite.settings.generator
     verb = "bisect layers" if divisible and failure.kind is not FailureKind.TIMEOUT else "repro"
     return command_for(verb, _name_of(case), config, options)
 
@@ -37,14 +37,15 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
     bundled = config.path.parent == bundle_root() / "configs"
     given = {
         "--config-files": config.path.stem if bundled else portable(config.path),
-        "--iree-bin-dir": options.toolchains.iree_bin_dir,
-        "--migraphx-root": options.toolchains.migraphx_root,
+        **options.toolchains.options,
         "--timeout": options.timeout and f"{options.timeout:g}",
         "--repeat": options.repeat > 1 and options.repeat,
+        "--skip-all-runs": options.skip_all_runs,
     }
     words = [f"./{subject}" if subject.startswith("-") else subject] if subject else []
-    words += [word for flag, value in given.items() if value for word in (flag, str(value))]
-    words += ["--skip-all-runs"] if options.skip_all_runs else []
+    for flag, value in given.items():
+        if value:
+            words += [flag] if value is True else [flag, str(value)]
     return f"mlassay {verb} {shlex.join(words)}"
 
 

@@ -1,16 +1,27 @@
-"""What the user asked of a run."""
+"""What the user asks of a run, and the one table of options by which every command takes it."""
 
+import argparse
 import os
 import uuid
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlassay.backends.protocol import Toolchains
+from mlassay.backends.interface import Toolchains, installed_backends
+from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
 from mlassay.spec.suite import Suite
 from mlassay.system.cache import default_cache_root
+from mlassay.system.errors import UnfitError
+from mlassay.system.options import Option, count, full_path
 from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
+CACHE_DIR = Option(
+    "--cache-dir",
+    type=full_path,
+    metavar="DIR",
+    help="for programs, weights and downloads (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
+)
 
 
 @dataclass(frozen=True)
@@ -41,3 +52,92 @@ class RunOptions:
         if self.timeout is None:
             return suite.settings.timeout or DEFAULT_TIMEOUT_SECONDS
         return self.timeout if self.timeout > 0 else None
+
+
+def run_option_table() -> list[Option]:
+    """Return the options that `run`, `bench` and triage share, the back ends' own included."""
+    either = argparse.BooleanOptionalAction
+    folder = {"type": full_path, "metavar": "DIR"}
+    return [
+        Option(
+            "--config-files",
+            nargs="+",
+            action="extend",
+            metavar="CONFIG",
+            help=f"config files, or names of bundled configs (default: ${CONFIG_FILES_VARIABLE}, "
+            f"separated by ';', or else {DEFAULT_CONFIG})",
+        ),
+        Option("--skip-all-runs", action="store_true", help="compile only, which needs no device"),
+        Option("--ignore-xfails", action="store_true", help="show expected failures as failures"),
+        Option(
+            "--skip-tests-missing-files",
+            action=either,
+            default=True,
+            help="skip a test whose Git LFS, remote or real-weights files cannot be had",
+        ),
+        Option(
+            "--strict-checks",
+            action=either,
+            default=None,
+            help="fail on weak checks and stale list entries (default: on for the bundled suites)",
+        ),
+        Option(
+            "--repeat",
+            type=count,
+            default=1,
+            metavar="N",
+            help="run each test N times; outputs that vary beyond its tolerance fail",
+        ),
+        Option(
+            "--timeout",
+            type=float,
+            metavar="SECONDS",
+            help="for each test and each timed process; 0 for none (default: the suite's)",
+        ),
+        Option(
+            "--retries", type=int, metavar="N", help="further tries after a fault that may pass"
+        ),
+        CACHE_DIR,
+        Option("--no-compile-cache", action="store_true", help="reuse no other run's programs"),
+        Option(
+            "--remote-cache",
+            metavar="URL",
+            help=f"share compiled programs at an fsspec URL (default: ${REMOTE_CACHE_VARIABLE})",
+        ),
+        Option("--write-bundle", **folder, help="keep the programs for --bundle"),
+        Option("--bundle", **folder, help="run these programs, and compile nothing"),
+        *backend_options(),
+    ]
+
+
+def backend_options() -> list[Option]:
+    return [option for backend in installed_backends().values() for option in backend.options]
+
+
+def add_run_options(add_argument: Callable[..., object], leave_out: Collection[str] = ()) -> None:
+    """`leave_out` holds the flags that could have no effect on the command."""
+    for option in run_option_table():
+        if option.flag not in leave_out:
+            option.add_to(add_argument)
+
+
+def run_options(parsed: argparse.Namespace) -> RunOptions:
+    """Turn what a parser made of the table into options for the pipeline."""
+    given = {option.flag: option.value_in(parsed) for option in run_option_table()}
+    if given["--bundle"] and given["--write-bundle"]:
+        raise UnfitError("give --bundle or --write-bundle, not both")
+    of_backends = {o.flag: given[o.flag] for o in backend_options() if given[o.flag]}
+    defaults = RunOptions()
+    return RunOptions(
+        cache_dir=given["--cache-dir"] or defaults.cache_dir,
+        compile_cache=not given["--no-compile-cache"],
+        remote_cache=given["--remote-cache"] or defaults.remote_cache,
+        toolchains=Toolchains(of_backends, given["--bundle"], given["--write-bundle"]),
+        skip_all_runs=bool(given["--skip-all-runs"]),
+        ignore_xfails=bool(given["--ignore-xfails"]),
+        skip_missing_files=bool(given["--skip-tests-missing-files"]),
+        strict_checks=given["--strict-checks"],
+        timeout=given["--timeout"],
+        retries=int(given["--retries"] or 0),
+        repeat=given["--repeat"] or 1,
+    )

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mlassay.records import Extent, Failure, FailureKind, Outcome, Stage
+from mlassay.records import Extent, Failure, FailureKind, Outcome, Stack, Stage
 from mlassay.spec.lists import Listing, ListName, parts_of
 
 EXPECTATION_LISTS = (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES, ListName.TIMEOUTS)
@@ -33,7 +33,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     outcome: Outcome
     reason: str = ""
     disproved: tuple[Listing, ...] = ()
@@ -57,15 +57,21 @@ def may_retry(failure: Failure) -> bool:
     return failure.kind not in _NEVER_RETRIED and not refused
 
 
-def in_force(listings: Iterable[Listing], compiler_version: str | None) -> list[Listing]:
-    return [listing for listing in listings if listing.entry.applies_to(compiler_version)]
+def in_force(listings: Iterable[Listing], stack: Stack | None) -> list[Listing]:
+    """Keep the entries that are for this compiler's version, and for what its probe found."""
+    version, details = (stack.compiler_version, stack.details) if stack else (None, {})
+    return [
+        listing
+        for listing in listings
+        if listing.entry.applies_to(version) and listing.entry.when.items() <= details.items()
+    ]
 
 
-def decide(seen: Observation, listings: Iterable[Listing]) -> Verdict:
+def decide(seen: Observation, listings: Iterable[Listing]) -> Decision:
     failure = seen.failure
     needed = list_for(failure) if failure else None
     if failure and needed is None:
-        return Verdict(Outcome.ERROR)
+        return Decision(Outcome.ERROR)
     expected = [listing for listing in listings if listing.list_name in EXPECTATION_LISTS]
     excuse = next((listing for listing in expected if failure and _excuses(listing, failure)), None)
     disproved = tuple(
@@ -74,19 +80,19 @@ def decide(seen: Observation, listings: Iterable[Listing]) -> Verdict:
         if _is_disproved(listing, seen) and not (excuse and listing.list_name is needed)
     )
     if excuse and not disproved:
-        return Verdict(Outcome.EXPECTED_FAILURE, listed_reason(excuse))
+        return Decision(Outcome.EXPECTED_FAILURE, listed_reason(excuse))
     if failure:
         outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
-        return Verdict(
+        return Decision(
             outcome, "; ".join(_misfiled(wrong, needed) for wrong in disproved), disproved
         )
     if disproved:
         edits = dict.fromkeys(f"remove {_place(listing)}" for listing in disproved)
-        return Verdict(Outcome.UNEXPECTED_PASS, f"it now passes: {'; '.join(edits)}", disproved)
+        return Decision(Outcome.UNEXPECTED_PASS, f"it now passes: {'; '.join(edits)}", disproved)
     spared = [listing for listing in expected if listing.entry.intermittent]
     ran = [listing for listing in spared if _was_tried(listing, seen)]
     reason = f"passed this time; {listed_reason(ran[0])}" if ran else ""
-    return Verdict(Outcome.FLAKY if seen.retried else Outcome.PASSED, reason)
+    return Decision(Outcome.FLAKY if seen.retried else Outcome.PASSED, reason)
 
 
 def listed_reason(listing: Listing) -> str:

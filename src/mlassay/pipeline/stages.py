@@ -8,18 +8,17 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from mlassay.backends.faults import StageError, stage_error
+from mlassay.backends.interface import Backend
 from mlassay.backends.job import Job, Program
-from mlassay.backends.protocol import Backend
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, OutputError, Stage, Step
-from mlassay.spec.case import Invocation
-from mlassay.spec.invocations import load_invocation
+from mlassay.spec.cases import Invocation
 from mlassay.system.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
 
-Results = list[Tensor | None]
+Outputs = list[Tensor | None]
 
 
 @dataclass
@@ -58,9 +57,8 @@ class Attempt:
                 return
             self.devices.working()  # With none left, there is no point in compiling.
             flags = self.backend.invocation_flags
-            self.invocation = load_invocation(job.files, flags, self.backend.precision)
-            if flags and case.document:
-                job.warnings.append("the case has its own inputs; the config's are not used")
+            self.invocation = case.load_invocation(job.files, flags, self.backend.precision)
+            job.warnings += self.invocation.warnings
             for reference in filter(None, self.invocation.references):
                 if accepts_zeros(reference):
                     weakness = f"weak check: an all-zero {reference.name} would pass"
@@ -70,7 +68,7 @@ class Attempt:
 
     def _run_and_compare(self, program: Program, invocation: Invocation, runs: int) -> None:
         job, allowance = self.job, self.job.seconds_left
-        first: Results = []
+        first: Outputs = []
         wrong: list[StageError] = []
         for number in range(1, runs + 1):
             job.enter(Stage.RUN)
@@ -95,7 +93,7 @@ class Attempt:
             raise wrong[0]
 
     def _check_repeats(
-        self, first: Results, results: Results, invocation: Invocation, number: int
+        self, first: Outputs, results: Outputs, invocation: Invocation, number: int
     ) -> None:
         references = [
             None if reference is None or result is None else _as_reference(result, reference)
@@ -141,7 +139,7 @@ class Attempt:
 
 
 def _compare_all(
-    results: Results, references: tuple[Reference | None, ...]
+    results: Outputs, references: tuple[Reference | None, ...]
 ) -> list[tuple[Reference, Comparison]]:
     return [
         (reference, Comparison("no result") if result is None else compare(result, reference))
@@ -151,7 +149,7 @@ def _compare_all(
 
 
 def _wrong_image(
-    results: Results, invocation: Invocation, verdicts: list[tuple[Reference, Comparison]]
+    results: Outputs, invocation: Invocation, verdicts: list[tuple[Reference, Comparison]]
 ) -> tuple[Tensor, Reference] | None:
     checked = compress(results, invocation.references)
     for result, (reference, verdict) in zip(checked, verdicts, strict=True):

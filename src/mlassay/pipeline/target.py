@@ -7,13 +7,13 @@ from contextlib import ExitStack, nullcontext
 from datetime import UTC, datetime
 from functools import cached_property
 
-from mlassay.backends.registry import create_backend
+from mlassay.backends.interface import create_backend
 from mlassay.numerics.images import save_images
 from mlassay.pipeline.devices import DevicePool
 from mlassay.pipeline.next_step import triage_command
 from mlassay.pipeline.outcomes import (
+    Decision,
     Observation,
-    Verdict,
     decide,
     in_force,
     listed_reason,
@@ -22,7 +22,7 @@ from mlassay.pipeline.outcomes import (
 from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Failure, FailureKind, Outcome, Record, Stack, Stage
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.spec.lists import Listing, ListName
 from mlassay.spec.suite import Suite
@@ -64,6 +64,10 @@ class Target:
         gpus = usable_gpus(uri, self.config.settings.environment) if uri else []
         return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(held=gpu))
 
+    def takes(self, case: Case) -> bool:
+        """Tell whether the case is a test under this config. One that cannot run always is."""
+        return bool(case.problem or case.skip) or self.backend.accepts(case)
+
     def test(self, case: Case) -> Record:
         return self.test_with_attempt(case)[0]
 
@@ -76,19 +80,18 @@ class Target:
                 stage=Stage.PREPARE, kind=FailureKind.MACHINE, cause=self.unfit
             )
             return record, None
-        version = self.stack.compiler_version if self.stack else None
-        listings = in_force(self.config.listings_for(case), version)
+        listings = in_force(self.config.listings_for(case), self.stack)
         skips = {listing.list_name: listing for listing in listings}
         if case.skip or ListName.SKIP_COMPILE in skips:
             record.reason = case.skip or listed_reason(skips[ListName.SKIP_COMPILE])
             return record, None
         record.run_requested = not (self._options.skip_all_runs or ListName.SKIP_RUN in skips)
         expected = [] if self._options.ignore_xfails else listings
-        attempt, verdict = self._attempt_with_retries(record, case, expected)
+        attempt, decision = self._attempt_with_retries(record, case, expected)
         if attempt.failure and attempt.lacks_optional_file and self._options.skip_missing_files:
             record.reason = attempt.failure.cause
             return record, None
-        _fill(record, attempt, verdict)
+        _fill(record, attempt, decision)
         if ListName.SKIP_RUN in skips and not record.reason and not record.failure:
             record.reason = listed_reason(skips[ListName.SKIP_RUN])
         if record.outcome.green:
@@ -150,7 +153,7 @@ class Target:
 
     def _attempt_with_retries(
         self, record: Record, case: Case, listings: list[Listing]
-    ) -> tuple[Attempt, Verdict]:
+    ) -> tuple[Attempt, Decision]:
         options = self._options
         earlier: list[Failure] = record.retried_failures
         while True:
@@ -160,22 +163,22 @@ class Target:
             attempt.perform(runs=runs, strict=options.is_strict(case.suite))
             failure = attempt.failure
             seen = Observation(attempt.extent, failure, case.variant, bool(earlier))
-            verdict = decide(seen, listings)
-            settled = verdict.outcome.green or len(earlier) >= options.retries
+            decision = decide(seen, listings)
+            settled = decision.outcome.green or len(earlier) >= options.retries
             if failure is None or settled or not may_retry(failure):
-                return attempt, verdict
+                return attempt, decision
             earlier.append(failure)
             job.discard_folder()
             time.sleep(options.retry_delay)
 
 
-def _fill(record: Record, attempt: Attempt, verdict: Verdict) -> None:
+def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     job = attempt.job
-    record.outcome, record.reason = verdict.outcome, verdict.reason
+    record.outcome, record.reason = decision.outcome, decision.reason
     record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
-        record.dispatch_count = program.dispatch_count
-        record.binary_bytes, record.binary_sha256 = program.size, program.sha256
+        record.binary_sha256 = program.sha256
+        record.set_figures(program.figures)

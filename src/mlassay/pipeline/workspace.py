@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from mlassay.backends.job import Job
 from mlassay.pipeline.options import RunOptions
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.progress import Progress

@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.walk import scan_folder
 from mlassay.plugin.items import CaseItem
 from mlassay.plugin.run_state import RunState
-from mlassay.spec.case import OPT_IN_MARK, Case
-from mlassay.spec.discovery import scan_folder
+from mlassay.spec.cases import OPT_IN_MARK, Case
 from mlassay.spec.suite import SUITE_FILE
 
 
@@ -26,7 +26,7 @@ class CaseSource(pytest.File):
         for case in self._cases:
             name = case.folder.name if case.suite.settings.generator else case.variant or "test"
             for target in self._state.targets:
-                if case.problem or case.skip or target.backend.accepts(case):
+                if target.takes(case):
                     label = f"{name}[{target.config.name}]"
                     # Given as text: --lf finds only ids that pytest has split as it splits its own.
                     node_id = f"{self.nodeid}::{label}"

@@ -7,19 +7,20 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.walk import locate
+from mlassay.plugin import fixture, patches
 from mlassay.plugin.collection import Collection
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.interrupts import Interrupts
-from mlassay.plugin.items import CaseItem
+from mlassay.plugin.items import RECORDS, CaseItem
 from mlassay.plugin.options import add_options, run_options
-from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting
-from mlassay.plugin.run_state import RunState
+from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest
+from mlassay.plugin.run_state import STATE, RunState
 from mlassay.records import Outcome
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import MlassayError
 from mlassay.system.machine import bundle_root
 
-_STATE = pytest.StashKey[RunState]()
 _REPORTING = pytest.StashKey[Reporting]()
 _OUTCOME_ATTRIBUTE = "mlassay_outcome"
 # Category, letter and word, for the outcomes that pytest has no name for.
@@ -38,7 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     """Set the defaults that must be in place before any other plugin reads them."""
-    if not (config.option.help or config.option.version):
+    if not (config.option.help or config.option.version or is_guest(config)):
         _default_to_bundled_suites(config)
         _keep_pytests_cache_out_of_suites(config)
     return (yield)
@@ -48,12 +49,13 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "full: full-size models, left out unless -m names them")
     try:
-        config.stash[_STATE] = state = RunState(config)
+        config.stash[STATE] = state = RunState(config)
         distribution = Distribution(config)
     except MlassayError as error:
         raise pytest.UsageError(str(error)) from error
     config.pluginmanager.register(Collection(state))
     config.pluginmanager.register(distribution)
+    config.pluginmanager.register(fixture)
     Interrupts(config)
     if not hasattr(config, "workerinput"):
         config.stash[_REPORTING] = Reporting(config, state, distribution)
@@ -66,7 +68,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if reporting := session.config.stash.get(_REPORTING, None):
         reporting.check_destinations()
         try:
-            session.config.stash[_STATE].check_fitness()
+            session.config.stash[STATE].check_fitness()
         except MlassayError as error:
             reporting.finish(str(error))
             raise pytest.UsageError(str(error)) from error
@@ -74,7 +76,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             reporting.finish("The run was interrupted.")
             raise
     else:
-        session.config.stash[_STATE].check_own_machine()
+        session.config.stash[STATE].check_own_machine()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -90,14 +92,14 @@ def pytest_collection() -> Generator[None, Any, Any]:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    node.config.stash[_STATE].hand_to_worker(node.workerinput)
+    node.config.stash[STATE].hand_to_worker(node.workerinput)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
     return [
         f"config: {target.config.name}, {stack.backend} {stack.compiler_version or '(local build)'}"
         f", {stack.device or 'compile only'}"
-        for target in config.stash[_STATE].targets
+        for target in config.stash[STATE].targets
         if (stack := target.stack)
     ]
 
@@ -113,10 +115,12 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if call.when == "call" and isinstance(item, CaseItem) and item.record:
+    if call.when == "call" and (records := item.stash.get(RECORDS, None)):
         # Plain attributes of a report travel from an xdist worker to its controller.
-        setattr(report, RECORD_ATTRIBUTE, item.record.model_dump_json())
-        setattr(report, _OUTCOME_ATTRIBUTE, item.record.outcome.value)
+        setattr(report, RECORD_ATTRIBUTE, [record.model_dump_json() for record in records])
+        del item.stash[RECORDS]  # A second try starts afresh.
+        if isinstance(item, CaseItem):
+            setattr(report, _OUTCOME_ATTRIBUTE, records[0].outcome.value)
     return report
 
 
@@ -133,13 +137,9 @@ def _default_to_bundled_suites(config: pytest.Config) -> None:
         if config.option.cases_only or not cwd.is_relative_to(bundle_root() / "suites"):
             config.args[:] = [str(bundle_root() / "suites")]
     for index, argument in enumerate(config.args):
-        path = argument.partition("::")[0]
-        if (
-            path.startswith("suites")
-            and not Path(path).exists()
-            and (bundle_root() / path).exists()
-        ):
-            config.args[index] = f"{bundle_root()}/{argument}"
+        path, colons, test = argument.partition("::")
+        if not Path(path).exists() and locate(path).exists():
+            config.args[index] = f"{locate(path)}{colons}{test}"
 
 
 def _keep_pytests_cache_out_of_suites(config: pytest.Config) -> None:
@@ -148,4 +148,4 @@ def _keep_pytests_cache_out_of_suites(config: pytest.Config) -> None:
         return
     if config.getini("cache_dir") == ".pytest_cache":
         folder = run_options(config).cache_dir / "pytest" / digest_of(str(config.rootpath))[:16]
-        config._inicache["cache_dir"] = str(folder)  # No public call sets an ini value.
+        patches.set_cache_folder(config, folder)

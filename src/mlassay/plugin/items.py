@@ -1,40 +1,52 @@
 """A test: one case under one config."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from mlassay.pipeline.target import Target
+from mlassay.plugin import patches
 from mlassay.records import Outcome, Record
 from mlassay.report.wording import failure_text
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 
 
 class RedTestError(Exception):
     """Carries a message that is complete without a traceback."""
 
 
+RECORDS = pytest.StashKey[list[Record]]()
+"""What an item has tested: a case's item has one record, and a user of `assay` any number."""
+
+
+def conclude(item: pytest.Item, records: Sequence[Record]) -> None:
+    """Keep the records for the summary, and end the item as the worst of them ended."""
+    item.stash.setdefault(RECORDS, []).extend(records)
+    for record in records:
+        record.test_id = item.nodeid
+        item.user_properties += [("outcome", record.outcome.value), ("extent", record.extent.value)]
+    if red := [record for record in records if not record.outcome.green]:
+        raise RedTestError("\n\n".join(map(failure_text, red)))
+    for record in records:
+        if record.outcome is Outcome.EXPECTED_FAILURE:
+            pytest.xfail(record.reason)
+    if all(record.outcome is Outcome.SKIPPED for record in records):
+        raise patches.skip_at_item(records[0].reason)
+
+
 class CaseItem(pytest.Item):
     def __init__(self, *, case: Case, target: Target, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.case, self.target = case, target
-        self.record: Record | None = None
         for mark in case.marks:
             self.add_marker(mark)
         # The name that the old harness gave this test, for `-k` in existing scripts.
         self.extra_keyword_matches.add(f"{target.config.name}_{case.variant or 'test'}")
 
     def runtest(self) -> None:
-        self.record = record = self.target.test(self.case)
-        record.test_id = self.nodeid
-        self.user_properties += [("outcome", record.outcome.value), ("extent", record.extent.value)]
-        if record.outcome is Outcome.SKIPPED:
-            raise pytest.skip.Exception(record.reason, _use_item_location=True)
-        if record.outcome is Outcome.EXPECTED_FAILURE:
-            pytest.xfail(record.reason)
-        if not record.outcome.green:
-            raise RedTestError(failure_text(record))
+        conclude(self, [self.target.test(self.case)])
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, RedTestError | pytest.xfail.Exception):

@@ -17,3 +17,7 @@ def run_pytest(arguments: Sequence[str]) -> int:
     ours = ["-p", PLUGIN, "--noconftest", "-c", os.devnull, "--rootdir", str(Path.cwd())]
     # A suite's folder may hold its old harness and other scripts, which are not ours to import.
     return int(pytest.main([*ours, "--cases-only", *_QUICK_START, *arguments]))
+
+
+def print_pytest_help() -> int:
+    return int(pytest.main(["--help", "--noconftest", "-c", os.devnull, "-pno:mlassay_checkout"]))

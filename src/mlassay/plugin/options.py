@@ -1,28 +1,18 @@
-"""The command-line options, and their translation for the pipeline."""
+"""The options that only a pytest session has, and those that come from other plugins."""
 
 import argparse
 import re
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 from pytest_timeout import get_env_settings
 
-from mlassay.backends.protocol import Toolchains
+from mlassay.pipeline import options
 from mlassay.pipeline.options import RunOptions
-from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
-from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
+from mlassay.system.errors import MlassayError
+from mlassay.system.options import Option, full_path
 
 _MOST_SHARDS = 256  # The most jobs that an Actions matrix may have.
-
-
-def full_path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
-def _count(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")
-    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -32,91 +22,44 @@ def _shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def add_options(parser: pytest.Parser) -> None:
-    add = parser.getgroup("mlassay", "compiler tests (mlassay)").addoption
-    add(
-        "--config-files",
-        nargs="+",
-        action="extend",
-        metavar="CONFIG",
-        help=f"Config files, or names of bundled configs. Default: ${CONFIG_FILES_VARIABLE} "
-        f"(separated by ';'), or {DEFAULT_CONFIG}.",
-    )
-    add("--skip-all-runs", action="store_true", help="Compile only. Needs no device.")
-    add("--ignore-xfails", action="store_true", help="Show expected failures as failures.")
-    add(
-        "--skip-tests-missing-files",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="Skip a test whose Git LFS, remote or real-weights files cannot be had.",
-    )
-    add(
-        "--strict-checks",
-        action=argparse.BooleanOptionalAction,
-        default=None,
-        help="Fail on weak checks and stale list entries. Default: on for the bundled suites.",
-    )
-    add("--iree-bin-dir", type=full_path, metavar="DIR", help="Test this build of IREE.")
-    add("--migraphx-root", type=full_path, metavar="DIR", help="Test this install of MIGraphX.")
-    add(
-        "--repeat",
-        type=_count,
-        default=1,
-        metavar="N",
-        help="Run each test N times; outputs that vary beyond its tolerance fail.",
-    )
-    add("--results-file", type=full_path, metavar="FILE", help="Write the records as JSON.")
-    add(
+SESSION_OPTIONS = (
+    Option("--results-file", type=full_path, metavar="FILE", help="write the records as JSON"),
+    Option(
         "--summary-file",
         type=full_path,
         metavar="FILE",
-        help="Write the Markdown summary. Default: add it to $GITHUB_STEP_SUMMARY.",
-    )
-    add(
-        "--cache-dir",
-        dest="mlassay_cache",
-        type=full_path,
-        metavar="DIR",
-        help="For modules, weights and downloads. Default: $MLASSAY_CACHE, or ~/.cache/mlassay.",
-    )
-    add("--no-compile-cache", action="store_true", help="Reuse no other run's compiled modules.")
-    add(
-        "--remote-cache",
-        metavar="URL",
-        help=f"Share compiled modules at an fsspec URL. Default: ${REMOTE_CACHE_VARIABLE}.",
-    )
-    add("--write-bundle", type=full_path, metavar="DIR", help="Keep the programs for --bundle.")
-    add("--bundle", type=full_path, metavar="DIR", help="Run these programs; compile nothing.")
-    add("--shard", type=_shard, metavar="I/N", help="Run the I-th of N parts of the tests.")
-    add(
+        help="write the Markdown summary (default: add it to $GITHUB_STEP_SUMMARY)",
+    ),
+    Option("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts of the tests"),
+    Option(
         "--durations-file",
         type=full_path,
         metavar="FILE",
-        help="An earlier --results-file, by whose times shards are balanced and tests ordered.",
-    )
-    add("--cases-only", action="store_true", help=argparse.SUPPRESS)
+        help="an earlier --results-file, by whose times shards are balanced and tests ordered",
+    ),
+    Option("--cases-only", action="store_true", help=argparse.SUPPRESS),
+)
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("mlassay", "compiler tests (mlassay)").addoption
+    # pytest-timeout and pytest-retry declare these two, and the pipeline takes their values.
+    options.add_run_options(add, leave_out=("--timeout", "--retries"))
+    for option in SESSION_OPTIONS:
+        option.add_to(add)
 
 
 def run_options(config: pytest.Config) -> RunOptions:
-    given = config.option
-    if given.bundle and given.write_bundle:
-        raise pytest.UsageError("give --bundle or --write-bundle, not both")
-    defaults, results = RunOptions(), given.results_file
-    return RunOptions(
-        cache_dir=given.mlassay_cache or defaults.cache_dir,
-        remote_cache=given.remote_cache or defaults.remote_cache,
-        compile_cache=not given.no_compile_cache,
-        toolchains=Toolchains(
-            given.iree_bin_dir, given.migraphx_root, given.bundle, given.write_bundle
-        ),
-        skip_all_runs=given.skip_all_runs,
-        ignore_xfails=given.ignore_xfails,
-        skip_missing_files=given.skip_tests_missing_files,
-        strict_checks=given.strict_checks,
+    given, results = config.option, config.option.results_file
+    try:
+        shared = options.run_options(given)
+    except MlassayError as error:
+        raise pytest.UsageError(str(error)) from error
+    return replace(
+        shared,
         timeout=get_env_settings(config).timeout if hasattr(given, "timeout") else None,
         retries=int(_retry_setting(config, "retries")),
         retry_delay=_retry_setting(config, "retry_delay"),
-        repeat=given.repeat,
         images_dir=results.with_name(f"{results.stem}-images") if results else None,
     )
 

@@ -1,12 +1,12 @@
 """Gathering records, from this process or from workers, and writing what is made of them."""
 
-import os
 import time
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
+from mlassay.ci.step_summary import publish_summary
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.run_state import RunState
 from mlassay.records import (
@@ -19,8 +19,8 @@ from mlassay.records import (
     write_results,
 )
 from mlassay.report import wording
-from mlassay.report.summary import publish_summary
 from mlassay.system.errors import UnfitError
+from mlassay.system.files import check_writable
 
 RECORD_ATTRIBUTE = "mlassay_record"
 _LINES_SHOWN = 60
@@ -32,39 +32,47 @@ _ENDINGS = {
 }
 
 
+def is_guest(config: pytest.Config) -> bool:
+    """Tell whether another project loaded the plugin for the fixture, beside tests of its own."""
+    return config.pluginmanager.has_plugin("mlassay.plugin") and not config.option.cases_only
+
+
 class Reporting:
     def __init__(self, config: pytest.Config, state: RunState, distribution: Distribution) -> None:
         self._config, self._state, self._distribution = config, state, distribution
         self._started, self._clock = datetime.now(UTC), time.monotonic()
-        self._records: dict[str, Record] = {}
+        self._by_test: dict[str, list[Record]] = {}
         self._results: Results | None = None
 
     def check_destinations(self) -> None:
-        """Find out now, not after an hour of tests, that a file cannot be written."""
-        for path in filter(None, [self._config.option.results_file, self._summary_file]):
-            nearest = next(place for place in (path, *path.parents) if place.exists())
-            if path.is_dir() or (nearest != path and not nearest.is_dir()):
-                raise pytest.UsageError(f"cannot write the file {path}: {nearest} is in the way")
-            if not os.access(nearest, os.W_OK):
-                raise pytest.UsageError(f"cannot write the file {path}: permission denied")
+        try:
+            for path in filter(None, [self._config.option.results_file, self._summary_file]):
+                check_writable(path)
+        except UnfitError as error:
+            raise pytest.UsageError(str(error)) from error
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if text := getattr(report, RECORD_ATTRIBUTE, None):
-            self._records[report.nodeid] = Record.model_validate_json(text)
+        if texts := getattr(report, RECORD_ATTRIBUTE, None):
+            self._by_test[report.nodeid] = [Record.model_validate_json(text) for text in texts]
         elif report.failed:  # A worker died, or another plugin failed the test.
-            self._records[report.nodeid] = _lost_test(report)
+            self._by_test[report.nodeid] = [_lost_test(report)]
+        elif report.when == "teardown" and is_guest(self._config):
+            self._by_test.setdefault(report.nodeid, [])  # One of the project's other tests.
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._config.option.collectonly:
+        asked = self._config.option.results_file or self._summary_file
+        if self._config.option.collectonly or (
+            is_guest(self._config) and not (self._records or asked)
+        ):
             return
         shard = self._distribution.shard
         if shard and shard.tests_in_all and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = exitstatus = pytest.ExitCode.OK  # The other shards have them all.
         ending = _ENDINGS.get(pytest.ExitCode(exitstatus)) if exitstatus <= 5 else "It was ended."
-        if len(self._records) < session.testscollected and self._records:
+        if len(self._by_test) < session.testscollected and self._by_test:
             ending = ending or "The run stopped early."
-            ending += f" {len(self._records)} of {session.testscollected} tests finished."
-        elif exitstatus and all(record.outcome.green for record in self._records.values()):
+            ending += f" {len(self._by_test)} of {session.testscollected} tests finished."
+        elif exitstatus and all(record.outcome.green for record in self._records):
             ending = ending or "pytest failed outside the tests."
         try:
             self.finish(ending)
@@ -79,7 +87,7 @@ class Reporting:
             seconds=time.monotonic() - self._clock,
             incomplete=incomplete,
             shard=self._distribution.shard,
-            records=list(self._records.values()),
+            records=self._records,
         )
         results.warnings = self._state.warnings
         self._state.workspace.close(keep=not all(r.outcome.green for r in results.records))
@@ -108,6 +116,10 @@ class Reporting:
             how = f"mlassay update-xfails {path}" if path else "--results-file, then update-xfails"
             write(f"To bring the lists up to date: {how}")
         write(wording.verdict_line(results), green=results.green, red=not results.green)
+
+    @property
+    def _records(self) -> list[Record]:
+        return [record for records in self._by_test.values() for record in records]
 
     @property
     def _summary_file(self) -> Path | None:

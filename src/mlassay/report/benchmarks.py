@@ -4,15 +4,16 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from mlassay.metrics import Metric
 from mlassay.perf.baselines import can_be_baseline
 from mlassay.perf.changes import Change
 from mlassay.perf.gate import Check
 from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.records import Outcome, Stage
 from mlassay.report import markdown as md
-from mlassay.report import perf_wording as words
 from mlassay.report import wording
-from mlassay.report.perf_wording import Table
+from mlassay.report.markdown import Table
+from mlassay.report.verdicts import Status, Verdict
 
 _KERNELS_SHOWN = 10
 _HELD = "within baseline"
@@ -28,14 +29,21 @@ def verdict_line(run: BenchmarkRun, checks: Sequence[Check]) -> str:
     counts = Counter(map(_standing, checks))
     parts = [f"{counts[word]:,} {word}" for word in _STANDINGS if counts[word]]
     start = "Unfinished run of " if run.incomplete else ""
-    return f"{start}{words.counted(len(checks), 'benchmark')}: {', '.join(parts) or 'none ran'}"
+    return f"{start}{wording.counted(len(checks), 'benchmark')}: {', '.join(parts) or 'none ran'}"
+
+
+def verdict_of(run: BenchmarkRun, checks: Sequence[Check]) -> Verdict:
+    status = Status.INCONCLUSIVE
+    if is_red(run, checks):
+        status = Status.RED
+    elif checks and all(_standing(check) == _HELD for check in checks):
+        status = Status.GREEN
+    return Verdict(status=status, line=verdict_line(run, checks))
 
 
 def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[str]:
     """Yield the Markdown sections, the most needed first."""
-    held = bool(checks) and all(_standing(check) == _HELD for check in checks)
-    mark = "❌" if is_red(run, checks) else "✅" if held else "⚪"
-    yield f"## {mark} {verdict_line(run, checks)}"
+    yield verdict_of(run, checks).heading
     if run.incomplete:
         yield md.code_block(run.incomplete)
     yield from (table.markdown() for table in tables(checks))
@@ -51,7 +59,7 @@ def what_was_measured(run: BenchmarkRun, side: str = "") -> Iterator[str]:
     yield f"### What was measured{f': {side}' if side else ''}"
     yield _stacks(run).markdown()
     if runner := next((b.record.runner for b in run.benchmarks if b.record.runner), None):
-        harness = words.build_text(runner.harness_version, runner.harness_commit)
+        harness = wording.build_text(runner.harness_version, runner.harness_commit)
         when = f"{run.started:%Y-%m-%d %H:%M} UTC, {wording.seconds_text(run.seconds)}"
         yield md.text(f"mlassay {harness} on {runner.name} ({runner.system}), {when}.")
     yield from (_details(b) for b in run.benchmarks if b.record.binary_sha256)
@@ -65,8 +73,12 @@ def tables(checks: Sequence[Check]) -> Iterator[Table]:
         yield Table(header, list(map(_time_row, to_run)), range(3, 9))
     records = [(check, check.benchmark.record) for check in checks]
     if built := [check for check, r in records if r.binary_bytes or not r.run_requested]:
-        header = ["Case", "Config", "Compile", "Dispatches", "Size", "Against baseline"]
-        yield Table(header, list(map(_program_row, built)), range(2, 5))
+        metrics = wording.metrics_of(record for _, record in records)
+        figures = ["Compile", *(metric.label.capitalize() for metric in metrics)]
+        rows = [_program_row(check, metrics) for check in built]
+        yield Table(
+            ["Case", "Config", *figures, "Against baseline"], rows, range(2, 2 + len(figures))
+        )
 
 
 def _standing(check: Check) -> str:
@@ -92,11 +104,11 @@ def _time_row(check: Check) -> list[str]:
     memory = benchmark.peak_memory_bytes
     return [
         *start,
-        words.number_text(latency.median_ms),
-        " to ".join(map(words.number_text, latency.interval_ms or ())),
-        words.number_text(latency.p95_ms),
+        wording.number_text(latency.median_ms),
+        " to ".join(map(wording.number_text, latency.interval_ms or ())),
+        wording.number_text(latency.p95_ms),
         str(benchmark.batch_size),
-        words.number_text(latency.inferences_per_second),
+        wording.number_text(latency.inferences_per_second),
         wording.size_text(memory) if memory else "",
         _time_verdict(check),
     ]
@@ -107,21 +119,20 @@ def _time_verdict(check: Check) -> str:
         return "no baseline"
     change, effect = check.time.change, check.time.effect
     verdict = f"{'❌ ' if change is Change.SLOWER else ''}{change}"
-    return f"{verdict}: {words.effect_text(effect)}" if effect else verdict
+    return f"{verdict}: {wording.effect_text(effect)}" if effect else verdict
 
 
-def _program_row(check: Check) -> list[str]:
+def _program_row(check: Check, metrics: Sequence[Metric]) -> list[str]:
     benchmark, record = check.benchmark, check.benchmark.record
     if record.binary_bytes is None:
-        return [record.name, record.config, "", "", "", wording.status_word(record)]
+        return [record.name, record.config, "", *[""] * len(metrics), wording.status_word(record)]
     cached = any(step.cached for step in record.steps if step.stage is Stage.COMPILE)
     seconds = benchmark.compile_seconds
     return [
         record.name,
         record.config,
         f"{wording.seconds_text(seconds)}{' (cached)' if cached else ''}" if seconds else "",
-        "" if record.dispatch_count is None else f"{record.dispatch_count:,}",
-        wording.size_text(record.binary_bytes),
+        *wording.figure_cells(record, metrics),
         _program_verdict(check),
     ]
 
@@ -129,13 +140,11 @@ def _program_row(check: Check) -> list[str]:
 def _program_verdict(check: Check) -> str:
     if check.baseline is None:
         return "no baseline" if can_be_baseline(check.benchmark) else "not compared"
-    changes = [
-        f"dispatches {check.added_dispatches:+,}" if check.added_dispatches else "",
-        f"size {words.percent_text(check.size_change)}" if check.size_change else "",
-    ]
-    compiler = words.build_text(check.baseline.compiler_version, check.baseline.compiler_commit)
-    said = ", ".join(filter(None, changes))
-    return f"{'❌ ' if check.grew else ''}{f'{said} since' if said else 'same as with'} {compiler}"
+    compiler = wording.build_text(check.baseline.compiler_version, check.baseline.compiler_commit)
+    if not check.changes:
+        return f"same as with {compiler}"
+    mark = "❌ " if check.program_regressed else ""
+    return f"{mark}{', '.join(map(wording.change_text, check.changes))} since {compiler}"
 
 
 def _stacks(run: BenchmarkRun) -> Table:
@@ -144,9 +153,9 @@ def _stacks(run: BenchmarkRun) -> Table:
         stack, hardware = record.stack, hardware_of(record)
         runtime = "none: compiled only"
         if stack and hardware:
-            runtime = words.build_text(stack.runtime_version, stack.runtime_commit)
+            runtime = wording.build_text(stack.runtime_version, stack.runtime_commit)
             hardware += f" ({stack.driver})" if stack.driver else ""
-        rows.append([config, words.compiler_text(record), runtime, hardware or ""])
+        rows.append([config, wording.compiler_text(record), runtime, hardware or ""])
     return Table(["Config", "Compiler", "Runtime", "Device"], rows)
 
 
@@ -165,7 +174,7 @@ def _details(benchmark: Benchmark) -> str:
     parts = [md.code_block("\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact))]
     if total := sum(benchmark.kernels_ms.values()):
         slowest = sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])
-        rows = [[n, words.ms_text(ms), f"{ms / total:.1%}"] for n, ms in slowest[:_KERNELS_SHOWN]]
+        rows = [[n, wording.ms_text(ms), f"{ms / total:.1%}"] for n, ms in slowest[:_KERNELS_SHOWN]]
         parts.append(Table(["Slowest kernels", "Time", "Share"], rows, (1, 2)).markdown())
     return md.folded(record.label, "\n\n".join(parts))
 

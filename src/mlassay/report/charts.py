@@ -9,7 +9,7 @@ import numpy as np
 
 from mlassay.perf.history.findings import Analysis
 from mlassay.records import Outcome
-from mlassay.report import perf_wording as words
+from mlassay.report import wording
 
 WIDTH, HEIGHT = 520, 170
 LEFT, RIGHT, TOP, BOTTOM = 56, WIDTH - 12, 20, HEIGHT - 22
@@ -68,7 +68,7 @@ def time_chart(analysis: Analysis) -> Chart:
     usual = [(point.time, point.ms) for index, point in enumerate(points) if index not in spikes]
     low, high = 0.97 * min(ms for _, ms in usual), 1.03 * max(ms for _, ms in usual)
     frame = _Frame(points[0].time, points[-1].time, low, high)
-    y_ticks = [(frame.y(ms), words.number_text(ms)) for ms in (low, (low + high) / 2, high)]
+    y_ticks = [(frame.y(ms), wording.number_text(ms)) for ms in (low, (low + high) / 2, high)]
     chart = Chart(frame.points(usual), frame.x_ticks(), y_ticks, markers=_markers(analysis, frame))
     for start, fit in analysis.fits.items():
         corners = [(points[start + i].time, fit.levels[i]) for i in _corners(fit.levels.tolist())]
@@ -77,7 +77,7 @@ def time_chart(analysis: Analysis) -> Chart:
         chart.bands.append(frame.points([*upper, *reversed(lower)]))
         chart.levels.append(frame.points(corners))
     for time, ms, _ in (points[index] for index in sorted(spikes)):
-        title = f"spike on {time:%Y-%m-%d}: {words.ms_text(ms)}"
+        title = f"spike on {time:%Y-%m-%d}: {wording.ms_text(ms)}"
         chart.spikes.append((frame.x(time), frame.y(ms), title))
     return chart
 
@@ -114,7 +114,7 @@ def _markers(analysis: Analysis, frame: _Frame) -> list[Marker]:
         for time, reason in analysis.acceptances
     ]
     for finding in analysis.findings:
-        change, time = words.percent_text(finding.shift.change), finding.first.time
+        change, time = wording.percent_text(finding.shift.change), finding.first.time
         title = f"{change} from {time:%Y-%m-%d}: {finding.status}"
         markers.append(Marker(frame.x(time), finding.status, change, title))
     return markers

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from mlassay.metrics import changes_between
 from mlassay.perf.changes import Change
-from mlassay.perf.comparison import Comparison, Gap, Row
+from mlassay.perf.comparison import ComparedBenchmark, Gap, RunComparison
 from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.report import markdown as md
-from mlassay.report import perf_wording as words
 from mlassay.report import wording
-from mlassay.report.perf_wording import Table
+from mlassay.report.markdown import Table
+from mlassay.report.verdicts import Status, Verdict
 
 _KERNELS_SHOWN = 5
 _HEADER = ("Test", "Batch", "Rate new", "Rate old", "Diff", "95% interval", "Compare")
@@ -29,26 +30,26 @@ _MARKS: dict[Change | Gap, str] = {
 _DOUBTS = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
 
 
-def verdict_line(comparison: Comparison) -> str:
+def verdict_of(comparison: RunComparison) -> Verdict:
     counts = Counter(row.verdict for row in comparison.rows)
     if comparison.new.incomplete:
-        start = "❌ The new run is unfinished"
+        status, start = Status.RED, "The new run is unfinished"
     elif comparison.red:
-        start = "❌ Regression" if counts[Change.SLOWER] else "❌ Failure"
+        status, start = Status.RED, "Regression" if counts[Change.SLOWER] else "Failure"
     elif not comparison.compared:
-        start = "⚪ Nothing was compared"
+        status, start = Status.INCONCLUSIVE, "Nothing was compared"
     elif any(counts[doubt] for doubt in _DOUBTS):
-        start = "⚠️ Inconclusive"
+        status, start = Status.DOUBTFUL, "Inconclusive"
     else:
-        start = "✅ No regression"
+        status, start = Status.GREEN, "No regression"
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
-    return f"{start}: {', '.join(parts) or 'no rows'}"
+    return Verdict(status=status, line=f"{start}: {', '.join(parts) or 'no rows'}")
 
 
-def render_comparison(comparison: Comparison) -> Iterator[str]:
+def render_comparison(comparison: RunComparison) -> Iterator[str]:
     """Yield the Markdown sections, the most needed first."""
     rows = comparison.rows
-    yield f"## {verdict_line(comparison)}"
+    yield verdict_of(comparison).heading
     yield Table(_HEADER, list(map(_cells, rows)), range(1, 6)).markdown()
     yield _method(comparison)
     sides = [_side("new", comparison.new), _side("old", comparison.old)]
@@ -59,7 +60,7 @@ def render_comparison(comparison: Comparison) -> Iterator[str]:
     yield from filter(None, (_slowdown(row) for row in rows if row.verdict is Change.SLOWER))
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: ComparedBenchmark) -> list[str]:
     batches = dict.fromkeys(str(side.batch_size) for side in (row.new, row.old) if side)
     diff = interval = ""
     if effect := row.effect:
@@ -71,14 +72,14 @@ def _cells(row: Row) -> list[str]:
 
 def _rate(benchmark: Benchmark | None) -> str:
     latency = benchmark.latency if benchmark else None
-    return words.number_text(latency.inferences_per_second) if latency else ""
+    return wording.number_text(latency.inferences_per_second) if latency else ""
 
 
 def _rate_change(time_change: float) -> str:
-    return words.percent_text(1 / max(1 + time_change, 1e-6) - 1)
+    return wording.percent_text(1 / max(1 + time_change, 1e-6) - 1)
 
 
-def _verdict(row: Row) -> str:
+def _verdict(row: ComparedBenchmark) -> str:
     said, new = str(row.verdict), row.new
     if new and row.verdict is Gap.FAILED:
         said = wording.status_word(new.record)
@@ -92,7 +93,7 @@ def _verdict(row: Row) -> str:
     return f"{_MARKS[row.verdict]} {said}"
 
 
-def _method(comparison: Comparison) -> str:
+def _method(comparison: RunComparison) -> str:
     paired = any(
         row.old and row.new and row.old.pairing and row.old.pairing == row.new.pairing
         for row in comparison.rows
@@ -114,7 +115,7 @@ def _side(name: str, run: BenchmarkRun) -> list[str]:
     commits = [r.runner.tested_commit or r.runner.harness_commit for r in records if r.runner]
     columns = [
         [commit[:10] for commit in commits if commit],
-        [words.compiler_text(record) for record in records],
+        [wording.compiler_text(record) for record in records],
         [record.config for record in records],
         [hardware for hardware in map(hardware_of, records) if hardware],
     ]
@@ -122,26 +123,29 @@ def _side(name: str, run: BenchmarkRun) -> list[str]:
     return [name, *("; ".join(dict.fromkeys(column)) for column in columns), started]
 
 
-def _failure(row: Row) -> str:
+def _failure(row: ComparedBenchmark) -> str:
     assert row.new is not None
     record = row.new.record
     title = f"{row.name}: {wording.headline(record)[:300]}"
     return md.folded(title, md.code_block(wording.failure_text(record)))
 
 
-def _slowdown(row: Row) -> str:
+def _slowdown(row: ComparedBenchmark) -> str:
     assert row.old is not None
     assert row.new is not None
     parts = []
-    old, new = row.old.record.dispatch_count, row.new.record.dispatch_count
-    if old is not None and new is not None and old != new:
-        parts.append(f"It has {new:,} dispatches, and had {old:,}.")
+    for moved in changes_between(row.old.record.figures, row.new.record.figures):
+        old, new = (wording.figure_text(moved.metric, value) for value in (moved.old, moved.new))
+        parts.append(f"{moved.metric.label.capitalize()}: {new}, and {old} before.")
     if changes := row.kernel_changes()[:_KERNELS_SHOWN]:
         cells = [
             [
                 change.name,
-                *("" if ms is None else words.ms_text(ms) for ms in (change.new_ms, change.old_ms)),
-                f"{'-' if change.added_ms < 0 else '+'}{words.ms_text(abs(change.added_ms))}",
+                *(
+                    "" if ms is None else wording.ms_text(ms)
+                    for ms in (change.new_ms, change.old_ms)
+                ),
+                f"{'-' if change.added_ms < 0 else '+'}{wording.ms_text(abs(change.added_ms))}",
             ]
             for change in changes
         ]

@@ -7,7 +7,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mlassay.perf.history.findings import Analysis, Status, findings_of
 from mlassay.perf.history.series import History
 from mlassay.report import charts, regressions, wording
-from mlassay.report import perf_wording as words
 
 _ROWS_SHOWN = 200
 
@@ -47,7 +46,7 @@ def render_dashboard(history: History, analyses: Sequence[Analysis]) -> str:
         open_change=_open_change,
         findings_table=regressions.findings_table,
         charts=charts,
-        words=words,
+        words=wording,
         size_text=wording.size_text,
     )
 

@@ -1,17 +1,13 @@
 """GitHub's Markdown, with users' and tools' text kept as text."""
 
 import html
-import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-
-from mlassay.system.files import write_atomically
+from dataclasses import dataclass
 
 SUMMARY_LIMIT = 1 << 20
 """GitHub drops a step's whole summary if it is larger."""
 
-_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 # An underscore inside a word is never emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|:(?=\w+:)|@")
 
@@ -39,19 +35,44 @@ def folded(title: str, body: str) -> str:
     return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
-def summary_room(summary_file: Path | None) -> int | None:
-    """Return the bytes that a summary may take, or None if there is nowhere to write one."""
-    if summary_file is not None:
-        return SUMMARY_LIMIT
-    if not (name := os.environ.get(_SUMMARY_VARIABLE)):
-        return None
-    return SUMMARY_LIMIT - (Path(name).stat().st_size if Path(name).exists() else 0) - 1
+@dataclass(frozen=True)
+class Table:
+    """Plain text, which is escaped or aligned only when it is shown."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    right: Sequence[int] = ()
+    """The columns of numbers."""
+
+    def markdown(self) -> str:
+        return table(self.header, (list(map(_cell, row)) for row in self.rows), self.right)
+
+    def aligned(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join(
+                cell.rjust(width) if column in self.right else cell.ljust(width)
+                for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+            ).rstrip()
+            for line in lines
+        )
 
 
-def write_summary(summary_file: Path | None, markdown: str) -> None:
-    """Replace the given file, or else add to the step's summary, which other commands share."""
-    if summary_file is not None:
-        write_atomically(summary_file, markdown)
-    elif name := os.environ.get(_SUMMARY_VARIABLE):
-        with Path(name).open("a", encoding="utf-8") as file:
-            file.write(f"\n{markdown}")
+def within(sections: Iterable[str], limit: int = SUMMARY_LIMIT) -> str:
+    """Join Markdown sections, leaving out any that would make GitHub drop the whole summary."""
+    note = "Some sections are left out for lack of room. The results file has everything."
+    kept, room, whole = [], limit - len(note) - 3, True
+    for section in sections:
+        if (size := len(section.encode()) + 2) <= room:
+            kept.append(section)
+            room -= size
+        else:
+            whole = False
+    return "\n\n".join(kept if whole else [*kept, note]) + "\n"
+
+
+def _cell(raw: str) -> str:
+    """A sign cannot start a list inside a table, and logs are easier to read with it bare."""
+    escaped = text(raw)
+    return escaped[1:] if raw[:1] in ("+", "-") else escaped

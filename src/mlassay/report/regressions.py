@@ -6,8 +6,8 @@ from mlassay.perf.change_points import SHORTEST_SERIES
 from mlassay.perf.history.findings import Analysis, Finding, Status, findings_of
 from mlassay.perf.history.series import History, Point
 from mlassay.report import markdown as md
-from mlassay.report import perf_wording as words
-from mlassay.report.perf_wording import Table
+from mlassay.report import verdicts, wording
+from mlassay.report.markdown import Table
 
 _NAMES_SHOWN = 10
 
@@ -16,8 +16,17 @@ def verdict_line(analyses: Sequence[Analysis]) -> str:
     count, judged = len(findings_of(analyses, Status.OPEN)), sum(a.judged for a in analyses)
     if not judged:
         return f"No series has the {SHORTEST_SERIES} nights that it takes to judge one"
-    found = words.counted(count, "open regression") if count else "No open regression"
+    found = wording.counted(count, "open regression") if count else "No open regression"
     return f"{found} in {judged:,} series"
+
+
+def verdict_of(history: History, analyses: Sequence[Analysis]) -> verdicts.Verdict:
+    status = verdicts.Status.INCONCLUSIVE
+    if findings_of(analyses, Status.OPEN):
+        status = verdicts.Status.RED
+    elif analyses and not remarks(history, analyses):
+        status = verdicts.Status.GREEN
+    return verdicts.Verdict(status=status, line=verdict_line(analyses))
 
 
 def findings_table(findings: Sequence[Finding]) -> Table:
@@ -29,9 +38,9 @@ def finding_cells(finding: Finding) -> list[str]:
     return [
         str(finding.key),
         f"{finding.first.time:%Y-%m-%d}",
-        words.percent_text(finding.shift.change),
-        words.ms_text(finding.shift.before),
-        words.ms_text(finding.shift.after),
+        wording.percent_text(finding.shift.change),
+        wording.ms_text(finding.shift.before),
+        wording.ms_text(finding.shift.after),
         f"drift until {finding.first_new.time:%Y-%m-%d}" if finding.is_drift else "step",
         _compilers_text(finding),
         _machine_note(finding),
@@ -41,7 +50,8 @@ def finding_cells(finding: Finding) -> list[str]:
 def remarks(history: History, analyses: Sequence[Analysis]) -> list[str]:
     """Say what the verdict does not cover, so that silence is never taken for health."""
     suspected = [
-        f"{finding.key} {words.percent_text(finding.shift.change)} on {finding.first.time:%Y-%m-%d}"
+        f"{finding.key} {wording.percent_text(finding.shift.change)} "
+        f"on {finding.first.time:%Y-%m-%d}"
         for finding in findings_of(analyses, Status.SUSPECTED)
     ]
     groups = {
@@ -62,8 +72,7 @@ def remarks(history: History, analyses: Sequence[Analysis]) -> list[str]:
 def render_regressions(history: History, analyses: Sequence[Analysis]) -> Iterator[str]:
     """Yield the Markdown sections, the most needed first."""
     regressions, notes = findings_of(analyses, Status.OPEN), remarks(history, analyses)
-    mark = "❌" if regressions else "✅" if analyses and not notes else "⚪"
-    yield f"## {mark} {verdict_line(analyses)}"
+    yield verdict_of(history, analyses).heading
     if regressions:
         yield findings_table(regressions).markdown()
     yield from map(md.text, notes)
@@ -87,7 +96,7 @@ def finding_object(finding: Finding) -> dict[str, object]:
 
 def _compiler(point: Point) -> str | None:
     version, commit = point.run.compiler_version, point.run.compiler_commit
-    return words.build_text(version, commit) if version or commit else None
+    return wording.build_text(version, commit) if version or commit else None
 
 
 def _compilers_text(finding: Finding) -> str:

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
+from mlassay.metrics import Metric
 from mlassay.records import Extent, Outcome, Record, Results, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
-from mlassay.report.xfail_updates import plan_update
-from mlassay.system.errors import MlassayError
+from mlassay.report.verdicts import Status, Verdict
 
 _MARKS = {
     Outcome.ERROR: "🛑",
@@ -23,34 +22,17 @@ _MARKS = {
 _SIZES = ((200, 10), (100, 3), (50, 1), (10, 1), (3, 0))
 
 
-def publish_summary(results: Results, summary_file: Path | None) -> None:
-    """Write the summary to the file, or else to the GitHub step's, if there is one."""
-    if (room := md.summary_room(summary_file)) is not None:
-        md.write_summary(summary_file, render_summary(results, _xfail_diff(results), room))
-
-
 def render_summary(results: Results, xfail_diff: str = "", limit: int = md.SUMMARY_LIMIT) -> str:
     for rows, examples in _SIZES:
         summary = "\n\n".join(_sections(results, xfail_diff, rows, examples)) + "\n"
         if len(summary.encode()) <= limit:
             return summary
-    return f"{_title(results)}\n"
-
-
-def _xfail_diff(results: Results) -> str:
-    if all(record.outcome.green or record.outcome is Outcome.ERROR for record in results.records):
-        return ""
-    try:
-        return "".join(edit.diff() for edit in plan_update(results.records).edits)
-    except (
-        MlassayError
-    ):  # A config has changed or is not here; the verdicts stand without the diff.
-        return ""
+    return f"{verdict_of(results).heading}\n"
 
 
 def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> Iterator[str]:
     records = sorted(results.records, key=lambda record: (record.name, record.config))
-    yield _title(results)
+    yield verdict_of(results).heading
     if results.incomplete:
         yield md.code_block(results.incomplete)
     if records:
@@ -76,11 +58,13 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
         yield _provenance(results)
 
 
-def _title(results: Results) -> str:
-    # A run in which nothing was tried is not red, but neither has it verified anything.
-    tried = any(record.outcome is not Outcome.SKIPPED for record in results.records)
-    mark = "❌" if not results.green else "✅" if tried else _MARKS[Outcome.SKIPPED]
-    return f"## {mark} {wording.verdict_line(results)}"
+def verdict_of(results: Results) -> Verdict:
+    status = Status.GREEN
+    if not results.green:
+        status = Status.RED
+    elif all(record.outcome is Outcome.SKIPPED for record in results.records):
+        status = Status.SKIPPED  # It is not red, but neither has it verified anything.
+    return Verdict(status=status, line=wording.verdict_line(results))
 
 
 def _grid(records: list[Record], limit: int) -> str:
@@ -136,20 +120,24 @@ def _reasons(records: list[Record], limit: int) -> Iterator[str]:
 def _measurements(records: list[Record], limit: int) -> Iterator[str]:
     compiled = [record for record in records if record.binary_bytes is not None]
     if compiled:
-        header = ["Case", "Config", "Dispatches", "Size", "Compile", "Run", "Relative L2 error"]
+        metrics = wording.metrics_of(compiled)
+        labels = [metric.label.capitalize() for metric in metrics]
+        header = ["Case", "Config", *labels, "Compile", "Run", "Relative L2 error"]
         rows = [
-            [md.text(record.name), md.text(record.config), *_figures(record)]
+            [md.text(record.name), md.text(record.config), *_figures(record, metrics)]
             for record in compiled[:limit]
         ]
-        body = [md.table(header, rows, right=range(2, 7)), *_more(len(compiled) - limit, "tests")]
+        body = [
+            md.table(header, rows, range(2, len(header))),
+            *_more(len(compiled) - limit, "tests"),
+        ]
         yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
 
 
-def _figures(record: Record) -> list[str]:
+def _figures(record: Record, metrics: Sequence[Metric]) -> list[str]:
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
     return [
-        "" if record.dispatch_count is None else f"{record.dispatch_count:,}",
-        wording.size_text(record.binary_bytes or 0),
+        *wording.figure_cells(record, metrics),
         _stage_time(record, Stage.COMPILE),
         _stage_time(record, Stage.RUN),
         f"{max(errors):.1e}" if errors else "",

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from mlassay.metrics import Metric, MetricChange, Unit, exact_metrics
+from mlassay.perf.statistics import Effect
 from mlassay.records import Extent, Outcome, Record, Results
 
 _PLURALS = {
@@ -111,3 +113,66 @@ def seconds_text(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+
+
+def number_text(value: float) -> str:
+    """Four significant digits, without an exponent."""
+    if value >= 999.95:
+        return f"{value:,.0f}"
+    exponent = int(f"{value:.3e}".partition("e")[2])
+    return f"{value:.{3 - exponent}f}"
+
+
+def ms_text(ms: float) -> str:
+    return f"{number_text(ms)} ms"
+
+
+def percent_text(change: float) -> str:
+    return f"{change:+z,.1%}"
+
+
+def effect_text(effect: Effect) -> str:
+    return (
+        f"{percent_text(effect.change)} ({percent_text(effect.low)} to {percent_text(effect.high)})"
+    )
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def build_text(version: str | None, commit: str | None) -> str:
+    return f"{version or 'local build'}{f' ({commit[:10]})' if commit else ''}"
+
+
+def compiler_text(record: Record) -> str:
+    if not (stack := record.stack):
+        return "unknown"
+    return f"{stack.backend} {build_text(stack.compiler_version, stack.compiler_commit)}"
+
+
+def figure_text(metric: Metric, value: float | None) -> str:
+    if value is None:
+        return ""
+    if metric.unit is Unit.BYTES:
+        return size_text(round(value))
+    if metric.unit is Unit.MILLISECONDS:
+        return ms_text(value)
+    return f"{value:,.0f}"
+
+
+def change_text(change: MetricChange) -> str:
+    """A count changes by a number, and anything else by a share: "dispatches +1", "size +2.0%"."""
+    if change.metric.unit is Unit.COUNT or not change.old:
+        return f"{change.metric.label} {change.new - change.old:+,.0f}"
+    return f"{change.metric.label} {percent_text(change.new / change.old - 1)}"
+
+
+def metrics_of(records: Iterable[Record]) -> list[Metric]:
+    """Return the exact metrics that any of the records has, as the columns of a table."""
+    names = {name for record in records for name in record.figures}
+    return [metric for metric in exact_metrics() if metric.name in names]
+
+
+def figure_cells(record: Record, metrics: Iterable[Metric]) -> list[str]:
+    return [figure_text(metric, record.figures.get(metric.name)) for metric in metrics]

@@ -1,1 +1,1 @@
-"""Configs and cases: their models and their readers."""
+"""The models of configs, lists, suites and cases."""

@@ -8,13 +8,12 @@ from zipfile import BadZipFile
 import numpy as np
 from pydantic import PositiveInt
 
+from mlassay.documents.reading import Document
 from mlassay.numerics.element_types import DTYPES, Tensor, describe
-from mlassay.spec.case import Case
 from mlassay.spec.case_file import InputSpec
-from mlassay.spec.documents import Document
-from mlassay.spec.file_finder import FileFinder
-from mlassay.spec.invocations import load_input
+from mlassay.spec.cases import FileFinder
 from mlassay.system.errors import BadFileError
+from mlassay.tensors.values import load_input
 
 CASE_PLACEHOLDER = "{case}"
 
@@ -31,15 +30,9 @@ class Calibration(Document):
     """A glob of .npz files to use instead, relative to the config; `{case}` is the case's name."""
 
 
-def case_inputs(case: Case) -> tuple[InputSpec, ...]:
-    assert case.document is not None
-    own = {str(kind): spec.inputs for kind, spec in case.document.weights.items()}
-    return own.get(case.variant) or case.document.inputs
-
-
 def calibration_samples(calibration: Calibration, files: FileFinder, base: Path) -> list[Sample]:
     """Return the samples for a case. `base` is the config's folder."""
-    inputs = case_inputs(files.case)
+    inputs = files.case.input_specs
     if calibration.files is not None:
         pattern = calibration.files.replace(CASE_PLACEHOLDER, glob.escape(files.case.name))
         names = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207

@@ -7,10 +7,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from mlassay.documents.reading import Document, did_you_mean
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
 from mlassay.numerics.seeded import seeded_chunks
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.spec.documents import Document, did_you_mean
 
 CASE_FILE = "case.json"
 

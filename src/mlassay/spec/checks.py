@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import Config, bundled_configs, load_config
 from mlassay.spec.lists import ListName, parts_of
 from mlassay.spec.staleness import stale_entries
@@ -23,8 +23,7 @@ def check_config(path: Path, cases: Sequence[Case], *, suites_given: bool) -> li
     except BadFileError as error:
         return [str(error)]
     problems = list(_list_problems(config))
-    if (spec := config.settings.tuning_spec) and not (path.parent / spec).is_file():
-        problems.append(f"{path}: the tuning spec {spec} is missing")
+    problems += [f"{path}: {text}" for text in config.settings.section.problems(path.parent)]
     bundled = path in bundled_configs()
     if bundled:
         problems += _bundled_problems(config)

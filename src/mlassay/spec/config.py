@@ -4,44 +4,31 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
-from mlassay.spec.case import Case
-from mlassay.spec.documents import Document, did_you_mean, read_document
+from mlassay.documents.reading import did_you_mean, read_document
+from mlassay.spec.cases import Case
 from mlassay.spec.lists import (
-    CasePattern,
     ListIndex,
     Listing,
     Lists,
     ListsFile,
     listings_of,
-    names_path,
 )
-from mlassay.spec.migraphx_options import MigraphxOptions
-from mlassay.spec.onnxruntime_options import OnnxRuntimeOptions
+from mlassay.spec.section import Section
+from mlassay.system.entry_points import BACKENDS, registered
 from mlassay.system.errors import BadFileError
 from mlassay.system.machine import bundle_root
 
 DEFAULT_CONFIG = "iree_cpu_default"
 CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
-_SECTIONS = ("migraphx", "onnxruntime")
-_IREE_KEYS = ("iree_compile_flags", "iree_run_module_flags", "tuning_spec", "case_flags")
 
+Settings = TypeVar("Settings", bound=Section)
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
-
-
-class CaseFlags(Document):
-    """Flags added, after the config's own, for some cases."""
-
-    cases: tuple[CasePattern, ...] = ("*",)
-    suite: str | None = None
-    """Only for cases of the suite with this name."""
-    reason: str = ""
-    iree_compile_flags: tuple[str, ...] = ()
-    iree_run_module_flags: tuple[str, ...] = ()
 
 
 class ConfigFile(Lists):
@@ -52,13 +39,6 @@ class ConfigFile(Lists):
     json_schema: str | None = Field(None, alias="$schema")
     config_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
     description: str = ""
-    iree_compile_flags: tuple[str, ...] | None = None
-    iree_run_module_flags: tuple[str, ...] | None = None
-    tuning_spec: str | None = None
-    """An IREE tuning spec, relative to this file."""
-    case_flags: tuple[CaseFlags, ...] = ()
-    migraphx: MigraphxOptions | None = None
-    onnxruntime: OnnxRuntimeOptions | None = None
     environment: dict[VariableName, str] = {}
     """Set for every compiler and runtime process."""
     suite_lists: dict[str, str] = {}
@@ -72,18 +52,55 @@ class ConfigFile(Lists):
         return data
 
     @model_validator(mode="after")
-    def _names_a_stack(self) -> Self:
-        given = [key for key in (*_SECTIONS, *_IREE_KEYS) if key in self.model_fields_set]
-        if self.backend != "iree" and len(given) > 1:
+    def _names_one_stack(self) -> Self:
+        given = [keys[0] for name in _sections() if (keys := self._keys_given(name))]
+        if len(given) > 1:
             raise ValueError(f"a config is for one stack, but has '{given[0]}' and '{given[1]}'")
-        for key in _IREE_KEYS[:2] if self.backend == "iree" else ():
-            if getattr(self, key) is None:
+        section = _sections()[self.backend]
+        for key, field in section.model_fields.items() if section.at_top_level else ():
+            if field.is_required() and getattr(self, key) is None:
                 raise ValueError(f"the key '{key}' is missing")
         return self
 
     @property
     def backend(self) -> str:
-        return next((name for name in _SECTIONS if getattr(self, name) is not None), "iree")
+        given = [name for name in _sections() if self._keys_given(name)]
+        return (given or [name for name, s in _sections().items() if s.at_top_level])[0]
+
+    @cached_property
+    def section(self) -> Section:
+        model = _sections()[self.backend]
+        if model.at_top_level:
+            return model(**{key: getattr(self, key) for key in self._keys_given(self.backend)})
+        section: Section = getattr(self, self.backend)
+        return section
+
+    def _keys_given(self, backend: str) -> list[str]:
+        model = _sections()[backend]
+        keys = list(model.model_fields) if model.at_top_level else [backend]
+        return [k for k in keys if k in self.model_fields_set and getattr(self, k) is not None]
+
+
+def _sections() -> dict[str, type[Section]]:
+    """Return each back end's section, with the one at the top level last."""
+    sections = {name: backend.section for name, backend in registered(BACKENDS).items()}
+    return dict(sorted(sections.items(), key=lambda item: item[1].at_top_level))
+
+
+@cache
+def config_model() -> type[ConfigFile]:
+    """Return the model of a config file: `ConfigFile` and the keys of every installed back end."""
+    fields: dict[str, Any] = {}
+    for name, section in _sections().items():
+        if not section.at_top_level:
+            fields[name] = section | None, None
+            continue
+        for key, field in section.model_fields.items():
+            fields[key] = field.annotation, field
+            if field.is_required():  # But only in a config that is for this back end.
+                optional: Any = field.annotation
+                fields[key] = optional | None, Field(None, description=field.description)
+    return create_model("ConfigFile", __base__=ConfigFile, __doc__=ConfigFile.__doc__, **fields)
 
 
 @dataclass(frozen=True)
@@ -94,16 +111,14 @@ class Config:
     settings: ConfigFile
     lists: ListIndex
 
+    def section(self, model: type[Settings]) -> Settings:
+        """Return the back end's own settings, as an instance of the class that it declared."""
+        section = self.settings.section
+        assert isinstance(section, model)
+        return section
+
     def listings_for(self, case: Case) -> list[Listing]:
         return self.lists.naming(case.folder.parts, case.variant, case.suite.name)
-
-    def flags_for(self, case: Case) -> list[CaseFlags]:
-        return [
-            extra
-            for extra in self.settings.case_flags
-            if extra.suite in (None, case.suite.name)
-            and any(names_path(pattern, path) for pattern in extra.cases for path in case.paths)
-        ]
 
     def lists_file(self, suite: str | None) -> Path:
         """Return the file in which this suite's cases are listed."""
@@ -130,7 +145,7 @@ def find_config(name: str) -> Path:
 
 
 def load_config(path: Path) -> Config:
-    settings = read_document(path, ConfigFile)
+    settings = read_document(path, config_model())
     listings = listings_of(settings, path)
     for suite, name in settings.suite_lists.items():
         file = path.parent / name

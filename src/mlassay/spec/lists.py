@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mlassay.spec.documents import Document
+from mlassay.documents.reading import Document
 
 PathParts = tuple[str, ...]
 
@@ -79,8 +79,13 @@ class ListEntry(Document):
     """A regular expression that the failure's text must hold."""
     versions: Annotated[str, AfterValidator(_version_range)] | None = None
     """The compiler versions to which the entry applies, as in '>=3.13,<3.15'."""
+    when: dict[str, str] = {}
+    """It applies only if the record's `stack.details` hold these values."""
     intermittent: bool = False
     """The failure comes and goes, so a pass is not unexpected."""
+
+    def __hash__(self) -> int:
+        return hash(self.case)  # The default would fail on `when`.
 
     def applies_to(self, compiler_version: str | None) -> bool:
         if self.versions is None:

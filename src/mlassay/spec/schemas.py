@@ -6,17 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mlassay.spec.case_file import CaseFile
-from mlassay.spec.config import ConfigFile
+from mlassay.spec.config import config_model
 from mlassay.spec.lists import ListsFile
 from mlassay.spec.suite import SuiteFile
 from mlassay.system.files import write_atomically
 
-_MODELS: dict[str, type[BaseModel]] = {
-    "config": ConfigFile,
-    "lists": ListsFile,
-    "case": CaseFile,
-    "suite": SuiteFile,
-}
 _HEADER = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     # Read by VS Code, which would otherwise flag the JSON5 that these files may hold.
@@ -26,7 +20,13 @@ _HEADER = {
 
 
 def write_schemas(folder: Path) -> list[Path]:
-    paths = {folder / f"{name}.schema.json": model for name, model in _MODELS.items()}
+    models: dict[str, type[BaseModel]] = {
+        "config": config_model(),
+        "lists": ListsFile,
+        "case": CaseFile,
+        "suite": SuiteFile,
+    }
+    paths = {folder / f"{name}.schema.json": model for name, model in models.items()}
     for path, model in paths.items():
         write_atomically(path, json.dumps(_HEADER | model.model_json_schema(), indent=2) + "\n")
     return list(paths)

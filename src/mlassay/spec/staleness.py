@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.spec.lists import ListIndex, Listing, is_glob, names_path, parts_of
 
@@ -16,8 +16,7 @@ def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]
     """
     judged = [item for item in config.lists.listings if item.suite is None or item.suite in suites]
     index, unseen = ListIndex(judged), set(judged)
-    extras = [extra for extra in config.settings.case_flags if extra.suite in (None, *suites)]
-    patterns = {pattern for extra in extras for pattern in extra.cases}
+    patterns = config.settings.section.case_patterns(suites)
     parents = set()
     for case in cases if unseen or patterns else ():
         unseen.difference_update(index.naming(case.folder.parts, case.variant, case.suite.name))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from mlassay.spec.documents import Document, read_document
+from mlassay.documents.reading import Document, read_document
 
 SUITE_FILE = "suite.json"
 # The harnesses that users come from keep a conftest.py at the root of each suite.

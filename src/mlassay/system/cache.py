@@ -36,7 +36,7 @@ def digest_of(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     reused: bool
     digests: dict[str, str]
@@ -57,7 +57,7 @@ class Cache:
         *,
         resume: bool = False,
         share: bool = False,
-    ) -> Entry:
+    ) -> CacheEntry:
         """Return the entry for `key`, calling `build` to fill a folder if it is absent or damaged.
 
         If `build` raises, nothing is stored. With `resume`, the next try finds what it had written.
@@ -67,7 +67,7 @@ class Cache:
         name = f"{kind}/{digest_of(key)[:32]}"
         folder = self.root / name
         if (digests := self._verify(folder)) is not None:
-            return Entry(folder, True, digests)
+            return CacheEntry(folder, True, digests)
         folder.parent.mkdir(parents=True, exist_ok=True)
         remote = self.remote if share else None
         with locked(folder.with_suffix(".lock")):
@@ -75,11 +75,11 @@ class Cache:
             if digests is None and remote:
                 digests = self._fetch(remote, f"{_LAYOUT}/{name}", folder)
             if digests is not None:
-                return Entry(folder, True, digests)
+                return CacheEntry(folder, True, digests)
             digests = self._build(folder, build, resume)
             if remote:
                 remote.store(f"{_LAYOUT}/{name}", folder)
-            return Entry(folder, False, digests)
+            return CacheEntry(folder, False, digests)
 
     def announce_use(self) -> None:
         """Tell pruning, for as long as this process lives, to spare what is used from now on."""

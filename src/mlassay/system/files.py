@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from mlassay.system.errors import BadFileError
+from mlassay.system.errors import BadFileError, UnfitError
 
 MIB = 1 << 20
 TEXT_LIMIT = 16 * MIB
@@ -48,3 +48,12 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Find out now, and not after an hour of tests, that a file cannot be written."""
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if path.is_dir() or (nearest != path and not nearest.is_dir()):
+        raise UnfitError(f"cannot write the file {path}: {nearest} is in the way")
+    if not os.access(nearest, os.W_OK):
+        raise UnfitError(f"cannot write the file {path}: permission denied")

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from mlassay.export.generated_suites import cases_under
-from mlassay.spec.case import Case
-from mlassay.spec.discovery import cases_at, walk_folders
-from mlassay.spec.documents import did_you_mean
+from mlassay.cases.walk import cases_at, cases_under, locate, walk_folders
+from mlassay.documents.reading import did_you_mean
+from mlassay.spec.cases import Case
 from mlassay.spec.lists import names_path
 from mlassay.spec.suite import SUITE_FILE, SuiteFinder
 from mlassay.system.cache import Cache
@@ -22,7 +21,7 @@ def find_case(text: str, cache: Cache) -> Case:
     Of a `case.json`'s tests, the first is meant unless one is named.
     """
     place, _, test = text.partition("::")
-    path = Path(os.path.normpath(Path(place).expanduser().absolute()))
+    path = Path(os.path.normpath(locate(place)))
     if path.name == SUITE_FILE and test:  # The id of a generated case.
         cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
     elif path.is_file():
@@ -36,7 +35,7 @@ def find_case(text: str, cache: Cache) -> Case:
     if not cases:
         raise BadFileError(f"{text} is not the folder of one case")
     # The first of a case list may well be one that checks nothing.
-    if len(cases) > 1 and cases[0].document is None:
+    if len(cases) > 1 and not cases[0].first_variant_is_default:
         raise UnfitError(f"name one of {', '.join(f'{text}/{case.variant}' for case in cases)}")
     if cases[0].problem or cases[0].skip:
         raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")

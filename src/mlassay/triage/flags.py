@@ -17,7 +17,7 @@ class DecidingFlags:
     passing: Config
     failure: Failure
     changes: list[str]
-    """Made to the passing config, these together give the failure, and no fewer of them do."""
+    """Made to the passing config, they are a minimal set that reproduces the failure."""
     differences: int
 
 

@@ -1,25 +1,17 @@
-"""What counts as a difference between two compilers: outcome, time, dispatch count or size."""
+"""What counts as a difference between two compilers: the outcome, or any of the metrics."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from pydantic import BaseModel
 
+from mlassay.metrics import TIME, Metric, MetricChange, Unit
 from mlassay.perf.benchmarking import benchmark_case
 from mlassay.perf.changes import DEFAULT_THRESHOLD, Change, Rules, judge
 from mlassay.perf.comparison import times_of
-from mlassay.perf.gate import SIZE_SLACK
-from mlassay.perf.sampling import Effort
+from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.target import Target
 from mlassay.records import Outcome, Record
 from mlassay.triage.trials import Trials, describe, identity_of, sound
-
-
-class By(StrEnum):
-    OUTCOME = "outcome"
-    TIME = "time"
-    DISPATCHES = "dispatches"
-    SIZE = "size"
 
 
 class UnjudgedError(Exception):
@@ -39,50 +31,49 @@ class Sample:
 
 @dataclass(frozen=True)
 class Measure:
-    by: By = By.OUTCOME
+    metric: Metric | None = None
+    """None compares outcomes."""
     threshold: float | None = None
-    """By default that of the benchmarks' gate."""
-    effort: Effort = field(default_factory=Effort)
+    """By default the metric's slack."""
+    budget: SamplingBudget = field(default_factory=SamplingBudget)
 
     @property
     def needs_runs(self) -> bool:
-        return self.by in (By.OUTCOME, By.TIME)
+        return self.metric is None or self.metric.sampled
 
     def take(self, trials: Trials, target: Target) -> Sample:
         record = trials.test(target)
-        if record.outcome is Outcome.ERROR or (record.failure and self.by is not By.OUTCOME):
+        if record.outcome is Outcome.ERROR or (record.failure and self.metric):
             raise UnjudgedError(describe(record))
-        if self.by is By.DISPATCHES and record.dispatch_count is None:
-            raise UnjudgedError("it reports no dispatch count")
-        if self.by is By.TIME and not record.run_requested:
+        if self.metric and not self.metric.sampled and self.metric.name not in record.figures:
+            raise UnjudgedError(f"it reports no figure for {self.metric.label}")
+        if self.metric is TIME and not record.run_requested:
             raise UnjudgedError("the case is only compiled, so it has no time")
         return Sample(target, record)
 
     def text(self, record: Record) -> str:
-        if self.needs_runs:
+        if self.metric is None or self.metric.sampled:
             return describe(record)
-        return f"{self._figure(record):,} {'bytes' if self.by is By.SIZE else 'dispatches'}"
+        unit = self.metric.label if self.metric.unit is Unit.COUNT else self.metric.unit
+        return f"{record.figures[self.metric.name]:,} {unit}"
 
     def compare(self, trials: Trials, old: Sample, new: Sample) -> Reading:
-        if self.by is By.TIME:
+        if self.metric is TIME:
             step = [identity_of(old.target), identity_of(new.target), str(self)]
             return trials.journal.once(step, Reading, lambda: self._race(trials, old, new))
-        if self.by is By.OUTCOME:
+        if self.metric is None:
             # Not by the diagnostic, which releases reword.
             one, other = (s.record.failure for s in (old, new))
             differs = (one and (one.stage, one.kind)) != (other and (other.stage, other.kind))
         else:
-            slack = self.threshold or (SIZE_SLACK if self.by is By.SIZE else 0)
-            before, after = self._figure(old.record), self._figure(new.record)
-            differs = abs(after - before) > slack * before
+            before, after = (sample.record.figures[self.metric.name] for sample in (old, new))
+            change = MetricChange(self.metric, before, after)
+            differs = change.exceeds(self.threshold or self.metric.slack)
         return Reading(differs=differs, text=self.text(new.record))
-
-    def _figure(self, record: Record) -> int:
-        return (record.binary_bytes if self.by is By.SIZE else record.dispatch_count) or 0
 
     def _race(self, trials: Trials, old: Sample, new: Sample) -> Reading:
         """Time the two in turns, so that a machine that drifts during the search blames neither."""
-        before, after = benchmark_case([old.target, new.target], trials.case, self.effort)
+        before, after = benchmark_case([old.target, new.target], trials.case, self.budget)
         for benchmark in (before, after):
             if sound(benchmark.record).failure:
                 raise UnjudgedError(describe(benchmark.record))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlassay.backends.protocol import Toolchains
+from mlassay.backends.interface import Toolchains, backend_of
+from mlassay.pipeline.target import Target
 from mlassay.spec.config import Config
 from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.triage.measures import Measure, Reading, Sample, UnjudgedError
@@ -32,10 +33,15 @@ class Examiner:
     config: Config
     measure: Measure
 
+    def target(self, folder: Path | None) -> Target:
+        option = backend_of(self.config).build_option
+        build = Toolchains().with_value(option, folder) if option and folder else None
+        return self.trials.target(self.config, build)
+
     def sample(self, folder: Path | None) -> Sample:
         """Test the build in this folder, or with none the installed compiler."""
         try:
-            target = self.trials.target(self.config, Toolchains(folder, folder) if folder else None)
+            target = self.target(folder)
         except UnfitError as error:
             raise UnjudgedError(error.gist(self.config.path)) from error
         return self.measure.take(self.trials, target)
@@ -97,8 +103,7 @@ def _allow_for_no_device(examiner: Examiner, candidates: Sequence[Candidate]) ->
     refusals: list[Exception] = []
     for end in (candidates[0], candidates[-1]):
         try:
-            folder = _installed(end)
-            examiner.trials.target(examiner.config, Toolchains(folder, folder))
+            examiner.target(_installed(end))
         except (UnfitError, UnjudgedError) as error:
             refusals.append(error)
         else:

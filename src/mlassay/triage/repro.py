@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlassay.backends.faults import excerpt
-from mlassay.backends.kit import IR_FOLDER, Kit
+from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.pipeline.stages import Attempt
 from mlassay.records import Record, Stage
 from mlassay.report import markdown as md
@@ -31,31 +31,35 @@ def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: b
     failure = stacks_failure(sound(record))
     assert attempt is not None
     trials.say(f"{record.name}: {describe(record)}")
-    kit = Kit(folder.with_name(f".{folder.name}.draft"), dump_ir)
-    shutil.rmtree(kit.folder, ignore_errors=True)
-    kit.folder.mkdir(parents=True)
+    reproducer = Reproducer(folder.with_name(f".{folder.name}.draft"), dump_ir)
+    shutil.rmtree(reproducer.folder, ignore_errors=True)
+    reproducer.folder.mkdir(parents=True)
     try:
-        target.backend.reproduce(attempt.job, kit, attempt.invocation)
-        repro_script.add_checks(kit, attempt.invocation.references if attempt.invocation else ())
-        repro_script.write_script(kit, config.settings.environment)
-        done = _try_script(kit, attempt, trials.options.seconds_allowed(trials.case.suite))
+        target.backend.reproduce(attempt.job, reproducer, attempt.invocation)
+        repro_script.add_checks(
+            reproducer, attempt.invocation.references if attempt.invocation else ()
+        )
+        repro_script.write_script(reproducer, config.settings.environment)
+        done = _try_script(reproducer, attempt, trials.options.seconds_allowed(trials.case.suite))
         confirmed = repro_script.fails_alike(done, failure)
         for image in map(Path, record.images):
-            kit.add(image, f"images/{image.name}")
-        if kit.requirements:
-            (kit.folder / "requirements.txt").write_text("\n".join(kit.requirements) + "\n")
-        sections = _report(record, kit, done, trials.workspace.cache, confirmed=confirmed)
-        (kit.folder / REPORT_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-        kit.folder.rename(folder)
+            reproducer.add(image, f"images/{image.name}")
+        if reproducer.requirements:
+            (reproducer.folder / "requirements.txt").write_text(
+                "\n".join(reproducer.requirements) + "\n"
+            )
+        sections = _report(record, reproducer, done, trials.workspace.cache, confirmed=confirmed)
+        (reproducer.folder / REPORT_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+        reproducer.folder.rename(folder)
     finally:
-        shutil.rmtree(kit.folder, ignore_errors=True)
+        shutil.rmtree(reproducer.folder, ignore_errors=True)
     return confirmed
 
 
-def _try_script(kit: Kit, attempt: Attempt, seconds: float | None) -> Completed:
+def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None) -> Completed:
     job, devices = attempt.job, attempt.devices
-    runs = any(stage is Stage.RUN for stage, _ in kit.commands)
-    command = repro_script.script_command(kit)
+    runs = any(stage is Stage.RUN for stage, _ in reproducer.commands)
+    command = repro_script.script_command(reproducer)
     with (
         devices.host(job),
         devices.lease(job) if runs else nullcontext(),
@@ -63,35 +67,37 @@ def _try_script(kit: Kit, attempt: Attempt, seconds: float | None) -> Completed:
     ):
         leased = dict(job.device.environment) if job.device else {}
         done = run_tool(replace(command, environment={**command.environment, **leased}), seconds)
-    repro_script.remove_products(kit)
+    repro_script.remove_products(reproducer)
     return done
 
 
 def _report(
-    record: Record, kit: Kit, done: Completed, cache: Cache, *, confirmed: bool
+    record: Record, reproducer: Reproducer, done: Completed, cache: Cache, *, confirmed: bool
 ) -> Iterator[str]:
     assert record.failure is not None
     yield f"# {md.text(f'{record.name}: {wording.headline(record)}')}"
     yield md.code_block(record.failure.details or record.failure.cause)
     yield "## To reproduce"
-    install = ["pip install -r requirements.txt"] if kit.requirements else []
+    install = ["pip install -r requirements.txt"] if reproducer.requirements else []
     yield "In the attached folder, with the version below:"
     yield md.code_block("\n".join([*install, f"./{SCRIPT_FILE}"]), "sh")
     yield "The script runs:"
     settings = [f"export {key}={shlex.quote(text)}" for key, text in record.environment.items()]
-    yield md.code_block("\n".join([*settings, *(line for _, line in kit.commands)])[:8000], "sh")
+    yield md.code_block(
+        "\n".join([*settings, *(line for _, line in reproducer.commands)])[:8000], "sh"
+    )
     if not confirmed:
         yield "**The script did not fail in the same way as the test.**"
     ending = f"was stopped after {done.seconds:.0f} s" if done.timed_out else "ended"
     printed = md.code_block(excerpt(f"{done.stdout}{done.stderr}"))
     yield md.folded(f"What it printed before it {ending}", printed)
-    if kit.dump_ir:
+    if reproducer.dump_ir:
         yield f"`{IR_FOLDER}/` holds the IR after each phase that the compiler got through."
-    if kit.large_weights:
+    if reproducer.large_weights:
         yield "## Weights that are not attached"
         rows = [
             [md.text(name), wording.size_text(path.stat().st_size), cache.file_digest(path)]
-            for name, path in kit.large_weights.items()
+            for name, path in reproducer.large_weights.items()
         ]
         yield md.table(["Put it at", "Size", "SHA-256"], rows)
     yield "## Versions"

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.backends.faults import common_fault
-from mlassay.backends.kit import IR_FOLDER, OUTPUT_FOLDER, Kit
+from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.records import Failure, FailureKind, Stage
@@ -32,45 +32,51 @@ rm -rf {OUTPUT_FOLDER}
 mkdir {OUTPUT_FOLDER}"""
 
 
-def add_checks(kit: Kit, references: Sequence[Reference | None]) -> None:
+def add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) -> None:
     """The vendors' own comparisons pass a NaN, or know neither L2 limits nor samples."""
     checks = []
-    for index, (result, reference) in enumerate(zip(kit.results, references, strict=False)):
+    for index, (result, reference) in enumerate(zip(reproducer.results, references, strict=False)):
         if result and reference:
             file = f"references/output_{index}.npy"
-            (kit.folder / file).parent.mkdir(exist_ok=True)
-            np.save(kit.folder / file, _widened(reference))
+            (reproducer.folder / file).parent.mkdir(exist_ok=True)
+            np.save(reproducer.folder / file, _widened(reference))
             checks.append(_check(reference) | {"result": result, "reference": file})
     if checks:
-        (kit.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")
-        kit.commands.append((Stage.COMPARE, f'"$PYTHON" {kit.add(_COMPARER, _COMPARER.name)}'))
-        kit.requirements += ["numpy", "ml_dtypes"]
+        (reproducer.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")
+        reproducer.commands.append(
+            (Stage.COMPARE, f'"$PYTHON" {reproducer.add(_COMPARER, _COMPARER.name)}')
+        )
+        reproducer.requirements += ["numpy", "ml_dtypes"]
 
 
-def write_script(kit: Kit, environment: Mapping[str, str]) -> None:
-    parts = [_HEAD, *([f"mkdir -p {IR_FOLDER}"] if kit.dump_ir else [])]
+def write_script(reproducer: Reproducer, environment: Mapping[str, str]) -> None:
+    parts = [_HEAD, *([f"mkdir -p {IR_FOLDER}"] if reproducer.dump_ir else [])]
     parts += [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
-    for name, origin in kit.large_weights.items():
+    for name, origin in reproducer.large_weights.items():
         here, there = shlex.quote(name), shlex.quote(str(origin))
         parts.append(f"[ -e {here} ] || cp --reflink=auto {there} {here}  # See report.md.")
-    parts += kit.preamble
-    parts += [f"\necho '== {stage}'\n{command}" for stage, command in kit.commands]
-    script = kit.folder / SCRIPT_FILE
+    parts += reproducer.preamble
+    parts += [f"\necho '== {stage}'\n{command}" for stage, command in reproducer.commands]
+    script = reproducer.folder / SCRIPT_FILE
     script.write_text("\n".join(parts) + "\n")
     script.chmod(0o755)
 
 
-def script_command(kit: Kit) -> Command:
+def script_command(reproducer: Reproducer) -> Command:
     """Return the script with the tools under test first on its PATH."""
-    folders = [*map(str, kit.tool_folders), str(Path(sys.executable).parent), os.environ["PATH"]]
+    folders = [
+        *map(str, reproducer.tool_folders),
+        str(Path(sys.executable).parent),
+        os.environ["PATH"],
+    ]
     environment = {"PATH": os.pathsep.join(folders), "PYTHON": sys.executable}
-    return Command(["sh", str(kit.folder / SCRIPT_FILE)], None, environment)
+    return Command(["sh", str(reproducer.folder / SCRIPT_FILE)], None, environment)
 
 
-def remove_products(kit: Kit) -> None:
-    shutil.rmtree(kit.folder / OUTPUT_FOLDER, ignore_errors=True)
-    for name in kit.large_weights:
-        (kit.folder / name).unlink(missing_ok=True)
+def remove_products(reproducer: Reproducer) -> None:
+    shutil.rmtree(reproducer.folder / OUTPUT_FOLDER, ignore_errors=True)
+    for name in reproducer.large_weights:
+        (reproducer.folder / name).unlink(missing_ok=True)
 
 
 def fails_alike(done: Completed, failure: Failure) -> bool:

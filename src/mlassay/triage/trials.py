@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from mlassay.backends.protocol import Toolchains
+from mlassay.backends.interface import Toolchains
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Failure, FailureKind, Outcome, Record, Stage
 from mlassay.report import wording
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.spec.lists import ListIndex
 from mlassay.system.errors import NoDeviceError, UnfitError

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from harness import run_cases, was_cached
+from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.iree.tools import find_tool
-from mlassay.backends.protocol import Toolchains
 from mlassay.system.errors import BadFileError, UnfitError
 from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
@@ -101,7 +101,9 @@ def test_whatever_can_change_the_module_misses_the_cache(
     assert not was_cached(compile_case(iree_compile_flags=on_host))
     assert not was_cached(compile_case(environment={"ANY": "1"}))
     assert not was_cached(
-        compile_case({"toolchains": Toolchains(write_faulty_tools(tmp_path / "b"))})
+        compile_case(
+            {"toolchains": Toolchains({"--iree-bin-dir": write_faulty_tools(tmp_path / "b")})}
+        )
     )
     monkeypatch.setenv("IREE_LLVM_SOMETHING", "1")
     assert not was_cached(compile_case())
@@ -117,7 +119,7 @@ def test_a_diagnostic_is_cached(compile_case, tmp_path):
 
 def test_a_build_folder_without_the_compiler_is_refused(compile_case, own_case, tmp_path):
     with pytest.raises(UnfitError, match="has no iree-compile"):
-        compile_case({"toolchains": Toolchains(tmp_path)})
+        compile_case({"toolchains": Toolchains({"--iree-bin-dir": tmp_path})})
 
 
 def test_one_fault_has_one_cause_in_every_case_and_no_ir_dump():

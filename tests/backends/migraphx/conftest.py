@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from backends.onnx_support import make_target
+from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.installation import HOW_TO_GET, find_installation
-from mlassay.spec.migraphx_options import MigraphxOptions
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from backends.onnx_support import embedding_case, make_target, relu_case, write_section
+from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.installation import find_installation
 from mlassay.backends.workers import hip
 from mlassay.backends.workers.probing import gpu_and_driver
 from mlassay.spec.config import load_config
-from mlassay.spec.migraphx_options import MigraphxOptions
 from mlassay.system.errors import BadFileError, NoDeviceError, UnfitError
 
 REF = MigraphxOptions(target="ref")

@@ -3,13 +3,12 @@
 import pytest
 
 from backends.onnx_support import embedding_case, write_section
-from mlassay.backends.onnx_outline import read_outline
 from mlassay.backends.onnxruntime.calibration_tables import read_table
 from mlassay.backends.onnxruntime.providers import session_settings
 from mlassay.backends.onnxruntime.sessions import provider_settings
 from mlassay.spec.config import load_config
-from mlassay.spec.onnx_model import onnx_model
 from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.tensors.onnx_outline import read_outline
 
 MIGRAPHX = "MIGraphXExecutionProvider"
 # In every build, and with no kernels, so that each node really does fall back to the CPU.
@@ -23,7 +22,7 @@ def migraphx(**options):
 def prepare_int8(target, case):
     """Do all that comes before the provider itself."""
     job = target.workspace.new_job("test", case, None)
-    model = onnx_model(job.files)
+    model = job.onnx_model()
     return target.backend._int8(job).prepare(job, model, read_outline(model.path))
 
 

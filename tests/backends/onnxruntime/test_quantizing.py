@@ -18,7 +18,7 @@ from backends.onnx_support import (
 from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
 from mlassay.backends.quantization import accepts
 from mlassay.spec.calibration import Calibration, calibration_samples
-from mlassay.spec.file_finder import FileFinder
+from mlassay.spec.cases import FileFinder
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 
@@ -34,7 +34,7 @@ def samples_of(case, **calibration):
 def test_a_quantized_model_is_made_and_verified(ort, tmp_path, int8):
     case = embedding_case(tmp_path / "case")
     before = sorted(case.folder.iterdir())
-    target = ort(int8=int8, session_entries={"session.x64quantprecision": True})
+    target = ort(int8=int8)
     record, attempt = target.test_with_attempt(case)
     assert record.extent == "verified", record.failure
     assert record.outputs[0].relative_l2 > 2e-3
@@ -49,7 +49,7 @@ def test_external_weights_are_quantized_too(ort, tmp_path):
     case = write_onnx_case(tmp_path / "case", nodes, {"x": X}, {"y": X @ weight}, {"w": weight})
     path = case.folder / "model.onnx"
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin")
-    record = ort(int8={}, session_entries={"session.x64quantprecision": True}).test(case)
+    record = ort(int8={}).test(case)
     assert record.extent == "verified", record.failure
     assert weight.size < record.binary_bytes < weight.nbytes
 

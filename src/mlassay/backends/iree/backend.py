@@ -5,37 +5,46 @@ from pathlib import Path
 
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
+from mlassay.backends.interface import Backend, Timing, Toolchains
 from mlassay.backends.iree import probe, reproducing, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import Compiler
+from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.devices import describe_device, device_uri
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.iree.timing import measure
 from mlassay.backends.job import Job, Program
-from mlassay.backends.kit import Kit
-from mlassay.backends.protocol import Timing, Toolchains
+from mlassay.backends.reproducer import Reproducer
+from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import Stack, Stage
-from mlassay.spec.case import Case, Invocation
-from mlassay.spec.config import CaseFlags, Config
-from mlassay.spec.flag_file import INVOCATION_FLAGS, parse_flag
-from mlassay.spec.onnx_model import onnx_model
+from mlassay.spec.cases import Case, Invocation
+from mlassay.spec.config import Config
 from mlassay.system.cache import Cache, digest_of
 from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.system.options import Option, full_path
+
+_BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test this build of IREE")
 
 
-class IreeBackend:
-    precision: str | None = None
+class IreeBackend(Backend):
+    section = IreeOptions
+    options = (_BIN_DIR,)
+    build_option = _BIN_DIR
+    release_packages = ("iree-base-compiler", "iree-base-runtime")
+    has_bundles = True
 
     def __init__(self, config: Config, toolchains: Toolchains) -> None:
-        self._config, self._bin_dir = config, toolchains.iree_bin_dir
+        super().__init__(config, toolchains)
+        self._settings = config.section(IreeOptions)
+        self._bin_dir: Path | None = toolchains.value_of(_BIN_DIR)
         self._environment = config.settings.environment
-        texts = config.settings.iree_run_module_flags or ()
+        texts = self._settings.iree_run_module_flags
         flags = [parse_flag(text, str(config.path)) for text in texts]
         self.invocation_flags = [flag for flag in flags if flag.name in INVOCATION_FLAGS]
         self._device_flags = [flag.text for flag in flags if flag.name not in INVOCATION_FLAGS]
-        for text in (text for x in config.settings.case_flags for text in x.iree_run_module_flags):
+        for text in (text for x in self._settings.case_flags for text in x.iree_run_module_flags):
             if parse_flag(text, str(config.path)).name in (*INVOCATION_FLAGS, "device"):
                 raise BadFileError(
                     f"{config.path}: case_flags cannot hold {text}; a config has one device, "
@@ -54,7 +63,7 @@ class IreeBackend:
         stack = self._identify(job.cache, run=run)
         # Old configs name files that lie beside the cases.
         folders = list(dict.fromkeys(case.folder for case in cases))
-        for extras in [*([extra] for extra in self._config.settings.case_flags), []]:
+        for extras in [*([extra] for extra in self._settings.case_flags), []]:
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
                 probe.run(job, program, self.runtime(extras))
@@ -65,7 +74,7 @@ class IreeBackend:
 
     def compile(self, job: Job) -> Program:
         case = job.case
-        flags = self._compile_flags(self._config.flags_for(case), [case.folder])
+        flags = self._compile_flags(self._settings.flags_for(case), [case.folder])
         job.compile_flags = flags.flags
         if flags.missing:
             raise BadFileError("\n".join(self._missing_files(flags)))
@@ -73,28 +82,28 @@ class IreeBackend:
         return self._program(job, sources, flags, is_onnx=not case.modules)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
-        runtime = self.runtime(self._config.flags_for(job.case))
+        runtime = self.runtime(self._settings.flags_for(job.case))
         job.run_flags = [*runtime.flags, *invocation.run_flags]
         return runtime.run(job, program, invocation)
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
-        runtime = self.runtime(self._config.flags_for(job.case))
+        runtime = self.runtime(self._settings.flags_for(job.case))
         return measure(
             self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
         )
 
-    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
-        extras = self._config.flags_for(job.case)
+    def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
+        extras = self._settings.flags_for(job.case)
         flags = self._compile_flags(extras, [job.case.folder])
         compiler = self.tool(tools.COMPILER)
-        reproducing.add_requirements(kit, compiler)
-        sources = reproducing.add_sources(job, kit, self._bin_dir)
-        program = reproducing.add_compiles(kit, sources, flags)
-        kit.tool_folders.append(compiler.parent)
+        reproducing.add_requirements(reproducer, compiler)
+        sources = reproducing.add_sources(job, reproducer, self._bin_dir)
+        program = reproducing.add_compiles(reproducer, sources, flags)
+        reproducer.tool_folders.append(compiler.parent)
         if invocation:
             runtime = self.runtime(extras)
-            reproducing.add_run(job, kit, program, invocation, runtime.flags)
-            kit.tool_folders.append(runtime.tool.parent)
+            reproducing.add_run(job, reproducer, program, invocation, runtime.flags)
+            reproducer.tool_folders.append(runtime.tool.parent)
 
     def tool(self, name: str) -> Path:
         return tools.find_tool(name, self._bin_dir)
@@ -144,24 +153,22 @@ class IreeBackend:
 
         if not (bundle := self._bundle or self._new_bundle):
             return compile_now()
-        content = (
-            onnx_model(job.files).digest if is_onnx else [*map(job.cache.file_digest, sources)]
-        )
+        content = job.onnx_model().digest if is_onnx else [*map(job.cache.file_digest, sources)]
         key = [content, flags.key(job.cache), flags.host_cpu, self._environment]
         return bundle.load(job, key) if self._bundle else bundle.save(job, key, compile_now)
 
     def _compile_flags(self, extras: Sequence[CaseFlags], folders: list[Path]) -> ResolvedFlags:
-        settings = self._config.settings
-        flags = list(settings.iree_compile_flags or ())
+        settings = self._settings
+        flags = list(settings.iree_compile_flags)
         if settings.tuning_spec:
             flags.append(f"--iree-codegen-tuning-spec-path={settings.tuning_spec}")
         flags += [flag for extra in extras for flag in extra.iree_compile_flags]
-        return resolve_flags(flags, [self._config.path.parent, *folders])
+        return resolve_flags(flags, [self.config.path.parent, *folders])
 
     def _missing_files(self, flags: ResolvedFlags) -> list[str]:
         return [
             f"{flag.partition('=')[0]} names {name}, which is missing: "
-            f"it is neither beside {self._config.path.name} nor in the case's folder"
+            f"it is neither beside {self.config.path.name} nor in the case's folder"
             for flag, name in flags.missing.items()
         ]
 

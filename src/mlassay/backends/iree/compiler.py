@@ -11,7 +11,7 @@ from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
 from mlassay.records import FailureKind
-from mlassay.system.cache import Entry
+from mlassay.system.cache import CacheEntry
 from mlassay.system.command import Command
 
 MODULE_FILE = "module.vmfb"
@@ -39,7 +39,7 @@ class Compiler:
             None if None in counts else sum(filter(None, counts)),
         )
 
-    def _compile_module(self, job: Job, source: Path, flags: ResolvedFlags) -> Entry:
+    def _compile_module(self, job: Job, source: Path, flags: ResolvedFlags) -> CacheEntry:
         # The source goes by its bare name: the module holds that name, and must not vary by place.
         def command(*outputs: str) -> Command:
             name = f"./{source.name}" if source.name.startswith(("-", "@")) else source.name

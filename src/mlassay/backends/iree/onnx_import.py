@@ -8,7 +8,6 @@ from pathlib import Path
 
 from mlassay.backends.job import Job
 from mlassay.records import FailureKind
-from mlassay.spec.onnx_model import onnx_model
 from mlassay.system.command import Command
 from mlassay.system.errors import UnfitError
 
@@ -58,7 +57,7 @@ def import_onnx(job: Job, model: Path, bin_dir: Path | None = None) -> Path:
 
 def importer_input(job: Job, model: Path) -> tuple[Path, list[str]]:
     """Return the graph that the importer reads, and the options that it needs for it."""
-    assembled = onnx_model(job.files)
+    assembled = job.onnx_model()
     if not assembled.weights:
         return assembled.bare_graph or model, []
     return assembled.bare_graph or model, [

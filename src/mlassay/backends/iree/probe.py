@@ -11,7 +11,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.records import Stage
-from mlassay.spec.case import Argument, Invocation
+from mlassay.spec.cases import Argument, Invocation
 from mlassay.system.errors import NoDeviceError, UnfitError
 
 SOURCE = Path(__file__).with_name("probe.mlir")

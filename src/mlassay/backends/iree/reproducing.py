@@ -12,74 +12,90 @@ from mlassay.backends.iree.onnx_import import UPGRADE, import_onnx, importer_inp
 from mlassay.backends.iree.runtime import invocation_arguments, result_name, weights_file
 from mlassay.backends.iree.tools import COMPILER, RUNTIME
 from mlassay.backends.job import Job, Program
-from mlassay.backends.kit import IR_FOLDER, OUTPUT_FOLDER, Kit
+from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.records import Stage
-from mlassay.spec.case import Invocation, Weights
+from mlassay.spec.cases import Invocation, Weights
 
 _NAMES_A_FILE = re.compile(r"(--flagfile=|--input=(?:[^=]*=)?[@+*])(/.*)", re.DOTALL)
 
 
-def add_requirements(kit: Kit, compiler: Path) -> None:
+def add_requirements(reproducer: Reproducer, compiler: Path) -> None:
     """Go by the wheel: its tools call a release by the name of the candidate that it was."""
     site = [str(folder) for folder in compiler.parents[3:4]]
     for wheel in distributions(name="iree-base-compiler", path=site):
-        kit.requirements += [
+        reproducer.requirements += [
             f"iree-base-{part}=={wheel.version}" for part in ("compiler", "runtime")
         ]
 
 
-def add_sources(job: Job, kit: Kit, bin_dir: Path | None) -> list[str]:
+def add_sources(job: Job, reproducer: Reproducer, bin_dir: Path | None) -> list[str]:
     """Return the MLIR files to compile. Importing is left to the script only if that fails."""
     case = job.case
     if case.modules:
-        return [kit.add(job.files.locate(name), Path(name).name) for name in case.modules]
+        return [reproducer.add(job.files.locate(name), Path(name).name) for name in case.modules]
     model = job.files.locate(str(case.onnx))
     graph, options = importer_input(job, model)
-    name = kit.add(graph, "model.onnx")
+    name = reproducer.add(graph, "model.onnx")
     try:
-        return [kit.add(import_onnx(job, model, bin_dir), "model.mlir")]
+        return [reproducer.add(import_onnx(job, model, bin_dir), "model.mlir")]
     except StageError as error:
         upgrade = [UPGRADE] if UPGRADE in error.failure.command else []
         imported = f"{OUTPUT_FOLDER}/model.mlir"
-        kit.requirements.append("onnx")
-        kit.command(Stage.COMPILE, ["iree-import-onnx", name, *upgrade, *options, "-o", imported])
+        reproducer.requirements.append("onnx")
+        reproducer.command(
+            Stage.COMPILE, ["iree-import-onnx", name, *upgrade, *options, "-o", imported]
+        )
         return [imported]
 
 
-def add_compiles(kit: Kit, sources: Sequence[str], resolved: ResolvedFlags) -> Program:
+def add_compiles(
+    reproducer: Reproducer, sources: Sequence[str], resolved: ResolvedFlags
+) -> Program:
     flags = resolved.flags
     for path in resolved.files:
-        name = kit.add(path, f"flags/{path.name}", weights=".mlir" not in path.suffix)
+        name = reproducer.add(path, f"flags/{path.name}", weights=".mlir" not in path.suffix)
         flags = [flag.replace(str(path), name) for flag in flags]
     modules = [Path(OUTPUT_FOLDER, f"module_{index}.vmfb") for index in range(len(sources))]
     for source, module in zip(sources, modules, strict=True):
-        dump = [f"--dump-compilation-phases-to={IR_FOLDER}"] if kit.dump_ir else []
-        kit.command(Stage.COMPILE, [COMPILER, f"./{source}", *flags, *dump, "-o", str(module)])
+        dump = [f"--dump-compilation-phases-to={IR_FOLDER}"] if reproducer.dump_ir else []
+        reproducer.command(
+            Stage.COMPILE, [COMPILER, f"./{source}", *flags, *dump, "-o", str(module)]
+        )
     return Program(tuple(modules), ())
 
 
 def add_run(
-    job: Job, kit: Kit, program: Program, invocation: Invocation, device_flags: Sequence[str]
+    job: Job,
+    reproducer: Reproducer,
+    program: Program,
+    invocation: Invocation,
+    device_flags: Sequence[str],
 ) -> None:
     def moved(weights: Weights) -> Weights:
         file = weights_file(job, weights)
         name = f"weights/{weights.scope or file.stem}{file.suffix}"
-        return replace(weights, source=Path(kit.add(file, name, weights=True)))
+        return replace(weights, source=Path(reproducer.add(file, name, weights=True)))
 
     def with_copy(argument: str) -> str:
         found = _NAMES_A_FILE.fullmatch(argument)
         file = Path(found[2]) if found else None
-        return f"{found[1]}{kit.add(file, f'inputs/{file.name}')}" if found and file else argument
+        return (
+            f"{found[1]}{reproducer.add(file, f'inputs/{file.name}')}"
+            if found and file
+            else argument
+        )
 
     local = replace(
         invocation,
         weights=tuple(map(moved, invocation.weights)),
-        extra_modules=tuple(Path(kit.add(path, path.name)) for path in invocation.extra_modules),
+        extra_modules=tuple(
+            Path(reproducer.add(path, path.name)) for path in invocation.extra_modules
+        ),
     )
-    kit.results = [
+    reproducer.results = [
         f"{OUTPUT_FOLDER}/{result_name(index, reference)}" if reference else None
         for index, reference in enumerate(invocation.references)
     ]
-    outputs = [f"--output={f'@{name}' if name else ''}" for name in kit.results]
+    outputs = [f"--output={f'@{name}' if name else ''}" for name in reproducer.results]
     arguments = map(with_copy, invocation_arguments(job, program, local))
-    kit.command(Stage.RUN, [RUNTIME, *device_flags, *arguments, *outputs])
+    reproducer.command(Stage.RUN, [RUNTIME, *device_flags, *arguments, *outputs])

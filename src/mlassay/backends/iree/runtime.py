@@ -21,7 +21,7 @@ from mlassay.numerics.element_types import (
     type_name,
 )
 from mlassay.records import FailureKind
-from mlassay.spec.case import Argument, Invocation, Weights
+from mlassay.spec.cases import Argument, Invocation, Weights
 from mlassay.system.command import Command, Completed
 
 _NO_ELEMENTS = "--output_max_element_count=0"

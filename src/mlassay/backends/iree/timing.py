@@ -10,12 +10,12 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from mlassay.backends.faults import StageError
+from mlassay.backends.interface import Timing
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
 from mlassay.backends.job import Job, Program
-from mlassay.backends.protocol import Timing
 from mlassay.records import FailureKind
-from mlassay.spec.case import Invocation
+from mlassay.spec.cases import Invocation
 from mlassay.system.command import Command
 
 TIMER = "iree-benchmark-module"
@@ -28,7 +28,7 @@ _EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
 _EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
 
 
-class _Row(BaseModel):
+class _Measurement(BaseModel):
     name: str
     run_type: str
     real_time: float
@@ -41,7 +41,7 @@ class _Row(BaseModel):
 class Report(BaseModel):
     """What the tool writes, in Google Benchmark's format."""
 
-    benchmarks: list[_Row]
+    benchmarks: list[_Measurement]
 
     @property
     def latencies_ms(self) -> list[float]:
@@ -53,7 +53,7 @@ class Report(BaseModel):
             row.name.partition("/")[2]: ms for row, ms in self._times() if row.calls is not None
         }
 
-    def _times(self) -> list[tuple[_Row, float]]:
+    def _times(self) -> list[tuple[_Measurement, float]]:
         rows = [r for r in self.benchmarks if r.run_type == "iteration" and not r.error_occurred]
         return [(row, row.real_time * _MS_PER_UNIT[row.time_unit]) for row in rows]
 

@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from mlassay.backends import quantization
+from mlassay.backends.interface import Backend, Timing, Toolchains
 from mlassay.backends.job import Job, Program
-from mlassay.backends.kit import IR_FOLDER, Kit
+from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
 from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
 from mlassay.backends.migraphx.worker import PROGRAM_FILE
-from mlassay.backends.onnx_outline import Outline, read_outline
-from mlassay.backends.protocol import Timing, Toolchains
+from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file
@@ -22,16 +22,18 @@ from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import FailureKind, Stack, Stage
-from mlassay.spec.calibration import case_inputs
-from mlassay.spec.case import Case, Invocation
+from mlassay.spec.cases import Case, Invocation, OnnxModel
 from mlassay.spec.config import Config
-from mlassay.spec.flag_file import Flag
-from mlassay.spec.onnx_model import OnnxModel, onnx_model
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import cpu_identity
+from mlassay.system.options import Option, full_path
+from mlassay.tensors.onnx_outline import Outline, read_outline
 
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_binding"))
+_ROOT = Option(
+    "--migraphx-root", type=full_path, metavar="DIR", help="test this install of MIGraphX"
+)
 _NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROCm ships it."
 
 
@@ -43,13 +45,18 @@ class MigraphxProgram(Program):
     counts: list[Json]
 
 
-class MigraphxBackend:
-    invocation_flags: Sequence[Flag] = ()
+class MigraphxBackend(Backend):
+    section = MigraphxOptions
+    options = (_ROOT,)
+    build_option = _ROOT
 
     def __init__(self, config: Config, toolchains: Toolchains) -> None:
-        assert config.settings.migraphx is not None
-        self._options, self._environment = config.settings.migraphx, config.settings.environment
-        self._base, self._given_root = config.path.parent, toolchains.migraphx_root
+        super().__init__(config, toolchains)
+        self._options, self._environment = (
+            config.section(MigraphxOptions),
+            config.settings.environment,
+        )
+        self._base, self._given_root = config.path.parent, toolchains.value_of(_ROOT)
         self.precision = self._options.precision
         self.gpu = "hip" if self._options.target == "gpu" else None
         self._description: Json | None = None
@@ -80,7 +87,7 @@ class MigraphxBackend:
         return stack
 
     def compile(self, job: Job) -> Program:
-        options, model, samples = self._options, onnx_model(job.files), None
+        options, model, samples = self._options, job.onnx_model(), None
         outline = read_outline(model.path)
         settings = self._settings(self._input_dims(job.case, outline))
         job.compile_flags = options.as_flags()
@@ -128,16 +135,21 @@ class MigraphxBackend:
         timer = self._timers.setdefault(file, DriverTimer(self.worker.beside(argv)))
         return timer.measure(job, seconds)
 
-    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
+    def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         common = self.worker.common  # Whoever gets the folder has MIGraphX in ROCm's usual place.
         libraries = list(dict.fromkeys([*common["libraries"], "/opt/rocm/lib"]))
-        add_requests(job, kit, replace(self.worker, common=common | {"libraries": libraries}))
-        if kit.dump_ir:  # MIGraphX prints the program after each pass.
-            stage, line = kit.commands[0]
-            kit.commands[0] = stage, f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"
+        add_requests(
+            job, reproducer, replace(self.worker, common=common | {"libraries": libraries})
+        )
+        if reproducer.dump_ir:  # MIGraphX prints the program after each pass.
+            stage, line = reproducer.commands[0]
+            reproducer.commands[0] = (
+                stage,
+                f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt",
+            )
         if invocation and job.requests[-1][0] == "run":
-            outputs = read_outline(onnx_model(job.files).path).outputs
-            kit.results = [
+            outputs = read_outline(job.onnx_model().path).outputs
+            reproducer.results = [
                 result_file(outputs.index(reference.name)) if reference else None
                 for reference in invocation.references
             ]
@@ -177,7 +189,7 @@ class MigraphxBackend:
     def _input_dims(self, case: Case, outline: Outline) -> Json:
         """Unless told, MIGraphX takes 1 for every dimension that is dynamic or 0."""
         unclear = {name for name, item in outline.inputs.items() if not item.has_fixed_elements}
-        dims = {item.name: item.shape for item in case_inputs(case) if item.name in unclear}
+        dims = {item.name: item.shape for item in case.input_specs if item.name in unclear}
         dims |= self._options.input_dims
         return {name: shape for name, shape in dims.items() if name in outline.inputs}
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlassay.spec.migraphx_options import MigraphxOptions
+from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.system.errors import UnfitError
 
 HOW_TO_GET = "Install ROCm, or for the ref target run 'make migraphx'."

@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from mlassay.backends.interface import Timing
 from mlassay.backends.job import Job
 from mlassay.backends.migraphx.diagnostics import cause_of
-from mlassay.backends.protocol import Timing
 from mlassay.numerics.element_types import is_integer
 from mlassay.records import FailureKind
-from mlassay.spec.case import Invocation
+from mlassay.spec.cases import Invocation
 from mlassay.system.command import Command
 
 TIMER = "migraphx-driver perf"

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mlassay.backends import quantization
+from mlassay.backends.interface import Backend, Timing, Toolchains
 from mlassay.backends.job import Job, Program
-from mlassay.backends.kit import IR_FOLDER, Kit
-from mlassay.backends.onnx_outline import Outline, read_outline
 from mlassay.backends.onnxruntime import providers
+from mlassay.backends.onnxruntime.config import CPU_PROVIDER, MIGRAPHX_PROVIDER, OnnxRuntimeOptions
 from mlassay.backends.onnxruntime.diagnostics import cause_of
 from mlassay.backends.onnxruntime.int8 import Int8, Source
-from mlassay.backends.protocol import Timing, Toolchains
+from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file
@@ -20,13 +22,11 @@ from mlassay.backends.workers.tensors import checked_inputs, write_inputs
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import Stack, Stage
 from mlassay.spec.calibration import CASE_PLACEHOLDER
-from mlassay.spec.case import Case, Invocation
+from mlassay.spec.cases import Case, Invocation
 from mlassay.spec.config import Config
-from mlassay.spec.flag_file import Flag
-from mlassay.spec.onnx_model import onnx_model
-from mlassay.spec.onnxruntime_options import CPU_PROVIDER, MIGRAPHX_PROVIDER
 from mlassay.system.cache import digest_of
 from mlassay.system.machine import cpu_identity
+from mlassay.tensors.onnx_outline import Outline, read_outline
 
 TIMER = "a clock around InferenceSession.run"
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "sessions", "quantizer"))
@@ -41,12 +41,12 @@ class Session(Program):
     nodes: Json
 
 
-class OnnxRuntimeBackend:
-    invocation_flags: Sequence[Flag] = ()
+class OnnxRuntimeBackend(Backend):
+    section = OnnxRuntimeOptions
 
     def __init__(self, config: Config, toolchains: Toolchains) -> None:
-        assert config.settings.onnxruntime is not None
-        options, environment = config.settings.onnxruntime, config.settings.environment
+        super().__init__(config, toolchains)
+        options, environment = config.section(OnnxRuntimeOptions), config.settings.environment
         self._options, self._environment, self._base = options, environment, config.path.parent
         self.precision = options.precision
         self.gpu = "hip" if MIGRAPHX_PROVIDER in options.providers else None
@@ -82,10 +82,12 @@ class OnnxRuntimeBackend:
                 job.enter(Stage.RUN)
                 results = self.run(job, session, probing.PROBE_INVOCATION)
                 probing.check_probe_result(results, stack.device)
+                if used == CPU_PROVIDER:
+                    stack.details["uint8_by_int8"] = self._uint8_by_int8(job)
         return stack
 
     def compile(self, job: Job) -> Program:
-        model = onnx_model(job.files)
+        model = job.onnx_model()
         outline = read_outline(model.path)
         job.compile_flags = self._options.as_flags()
         source = Source(model, outline.data_files)
@@ -105,12 +107,14 @@ class OnnxRuntimeBackend:
         reply = self._call(job, "measure", program, invocation, seconds=seconds)
         return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
 
-    def reproduce(self, job: Job, kit: Kit, invocation: Invocation | None) -> None:
-        add_requests(job, kit, self._worker, {"dump_to": IR_FOLDER} if kit.dump_ir else None)
+    def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
+        add_requests(
+            job, reproducer, self._worker, {"dump_to": IR_FOLDER} if reproducer.dump_ir else None
+        )
         if self._options.providers == (CPU_PROVIDER,):  # Others come in packages of other names.
-            kit.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
+            reproducer.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
         if invocation and job.requests[-1][0] == "run":
-            kit.results = [result_file(index) for index in range(len(invocation.references))]
+            reproducer.results = [result_file(index) for index in range(len(invocation.references))]
 
     def _call(
         self, job: Job, action: str, program: Program, invocation: Invocation, **more: object
@@ -129,6 +133,31 @@ class OnnxRuntimeBackend:
 
     def _int8(self, job: Job) -> Int8:
         return Int8(self._options, self._base, self._worker, self._describe(job))
+
+    def _uint8_by_int8(self, job: Job) -> str:
+        """Find out whether the CPU's fast integer kernels saturate, as on x86 without VNNI.
+
+        They are tried, since the CPU's stated features need not be those that ONNX Runtime sees.
+        """
+        from onnx import TensorProto, helper
+
+        inputs: dict[str, Tensor] = {
+            "a": np.full((8, 8), 255, np.uint8),
+            "b": np.full((8, 8), 127, np.int8),
+        }
+        types = {"a": TensorProto.UINT8, "b": TensorProto.INT8, "y": TensorProto.INT32}
+        a, b, y = (helper.make_tensor_value_info(name, types[name], (8, 8)) for name in types)
+        node = helper.make_node("MatMulInteger", ["a", "b"], ["y"])
+        model = probing.stored_model(job, helper.make_graph([node], "probe", [a, b], [y]))
+        plain = OnnxRuntimeOptions(providers=(CPU_PROVIDER,), graph_optimization="none")
+        request = {
+            "model": str(model.path),
+            "session": providers.session_settings(plain, None) | {"session_entries": {}},
+            "inputs": write_inputs(job, inputs),
+            "outputs": ["y"],
+        }
+        product = _read_result(self._worker.call(job, "run", request)["y"])
+        return "exact" if (product == 8 * 255 * 127).all() else "saturating"
 
     def _compile_probe(self, job: Job) -> Session:
         model = probing.probe_model(job)
@@ -161,7 +190,7 @@ class OnnxRuntimeBackend:
 
 
 def _read_result(result: Json) -> Tensor:
-    from mlassay.spec.onnx_graphs import element_type
+    from mlassay.tensors.onnx_graphs import element_type
 
     data = Path(result["file"]).read_bytes()
     return from_bytes(data, tuple(result["shape"]), element_type(result["onnx_type"]))

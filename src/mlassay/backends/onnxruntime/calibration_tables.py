@@ -23,12 +23,12 @@ class TableFormat(StrEnum):
 
 
 @dataclass(frozen=True)
-class Table:
+class CalibrationTable:
     format: TableFormat
     limits: dict[str, float]
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> CalibrationTable:
     data = read_bytes(path)
     try:
         table = _parse(data)
@@ -44,23 +44,25 @@ def read_table(path: Path) -> Table:
     return table
 
 
-def _parse(data: bytes) -> Table:
+def _parse(data: bytes) -> CalibrationTable:
     if b"\0" in data:
-        return Table(TableFormat.FLATBUFFERS, _flatbuffers_limits(data))
+        return CalibrationTable(TableFormat.FLATBUFFERS, _flatbuffers_limits(data))
     text = data.decode("utf-8-sig")
     lines = [line for line in text.replace("\r\n", "\n").split("\n") if line.strip()]
     if text.startswith("TRT-"):
         # Each value is the scale, as the bits of an f32. A name may itself hold colons.
         pairs = [line.rsplit(":", 1) for line in lines[1:]]
-        return Table(TableFormat.TENSORRT, {name: _INT8_LIMIT * _f32(bits) for name, bits in pairs})
+        return CalibrationTable(
+            TableFormat.TENSORRT, {name: _INT8_LIMIT * _f32(bits) for name, bits in pairs}
+        )
     if text.lstrip().startswith("{"):
         ends = json.loads(text)["data"]
         limits = {
             name: max(map(_magnitude, (e["lowest"], e["highest"]))) for name, e in ends.items()
         }
-        return Table(TableFormat.JSON, limits)
+        return CalibrationTable(TableFormat.JSON, limits)
     pairs = [line.rsplit(None, 1) for line in lines]
-    return Table(TableFormat.TEXT, {name: float(limit) for name, limit in pairs})
+    return CalibrationTable(TableFormat.TEXT, {name: float(limit) for name, limit in pairs})
 
 
 def _flatbuffers_limits(data: bytes) -> dict[str, float]:

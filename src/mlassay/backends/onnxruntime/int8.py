@@ -8,22 +8,22 @@ from typing import Any
 
 from mlassay.backends import quantization
 from mlassay.backends.job import Job
-from mlassay.backends.onnx_outline import Outline
 from mlassay.backends.onnxruntime.calibration_tables import (
     TABLE_FILES,
-    Table,
+    CalibrationTable,
     TableFormat,
     read_table,
 )
+from mlassay.backends.onnxruntime.config import NATIVE_TABLE_OPTION, OnnxRuntimeOptions
 from mlassay.backends.onnxruntime.worker import QUANTIZED_FILE
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.tensors import store_samples
 from mlassay.records import Stage
 from mlassay.spec.calibration import CASE_PLACEHOLDER, Sample
-from mlassay.spec.onnx_model import OnnxModel
-from mlassay.spec.onnxruntime_options import NATIVE_TABLE_OPTION, OnnxRuntimeOptions
+from mlassay.spec.cases import OnnxModel
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import BadFileError
+from mlassay.tensors.onnx_outline import Outline
 
 _RANGES_FILE = "ranges.json"
 
@@ -65,7 +65,7 @@ class Int8:
             return self.quantize(job, model, outline, table)
         return Source(model, outline.data_files, path)
 
-    def read_table(self, path: Path) -> Table:
+    def read_table(self, path: Path) -> CalibrationTable:
         table, native = read_table(path), self.options.is_on(NATIVE_TABLE_OPTION)
         # The provider goes by its option alone, and reads flatbuffers without checking them.
         wanted = TableFormat.TENSORRT if native else TableFormat.FLATBUFFERS
@@ -77,13 +77,13 @@ class Int8:
         return table
 
     def quantize(
-        self, job: Job, model: OnnxModel, outline: Outline, given: list[Sample] | Table
+        self, job: Job, model: OnnxModel, outline: Outline, given: list[Sample] | CalibrationTable
     ) -> Source:
         job.enter(Stage.QUANTIZE)
-        is_table, int8 = isinstance(given, Table), self.options.int8
+        is_table, int8 = isinstance(given, CalibrationTable), self.options.int8
         data = (
             _store_ranges(job, given)
-            if isinstance(given, Table)
+            if isinstance(given, CalibrationTable)
             else store_samples(job, given, outline)
         )
         settings = {"int8": int8 and int8.model_dump(), "external_data": bool(outline.data_files)}
@@ -110,7 +110,7 @@ class Int8:
                 shutil.copyfile(source.table.with_name(name), folder / name)
 
 
-def _store_ranges(job: Job, table: Table) -> Path:
+def _store_ranges(job: Job, table: CalibrationTable) -> Path:
     def build(folder: Path) -> None:
         (folder / _RANGES_FILE).write_text(json.dumps(table.limits))
 

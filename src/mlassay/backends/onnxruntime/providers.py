@@ -7,20 +7,23 @@ from pathlib import Path
 
 from mlassay.backends.faults import stage_error
 from mlassay.backends.job import Job
-from mlassay.backends.workers.serving import Json
-from mlassay.records import FailureKind, Stage
-from mlassay.spec.documents import did_you_mean
-from mlassay.spec.onnxruntime_options import (
+from mlassay.backends.onnxruntime.config import (
     CPU_PROVIDER,
     MIGRAPHX_PROVIDER,
     TABLE_OPTION,
     OnnxRuntimeOptions,
     Setting,
 )
+from mlassay.backends.workers.serving import Json
+from mlassay.documents.reading import did_you_mean
+from mlassay.records import FailureKind, Stage
 from mlassay.system.errors import UnfitError
 
 _OVERRIDE = re.compile(r"ORT_MIGRAPHX_((FP16|BF16|FP8|INT8)_\w+|\w*CACHE_PATH|\w+_COMPILED?_\w+)")
 _NODES_WARNED_OF = 8
+# Without this, uint8 by int8 products saturate on an x86 CPU that lacks VNNI, and a test's verdict
+# would depend on which runner it got. On other CPUs it changes nothing.
+_DEFAULT_ENTRIES: dict[str, Setting] = {"session.x64quantprecision": True}
 
 
 def session_settings(options: OnnxRuntimeOptions, table: Path | None) -> Json:
@@ -32,7 +35,7 @@ def session_settings(options: OnnxRuntimeOptions, table: Path | None) -> Json:
         "providers": providers,
         "graph_optimization": options.graph_optimization,
         "threads": options.threads,
-        "session_entries": _texts(options.session_entries),
+        "session_entries": _texts(_DEFAULT_ENTRIES | options.session_entries),
     }
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
+from mlassay.backends.workers.config import WorkerOptions
 from mlassay.backends.workers.serving import Json
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.spec.worker_options import WorkerOptions
-from mlassay.system.cache import Cache, Entry
+from mlassay.system.cache import Cache, CacheEntry
 from mlassay.system.command import Command, Completed
 from mlassay.system.errors import UnfitError
 
@@ -84,7 +84,9 @@ class Worker:
         reply: Json = events[-1]["reply"]
         return reply
 
-    def call_once(self, job: Job, action: str, request: Json, key: object) -> tuple[Entry, Json]:
+    def call_once(
+        self, job: Job, action: str, request: Json, key: object
+    ) -> tuple[CacheEntry, Json]:
         """Return the cached files and reply of an action, which the worker makes if need be."""
 
         def build(folder: Path) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from mlassay.backends.workers.serving import Json
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.spec.case import Argument, Invocation
-from mlassay.spec.onnx_model import MODEL_FILE, OnnxModel
+from mlassay.spec.cases import Argument, Invocation, OnnxModel
 from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.tensors.onnx_model import MODEL_FILE
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 _INPUT = np.linspace(-1, 2, 32, dtype=np.float32).reshape(4, 8)
 _WEIGHT = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
@@ -31,6 +35,12 @@ def probe_model(job: Job) -> OnnxModel:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, _INPUT.shape) for name in "xy")
     node = helper.make_node("MatMul", ["x", "w"], ["y"], name="product")
     graph = helper.make_graph([node], "probe", [x], [y], [numpy_helper.from_array(_WEIGHT, "w")])
+    return stored_model(job, graph)
+
+
+def stored_model(job: Job, graph: "GraphProto") -> OnnxModel:
+    from onnx import helper
+
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
 
     def build(folder: Path) -> None:

@@ -10,40 +10,42 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.backends.job import Job
-from mlassay.backends.kit import OUTPUT_FOLDER, Kit
-from mlassay.backends.onnx_outline import read_outline
+from mlassay.backends.reproducer import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import SAMPLES_FILE
 from mlassay.records import Stage
+from mlassay.tensors.onnx_outline import read_outline
 
 
-def add_requests(job: Job, kit: Kit, worker: Worker, compile_options: Json | None = None) -> None:
+def add_requests(
+    job: Job, reproducer: Reproducer, worker: Worker, compile_options: Json | None = None
+) -> None:
     """`compile_options` are added to the request to compile."""
     for name, path in worker.sources().items():
         place = Path("worker", *name.split(".")).with_suffix(".py")
-        kit.add(path, str(place))
+        reproducer.add(path, str(place))
         for package in place.parents[:-2]:
-            (kit.folder / package / "__init__.py").touch()
+            (reproducer.folder / package / "__init__.py").touch()
     if worker.loader:
         exists = f"[ -e {shlex.quote(worker.loader[0])} ]"
-        kit.preamble += [
+        reproducer.preamble += [
             "# On the reporter's machine, the stack needs a C library of its own.",
             f"if {exists}; then set -- {shlex.join(worker.loader)}; else set --; fi",
         ]
     launcher = map(shlex.quote, replace(worker, loader=()).beside([]).argv)
     python = shlex.quote(worker.options.python) if worker.options.python else '"$PYTHON"'
     prefix = [*launcher, *(['"$@"'] if worker.loader else []), python]
-    mover = _Mover(kit)
+    mover = _Mover(reproducer)
     for action, request, written_to in job.requests:
         folder = f"{OUTPUT_FOLDER}/{action}"
         extra = compile_options if action == "compile" else None
         places = {"folder": folder, "log": f"{folder}/log.jsonl"}
         moved = worker.common | mover.moved(request) | (extra or {}) | places
-        (kit.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
+        (reproducer.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
         call = f'{" ".join(prefix)} -m {worker.modules[0]} {action} "$(cat {action}.json)"'
         stage = Stage.RUN if action == "run" else Stage.COMPILE
-        kit.commands.append((stage, f"PYTHONPATH=worker {call}"))
+        reproducer.commands.append((stage, f"PYTHONPATH=worker {call}"))
         if written_to:
             mover.made[written_to] = folder
 
@@ -54,7 +56,7 @@ def result_file(index: int) -> str:
 
 @dataclass
 class _Mover:
-    kit: Kit
+    reproducer: Reproducer
     made: dict[Path, str] = field(default_factory=dict)
     """The folders that earlier commands fill, by where the cache has them."""
 
@@ -73,9 +75,9 @@ class _Mover:
 
     def _copied(self, path: Path) -> str:
         if path.name == SAMPLES_FILE:
-            return f"{self.kit.add(path.parent, 'calibration')}/{path.name}"
+            return f"{self.reproducer.add(path.parent, 'calibration')}/{path.name}"
         if path.suffix != ".onnx":
-            return self.kit.add(path, f"inputs/{path.name}")
+            return self.reproducer.add(path, f"inputs/{path.name}")
         for data in read_outline(path).data_files:
-            self.kit.add(data, str(data.relative_to(path.parent)), weights=True)
-        return self.kit.add(path, "model.onnx")
+            self.reproducer.add(data, str(data.relative_to(path.parent)), weights=True)
+        return self.reproducer.add(path, "model.onnx")

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlassay.backends.job import Job
-from mlassay.backends.onnx_outline import Outline
 from mlassay.backends.workers.serving import Json
+from mlassay.documents.reading import did_you_mean
 from mlassay.numerics.element_types import Tensor, to_bytes, type_name
 from mlassay.spec.calibration import Sample
-from mlassay.spec.case import Invocation
-from mlassay.spec.documents import did_you_mean
+from mlassay.spec.cases import Invocation
 from mlassay.system.errors import BadFileError
+from mlassay.tensors.onnx_outline import Outline
 
 SAMPLES_FILE = "samples.json"
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
 
-from mlassay.perf.history.entries import Entry, Header, Row
+from mlassay.documents.reading import did_you_mean
+from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
 from mlassay.perf.history.findings import Analysis, Status
 from mlassay.perf.history.series import Key
-from mlassay.spec.documents import did_you_mean
 from mlassay.system.errors import UnfitError
 
 
@@ -49,12 +49,12 @@ def restart_of(analysis: Analysis, night: date | None) -> datetime | None:
     return datetime(night.year, night.month, night.day, tzinfo=UTC) if night else None
 
 
-def acceptance_entries(restarts: Mapping[Key, datetime], reason: str) -> list[Entry]:
+def acceptance_entries(restarts: Mapping[Key, datetime], reason: str) -> list[HistoryEntry]:
     groups = defaultdict(list)
     for key, time in restarts.items():
-        groups[key.config, key.machine].append(Row(name=key.benchmark, time=time))
+        groups[key.config, key.machine].append(HistoryRow(name=key.benchmark, time=time))
     return [
-        Entry(
+        HistoryEntry(
             Header(
                 file_format="mlassay_history_v1",
                 kind="acceptance",

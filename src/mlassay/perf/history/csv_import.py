@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from mlassay.perf.history.entries import Entry, Header, Row
+from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
 from mlassay.perf.history.series import History, Key
 from mlassay.perf.history.spellings import (
     CellError,
@@ -76,7 +76,7 @@ def read_sheet(
     )
 
 
-def entry_of_new(sheet: Sheet, history: History, config: str, machine: str) -> Entry | None:
+def entry_of_new(sheet: Sheet, history: History, config: str, machine: str) -> HistoryEntry | None:
     """Return what the history lacks, so that a sheet can be imported again as it grows."""
     known = {
         (point.time, key.benchmark, point.ms)
@@ -95,7 +95,9 @@ def entry_of_new(sheet: Sheet, history: History, config: str, machine: str) -> E
         config=config,
         machine=machine,
     )
-    return Entry(header, [Row(name=name, time=time, ms=ms) for time, name, ms in fresh])
+    return HistoryEntry(
+        header, [HistoryRow(name=name, time=time, ms=ms) for time, name, ms in fresh]
+    )
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from mlassay.perf.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of
-from mlassay.records import Extent, Outcome, Record, Results, Stored
+from mlassay.records import Extent, Measured, Outcome, Record, Results, Stored
 
 
 def in_utc(time: datetime) -> datetime:
@@ -38,7 +38,7 @@ class Header(Stored):
     """Why the shifts were accepted."""
 
 
-class Row(Stored):
+class HistoryRow(Measured):
     """One test, one time, or one accepted shift."""
 
     name: str
@@ -52,15 +52,16 @@ class Row(Stored):
     """The largest relative L2 error of the outputs."""
     dispatch_count: int | None = None
     binary_bytes: int | None = None
+    metrics: dict[str, int | float] = {}
 
 
 @dataclass(frozen=True)
-class Entry:
+class HistoryEntry:
     header: Header
-    rows: list[Row]
+    rows: list[HistoryRow]
 
 
-def entries_of(run: BenchmarkRun | Results, machine: str | None = None) -> list[Entry]:
+def entries_of(run: BenchmarkRun | Results, machine: str | None = None) -> list[HistoryEntry]:
     """Return one entry for each config. The machine is named after its hardware unless given."""
     timed = isinstance(run, BenchmarkRun)
     benchmarks = (
@@ -84,7 +85,7 @@ def entries_of(run: BenchmarkRun | Results, machine: str | None = None) -> list[
             machine=machine or hardware_of(probed) or "",
             incomplete=run.incomplete,
         )
-        entries.append(Entry(_with_versions(header, probed), list(map(_row_of, group))))
+        entries.append(HistoryEntry(_with_versions(header, probed), list(map(_row_of, group))))
     return entries
 
 
@@ -98,16 +99,16 @@ def _with_versions(header: Header, record: Record) -> Header:
     return header
 
 
-def _row_of(benchmark: Benchmark) -> Row:
+def _row_of(benchmark: Benchmark) -> HistoryRow:
     record, latency = benchmark.record, benchmark.latency
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
-    return Row(
+    row = HistoryRow(
         name=record.name,
         ms=latency.median_ms if latency else None,
         outcome=record.outcome,
         extent=record.extent,
         cause=f"{record.failure.stage}: {record.failure.cause}" if record.failure else None,
         error=max(errors, default=None),
-        dispatch_count=record.dispatch_count,
-        binary_bytes=record.binary_bytes,
     )
+    row.set_figures(record.figures)
+    return row

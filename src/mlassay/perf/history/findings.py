@@ -67,7 +67,7 @@ def analyse(history: History, threshold: float) -> list[Analysis]:
     _mark_machine_shifts(analyses)
     regressions = findings_of(analyses, Status.OPEN)
     shifts = [finding.shift for finding in regressions]
-    kept = beyond_luck(shifts, sum(analysis.judged for analysis in analyses))
+    kept = control_false_discoveries(shifts, sum(analysis.judged for analysis in analyses))
     for finding, sure in zip(regressions, kept, strict=True):
         finding.status = Status.OPEN if sure else Status.SUSPECTED
     return analyses
@@ -79,7 +79,7 @@ def findings_of(analyses: Sequence[Analysis], status: Status) -> list[Finding]:
     return sorted(found, key=lambda finding: -finding.shift.change)
 
 
-def beyond_luck(shifts: Sequence[Shift], series: int) -> list[bool]:
+def control_false_discoveries(shifts: Sequence[Shift], series: int) -> list[bool]:
     """Tell which shifts stand out among so many series. With up to five, all do."""
     p_values = [shift.p_value * _PLACES_TRIED for shift in shifts]
     cutoff = false_discovery_cutoff(p_values, max(series, 1), _FALSE_DISCOVERY_RATE)

@@ -6,7 +6,7 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from mlassay.perf.history.entries import Header, Row
+from mlassay.perf.history.entries import Header, HistoryRow
 from mlassay.perf.history.store import read_file, stored_files
 from mlassay.records import Outcome
 from mlassay.system.errors import BadFileError
@@ -40,7 +40,7 @@ class Acceptance(NamedTuple):
 class Course:
     """How one test has fared."""
 
-    latest: Row
+    latest: HistoryRow
     since: datetime
     """When it began to end as it now does."""
     first_error: float | None
@@ -74,7 +74,7 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     return history
 
 
-def _fold(history: History, header: Header, row: Row) -> None:
+def _fold(history: History, header: Header, row: HistoryRow) -> None:
     key, time = Key(row.name, header.config, header.machine), row.time or header.time
     if header.kind == "acceptance":
         history.acceptances[key].append(Acceptance(time, header.reason or ""))
@@ -90,7 +90,7 @@ def _fold(history: History, header: Header, row: Row) -> None:
         _follow(history.courses, key, row, time)
 
 
-def _follow(courses: dict[Key, Course], key: Key, row: Row, time: datetime) -> None:
+def _follow(courses: dict[Key, Course], key: Key, row: HistoryRow, time: datetime) -> None:
     if (course := courses.get(key)) is None:
         courses[key] = Course(row, time, row.error)
         return

@@ -8,18 +8,15 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from mlassay.perf.history.entries import Entry, Header, Row
-from mlassay.perf.results import first_problem
-from mlassay.records import RESULTS_LIMIT
+from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
+from mlassay.records import RESULTS_LIMIT, parse_stored
 from mlassay.system.errors import BadFileError
 from mlassay.system.files import read_text, write_atomically
 
 _REMEDY = "restore the file from git, or delete it"
 
 
-def add_entry(folder: Path, entry: Entry) -> bool:
+def add_entry(folder: Path, entry: HistoryEntry) -> bool:
     """Store the entry, and tell whether it was new."""
     header = entry.header
     lines = (part.model_dump_json(exclude_defaults=True) for part in (header, *entry.rows))
@@ -37,21 +34,15 @@ def stored_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[0-9]*-[0-9][0-9]/[0-9]*.jsonl"))
 
 
-def read_file(path: Path) -> tuple[Header, Iterator[Row]]:
+def read_file(path: Path) -> tuple[Header, Iterator[HistoryRow]]:
     """Rows are read as they are asked for: a history can hold millions."""
     first, *lines = read_text(path, RESULTS_LIMIT).rstrip().split("\n")
-    try:
-        header = Header.model_validate_json(first)
-    except ValidationError as error:
-        raise BadFileError(f"{path}:1: {first_problem(error)}; {_REMEDY}") from error
+    header = parse_stored(first, Header, f"{path}:1: not a history's header", _REMEDY)
     if len(lines) != header.rows:
         raise BadFileError(f"{path}: has {len(lines):,} of its {header.rows:,} rows; {_REMEDY}")
     return header, _rows(path, lines)
 
 
-def _rows(path: Path, lines: list[str]) -> Iterator[Row]:
+def _rows(path: Path, lines: list[str]) -> Iterator[HistoryRow]:
     for number, line in enumerate(lines, 2):
-        try:
-            yield Row.model_validate_json(line)
-        except ValidationError as error:
-            raise BadFileError(f"{path}:{number}: {first_problem(error)}; {_REMEDY}") from error
+        yield parse_stored(line, HistoryRow, f"{path}:{number}: not a history's row", _REMEDY)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from mlassay.export.onnx_cases.evaluator import Evaluator
+from mlassay.export.onnx.evaluator import Evaluator
 from mlassay.numerics.element_types import Tensor
-from mlassay.spec import onnx_graphs
+from mlassay.tensors import onnx_graphs
 
 _READS_ONLY_A_SHAPE = ("Shape", "Size")
 

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from mlassay.cases.case_json import read_case_folder
 from mlassay.export.case_folder import write_case
-from mlassay.export.onnx_cases.evaluator import EvaluationError, Evaluator
-from mlassay.export.onnx_cases.outputs import npy_content
-from mlassay.export.onnx_cases.tolerances import piece_tolerances
+from mlassay.export.onnx.evaluator import EvaluationError, Evaluator
+from mlassay.export.onnx.outputs import npy_content
+from mlassay.export.onnx.tolerances import piece_tolerances
 from mlassay.numerics.element_types import DTYPES, Tensor, type_name
 from mlassay.numerics.tolerance import Tolerance, default_tolerance
-from mlassay.spec import onnx_graphs
-from mlassay.spec.case import Case
 from mlassay.spec.case_file import CaseFile, InputSpec, OutputSpec
-from mlassay.spec.discovery import read_case_folder
-from mlassay.spec.onnx_model import MODEL_FILE
+from mlassay.spec.cases import Case
 from mlassay.spec.suite import Suite
+from mlassay.tensors import onnx_graphs
+from mlassay.tensors.onnx_model import MODEL_FILE
 from mlassay.triage.layers.network import Cut, Network, declaration
 
 _WEIGHTS_FILE = "weights.bin"

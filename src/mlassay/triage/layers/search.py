@@ -5,23 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlassay.export.onnx_cases.evaluator import EvaluationError
+from mlassay.export.onnx.evaluator import EvaluationError
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import describe as type_text
 from mlassay.pipeline.target import Target
 from mlassay.records import Failure, OutputError, Record, Stage
-from mlassay.spec.calibration import case_inputs
-from mlassay.spec.case import Case
+from mlassay.spec.cases import Case, FileFinder
 from mlassay.spec.config import Config
-from mlassay.spec.file_finder import FileFinder
-from mlassay.spec.invocations import load_input, load_invocation
-from mlassay.spec.onnx_model import onnx_model
 from mlassay.system.errors import UnfitError
+from mlassay.tensors.values import load_input
 from mlassay.triage.layers.network import Cut, Network
 from mlassay.triage.layers.pieces import Cutter
 from mlassay.triage.layers.wrong_numbers import WrongNumberSearch
 from mlassay.triage.reduction import minimize
-from mlassay.triage.settings import settings_of, with_settings, without_case_files
+from mlassay.triage.settings import settings_of, with_settings
 from mlassay.triage.trials import NothingFoundError, Trials, describe, same_failure, stacks_failure
 
 MOST_COMPILES = 150
@@ -39,12 +36,11 @@ class Finding:
 
 
 def onnx_form(case: Case) -> Case:
-    if case.onnx is None or case.document is None:
+    if case.onnx is None or not case.input_specs:
         raise UnfitError(
             f"{case.name} is not in ONNX form. For a UNet, run the cases in suites/sdxl/blocks."
         )
-    document = case.document.model_copy(update={"modules": (), "function": None})
-    return replace(case, modules=(), document=document)
+    return case.onnx_form()
 
 
 def bisect_layers(trials: Trials, config: Config, reference: Case | None, folder: Path) -> Finding:
@@ -56,7 +52,7 @@ def bisect_layers(trials: Trials, config: Config, reference: Case | None, folder
         trials.compile_only()
     # A piece has another name and other inputs than those that the config may refer to.
     settings = settings_of(config, trials.case)
-    general = without_case_files(settings)
+    general = settings_of(config, trials.case, for_piece=True)
     search = _Search(trials, trials.target(with_settings(config, general)), reference)
     if general != settings:
         search.notes.append("The config's calibration files and tables do not apply to pieces.")
@@ -67,8 +63,8 @@ def bisect_layers(trials: Trials, config: Config, reference: Case | None, folder
     record = search.test(cut)
     if record is None or not same_failure(record.failure, failure):
         raise NothingFoundError("No piece of the model fails as the whole does.")
-    search.cutter.write(cut, folder, f"Cut out of {whole.name}, under {config.name}.")
-    if general != settings or config.flags_for(trials.case):
+    piece = search.cutter.write(cut, folder, f"Cut out of {whole.name}, under {config.name}.")
+    if settings_of(config, piece) != general:
         config = replace(with_settings(config, general), path=folder / "config.json")
         config.path.write_text(config.settings.model_dump_json(exclude_unset=True, indent=2))
     return Finding(record, config, list(search.describe_layers(cut)), search.notes)
@@ -78,20 +74,19 @@ class _Search:
     def __init__(self, trials: Trials, target: Target, reference: Case | None) -> None:
         self._trials, self._target = trials, target
         self._files = files = FileFinder(trials.case, trials.workspace.cache)
-        model = onnx_model(files)
-        true_model = onnx_model(replace(files, case=reference)) if reference else model
+        model = files.case.onnx_model(files)
+        true_model = reference.onnx_model(replace(files, case=reference)) if reference else model
         self._truth_digest = true_model.digest
         self._network = Network(model.path)
         truth = Network(true_model.path) if reference else self._network
         if not truth.has_nodes_of(self._network):
             raise UnfitError("--reference must be the same graph: only its weights may differ")
-        assert trials.case.document is not None
-        inputs = case_inputs(trials.case)
+        inputs = trials.case.input_specs
         self.cutter = Cutter(
             self._network,
             truth,
             {spec.name: load_input(spec, files) for spec in inputs},
-            trials.case.document.precision,
+            trials.case.precision,
             target.backend.precision,
             {spec.name: spec for spec in inputs if spec.file is None},
         )
@@ -166,7 +161,9 @@ class _Search:
 
     def _wrong_outputs(self, matched: list[bool]) -> list[str]:
         """Layers are held against ONNX Runtime's, which is sound only if it gets the end right."""
-        stated = load_invocation(self._files, (), self.cutter.lowered_to).references
+        stated = self._trials.case.load_invocation(
+            self._files, (), self.cutter.lowered_to
+        ).references
         outputs = self._network.outputs
         references = {
             reference.name if reference.name in outputs else by_place: reference

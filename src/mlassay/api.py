@@ -1,0 +1,136 @@
+"""`mlassay.run` and `mlassay.add`: what the commands of those names do, as functions."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mlassay.cases.walk import find_cases, locate
+from mlassay.documents.reading import did_you_mean
+from mlassay.numerics.element_types import Tensor
+from mlassay.pipeline.options import RunOptions, add_run_options, run_option_table, run_options
+from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit
+from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.records import Results
+from mlassay.spec.cases import OPT_IN_MARK, Case
+from mlassay.spec.config import load_configs
+from mlassay.system.cache import Cache, default_cache_root
+from mlassay.system.errors import UnfitError
+from mlassay.system.options import full_path
+
+StrPath = str | os.PathLike[str]
+
+
+def run(
+    *cases: StrPath | Case,
+    configs: StrPath | Sequence[StrPath] | None = None,
+    full: bool = False,
+    **options: Any,
+) -> Results:
+    """Test cases under configs, one after another, and return their records.
+
+    Each case is a path that `mlassay run` takes, or a `Case`; with none, the bundled suites run.
+    `configs` are files or the names of bundled configs, and `full` includes the full-size models.
+    `options` are the command's, spelt as in `skip_all_runs=True` or `timeout=60`.
+
+    A red test does not raise: see `Results.green`. A bad config or an unfit machine raises
+    `MlassayError` before any test runs.
+    """
+    started, clock = datetime.now(UTC), time.monotonic()
+    workspace = Workspace(_parse_options(options))
+    workspace.check_writable()
+    paths = [locate(item) for item in cases or ["suites"] if not isinstance(item, Case)]
+    found = find_cases(paths, workspace.cache)
+    chosen = [case for case in found if full or OPT_IN_MARK not in case.marks]
+    chosen += [case for case in cases if isinstance(case, Case)]
+    if not chosen:
+        raise UnfitError(
+            "these are all full-size models: give full=True" if found else "no case found"
+        )
+    names = [configs] if isinstance(configs, str | os.PathLike) else configs or ()
+    targets = [
+        Target(config, workspace) for config in load_configs([os.fspath(name) for name in names])
+    ]
+    records = []
+    try:
+        probe_all(targets, chosen)
+        refuse_unfit(targets)
+        warnings = check_lists(targets, chosen, paths)
+        for case in chosen:
+            records += [target.test(case) for target in targets if target.takes(case)]
+    finally:
+        workspace.close(keep=not all(record.outcome.green for record in records))
+    return Results(
+        file_format="mlassay_results_v1",
+        started=started,
+        seconds=time.monotonic() - clock,
+        warnings=warnings,
+        records=records,
+    )
+
+
+def add(
+    model: StrPath,
+    *,
+    to: StrPath,
+    inputs: Mapping[str, Tensor | StrPath] | Sequence[Tensor | StrPath] = (),
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    seed: int = 0,
+    force: bool = False,
+    cache_dir: StrPath | None = None,
+) -> Path:
+    """Make an ONNX model a case in the folder `to`, and return that folder, which `run` takes.
+
+    `inputs` are arrays or .npy files, by name or in the model's order; the other inputs are
+    seeded, within `ranges` if given. `dims` sizes the dynamic dimensions, and several sizes of one
+    are batch sizes. `force` replaces a case that is there.
+    """
+    from mlassay.export.onnx.own_inputs import InputChoices
+    from mlassay.export.onnx.own_model import add_model
+
+    folder = full_path(os.fspath(to))
+    cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_root())
+    sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
+    given = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
+    with tempfile.TemporaryDirectory(prefix="mlassay-") as scratch:
+        files: dict[str | int, Path] = {}
+        for key, value in given:
+            if isinstance(value, str | os.PathLike):
+                files[key] = full_path(os.fspath(value))
+            else:
+                files[key] = Path(scratch, f"input_{len(files)}.npy")
+                np.save(files[key], value)
+        choices = InputChoices(sizes, files, ranges or {}, seed)
+        add_model(os.fspath(model), folder, choices, cache, lambda _line: None, replace=force)
+    return folder
+
+
+class _KeywordParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UnfitError(message)
+
+
+def _parse_options(keywords: Mapping[str, Any]) -> RunOptions:
+    """Go through the commands' own table, so that a keyword is checked as its option is."""
+    parser = _KeywordParser()
+    add_run_options(parser.add_argument)
+    parsed = parser.parse_args([])
+    flags = {option.name: option.flag for option in run_option_table()}
+    del flags["config_files"]
+    for name, value in keywords.items():
+        if name not in flags:
+            hint = did_you_mean(name, [*flags, "configs", "full"])
+            raise TypeError(f"run() has no option '{name}'{hint}")
+        if value is None or isinstance(value, bool):
+            setattr(parsed, name, value)
+        else:
+            parser.parse_args([f"{flags[name]}={value}"], parsed)
+    return run_options(parsed)

@@ -1,0 +1,116 @@
+"""What a back end must offer, and finding those that are installed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from mlassay.backends.job import Job, Program
+from mlassay.backends.reproducer import Reproducer
+from mlassay.numerics.element_types import Tensor
+from mlassay.records import Stack
+from mlassay.spec.cases import Case, Flag, Invocation
+from mlassay.spec.config import Config
+from mlassay.spec.section import Section
+from mlassay.system.entry_points import BACKENDS, registered
+from mlassay.system.errors import UnfitError
+from mlassay.system.options import Option
+
+
+@dataclass(frozen=True)
+class Toolchains:
+    """Where programs come from and go, when that is not the installed compiler and the cache."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The values of the back ends' own options, by flag. Those not given are left out."""
+    bundle: Path | None = None
+    write_bundle: Path | None = None
+
+    def value_of(self, option: Option) -> Any:
+        return self.options.get(option.flag)
+
+    def with_value(self, option: Option, value: Any) -> Self:
+        return replace(self, options={**self.options, option.flag: value})
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a stack's own timer measured in one process, after warming up."""
+
+    timer: str
+    latencies_ms: tuple[float, ...]
+    kernels_ms: Mapping[str, float] = field(default_factory=dict)
+    """Time per inference by kernel, where the stack reports it."""
+
+
+class Backend(ABC):
+    """One stack under one config. A subclass registers under the entry points `mlassay.backends`.
+
+    A run makes one instance for each config, calls `probe` once, and then `compile` and `run` for
+    each case that it `accepts`. A benchmark goes on to call `measure` again and again.
+
+    For a failure of the stack, which a list may excuse, a method raises `job.fail(...)`. For a
+    fault of the case it raises `BadFileError`, and for one of the machine `UnfitError`.
+    """
+
+    section: ClassVar[type[Section]]
+    """The model of its settings in a config."""
+    options: ClassVar[tuple[Option, ...]] = ()
+    """Its command-line options, which every command that runs cases offers."""
+    build_option: ClassVar[Option | None] = None
+    """The one of them that names a local build's folder. Comparing and bisecting builds vary it."""
+    release_packages: ClassVar[tuple[str, ...]] = ()
+    """Packages that make such a folder when pip installs them, for bisecting releases."""
+    has_bundles: ClassVar[bool] = False
+    """It can compile on one machine, and run the programs on another."""
+
+    precision: str | None = None
+    """The precision to which the config lowers every model, if it does."""
+    gpu: str | None = None
+    """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
+    invocation_flags: Sequence[Flag] = ()
+    """Inputs and thresholds that the config gives to cases."""
+
+    def __init__(self, config: Config, toolchains: Toolchains) -> None:
+        self.config, self.toolchains = config, toolchains
+
+    @abstractmethod
+    def accepts(self, case: Case) -> bool:
+        """Tell whether the case has a form that this stack reads."""
+
+    @abstractmethod
+    def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
+        """Try the config on a trivial model, and with `run` its device; or raise `UnfitError`."""
+
+    @abstractmethod
+    def compile(self, job: Job) -> Program:
+        """Compile the job's case. `job.compile_once` caches the work."""
+
+    @abstractmethod
+    def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        """Return one result for each of the invocation's references; None where that is None."""
+
+    def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
+        """Warm up, then time the invocation for about `seconds`, in one fresh process."""
+        raise UnfitError(f"the back end {self.config.settings.backend} cannot time a program")
+
+    def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
+        """Add the files and commands that repeat a finished job without mlassay."""
+        raise UnfitError(f"the back end {self.config.settings.backend} writes no reproducers")
+
+
+def installed_backends() -> Mapping[str, type[Backend]]:
+    return registered(BACKENDS)
+
+
+def backend_of(config: Config) -> type[Backend]:
+    return installed_backends()[config.settings.backend]
+
+
+def create_backend(config: Config, toolchains: Toolchains) -> Backend:
+    backend = backend_of(config)
+    if (toolchains.bundle or toolchains.write_bundle) and not backend.has_bundles:
+        name = config.settings.backend
+        raise UnfitError(f"{config.path}: {name} compiles where it runs, so it has no bundles")
+    return backend(config, toolchains)

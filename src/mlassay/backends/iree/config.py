@@ -1,0 +1,62 @@
+"""IREE's keys in a config. They lie at its top level, as in the files that users already have."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import ClassVar, Self
+
+from mlassay.backends.iree.compile_flags import resolve_flags
+from mlassay.documents.reading import Document
+from mlassay.spec.cases import Case
+from mlassay.spec.lists import CasePattern, names_path
+from mlassay.spec.section import Section
+
+
+class CaseFlags(Document):
+    """Flags added, after the config's own, for some cases."""
+
+    cases: tuple[CasePattern, ...] = ("*",)
+    suite: str | None = None
+    """Only for cases of the suite with this name."""
+    reason: str = ""
+    iree_compile_flags: tuple[str, ...] = ()
+    iree_run_module_flags: tuple[str, ...] = ()
+
+
+class IreeOptions(Section):
+    iree_compile_flags: tuple[str, ...]
+    iree_run_module_flags: tuple[str, ...]
+    tuning_spec: str | None = None
+    """An IREE tuning spec, relative to this file."""
+    case_flags: tuple[CaseFlags, ...] = ()
+
+    at_top_level: ClassVar[bool] = True
+    flag_lists: ClassVar[tuple[str, ...]] = ("iree_compile_flags", "iree_run_module_flags")
+
+    def flags_for(self, case: Case) -> list[CaseFlags]:
+        return [
+            extra
+            for extra in self.case_flags
+            if extra.suite in (None, case.suite.name)
+            and any(names_path(pattern, path) for pattern in extra.cases for path in case.paths)
+        ]
+
+    def problems(self, folder: Path) -> Iterator[str]:
+        if self.tuning_spec and not (folder / self.tuning_spec).is_file():
+            yield f"the tuning spec {self.tuning_spec} is missing"
+
+    def case_patterns(self, suites: Collection[str]) -> set[str]:
+        extras = [extra for extra in self.case_flags if extra.suite in (None, *suites)]
+        return {pattern for extra in extras for pattern in extra.cases}
+
+    def for_case(self, case: Case, folder: Path) -> Self:
+        compile_flags, run_flags = list(self.iree_compile_flags), list(self.iree_run_module_flags)
+        for extra in self.flags_for(case):
+            compile_flags += extra.iree_compile_flags
+            run_flags += extra.iree_run_module_flags
+        resolved = resolve_flags(compile_flags, [folder, case.folder])
+        spec = {"tuning_spec": str(folder / self.tuning_spec)} if self.tuning_spec else {}
+        return type(self)(
+            iree_compile_flags=(*resolved.flags, *resolved.missing),
+            iree_run_module_flags=tuple(run_flags),
+            **spec,
+        )

@@ -1,0 +1,63 @@
+"""The `migraphx` section of a config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from mlassay.backends.workers.config import Name, WorkerOptions
+from mlassay.spec.calibration import Calibration
+
+
+class MigraphxOptions(WorkerOptions):
+    """How MIGraphX parses, quantizes and compiles a model."""
+
+    target: Literal["ref", "cpu", "gpu"]
+    int8: bool = False
+    """Calibrate and quantize. With `fp16` or `bf16`, this comes first."""
+    fp16: bool = False
+    bf16: bool = False
+    int8_operators: Annotated[tuple[Literal["convolution", "dot"], ...], Field(min_length=1)] = (
+        "convolution",
+        "dot",
+    )
+    float_operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("all",)
+    """MIGraphX's names of the operators to lower to fp16 or bf16."""
+    calibration: Calibration = Calibration()
+    exhaustive_tune: bool = False
+    fast_math: bool = True
+    offload_copy: bool = True
+    """The program copies to and from the GPU itself, so its time includes the copies."""
+    input_dims: dict[str, tuple[PositiveInt, ...]] = {}
+    """By an input's name, the shape to compile for. By default the case's."""
+    binding: Literal["auto", "python", "c"] = "auto"
+    """`import migraphx`, or `libmigraphx_c`. `auto` takes the first of them that is there."""
+    root: Name | None = None
+    """The install or build to use, relative to this file. `--migraphx-root` overrides it."""
+
+    @model_validator(mode="after")
+    def _options_take_effect(self) -> Self:
+        if self.fp16 and self.bf16:
+            raise ValueError("give only one of 'fp16' and 'bf16'")
+        needs = {
+            "calibration": (self.int8, "'int8'"),
+            "int8_operators": (self.int8, "'int8'"),
+            "float_operators": (self.fp16 or self.bf16, "'fp16' or 'bf16'"),
+            "chip": (self.target == "gpu", "the target 'gpu'"),
+        }
+        for key, (met, need) in needs.items():
+            if key in self.model_fields_set and not met:
+                raise ValueError(f"'{key}' has no effect without {need}")
+        return self
+
+    def for_piece(self) -> Self:
+        return self.model_validate(
+            self.model_dump(exclude_unset=True, exclude={"calibration": {"files"}})
+        )
+
+    @property
+    def float_precision(self) -> str | None:
+        return "f16" if self.fp16 else "bf16" if self.bf16 else None
+
+    @property
+    def precision(self) -> str | None:
+        return "int8" if self.int8 else self.float_precision

@@ -1,0 +1,117 @@
+"""The `onnxruntime` section of a config."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from mlassay.backends.workers.config import Name, WorkerOptions
+from mlassay.documents.reading import Document, did_you_mean
+from mlassay.spec.calibration import Calibration
+
+CPU_PROVIDER = "CPUExecutionProvider"
+MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"
+MODEL_CACHE_OPTION = "migraphx_model_cache_dir"
+TABLE_OPTION = "migraphx_int8_calibration_table_name"
+NATIVE_TABLE_OPTION = "migraphx_int8_use_native_calibration_table"
+
+Setting = bool | int | float | str
+
+
+class StaticInt8(Document):
+    """Static quantization to a model with QuantizeLinear and DequantizeLinear nodes."""
+
+    operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("Conv", "Gemm", "MatMul")
+    activations: Literal["int8", "uint8"] = "int8"
+    symmetric: bool = True
+    """Activations have no zero point. Weights never have one."""
+    per_channel: bool = False
+    table: Name | None = None
+    """Ranges to use instead of calibrating, relative to the config; `{case}` is the case's name."""
+
+
+class OnnxRuntimeOptions(WorkerOptions):
+    """Where ONNX Runtime runs a model, and how it is quantized first."""
+
+    providers: Annotated[tuple[Name, ...], Field(min_length=1)]
+    """In order of preference. All must be there."""
+    provider_options: dict[str, dict[str, Setting]] = {}
+    """By provider."""
+    allow_cpu_fallback: bool | tuple[Name, ...] = False
+    """Whether nodes may run on the CPU in place of those providers, or which operators may."""
+    graph_optimization: Literal["none", "basic", "extended", "all"] = "all"
+    threads: PositiveInt | None = None
+    """Within one operator. By default one for each core."""
+    session_entries: dict[str, Setting] = {}
+    """For `SessionOptions.add_session_config_entry`. `session.x64quantprecision` defaults to 1."""
+    int8: StaticInt8 | None = None
+    calibration: Calibration = Calibration()
+    write_tables_to: Name | None = None
+    """A folder, relative to this file, that gets each case's calibration tables."""
+
+    @model_validator(mode="after")
+    def _options_take_effect(self) -> Self:
+        for name in self.provider_options.keys() - set(self.providers):
+            hint = did_you_mean(name, self.providers)
+            raise ValueError(f"'provider_options' names {name}, which is not in 'providers'{hint}")
+        for key in {"calibration", "write_tables_to"} & self.model_fields_set:
+            if not self.calibrates:
+                raise ValueError(f"'{key}' has no effect: this config does not calibrate")
+        if self.chip and MIGRAPHX_PROVIDER not in self.providers:
+            raise ValueError(f"'chip' has no effect without {MIGRAPHX_PROVIDER}")
+        return self
+
+    @model_validator(mode="after")
+    def _migraphx_options_agree(self) -> Self:
+        if MODEL_CACHE_OPTION in self.migraphx:
+            raise ValueError(f"leave out {MODEL_CACHE_OPTION}: each case gets its own in the cache")
+        # Given both of a pair, the provider drops both and carries on.
+        for one, other in (("fp16", "bf16"), ("int8", "fp8")):
+            if self._enables(one) and self._enables(other):
+                raise ValueError(f"give only one of migraphx_{one}_enable, migraphx_{other}_enable")
+        if self.int8 and self.provider_quantizes:
+            raise ValueError("quantize with 'int8' or in the MIGraphX provider, not with both")
+        if TABLE_OPTION in self.migraphx and not self.provider_quantizes:
+            raise ValueError(f"{TABLE_OPTION} has no effect without migraphx_int8_enable")
+        if self.is_on(NATIVE_TABLE_OPTION) and TABLE_OPTION not in self.migraphx:
+            raise ValueError(f"{NATIVE_TABLE_OPTION} needs {TABLE_OPTION}")
+        if not str(self.migraphx.get("device_id", 0)).isdecimal():
+            raise ValueError("device_id must be a whole number")
+        return self
+
+    def for_piece(self) -> Self:
+        whole_model_only: Any = {
+            "calibration": {"files"},
+            "int8": {"table"},
+            "write_tables_to": True,
+            "provider_options": {MIGRAPHX_PROVIDER: {TABLE_OPTION, NATIVE_TABLE_OPTION}},
+        }
+        return self.model_validate(self.model_dump(exclude_unset=True, exclude=whole_model_only))
+
+    @property
+    def migraphx(self) -> dict[str, Setting]:
+        return self.provider_options.get(MIGRAPHX_PROVIDER, {})
+
+    @property
+    def provider_quantizes(self) -> bool:
+        return self._enables("int8") or self._enables("fp8")
+
+    @property
+    def table(self) -> str | None:
+        """The user's calibration table, for whichever of the two quantizes."""
+        return self.int8.table if self.int8 else str(self.migraphx.get(TABLE_OPTION, "")) or None
+
+    @property
+    def calibrates(self) -> bool:
+        return bool(self.int8 or self.provider_quantizes) and self.table is None
+
+    @property
+    def precision(self) -> str | None:
+        if self.int8 or self.provider_quantizes:
+            return "int8"
+        return "f16" if self._enables("fp16") else "bf16" if self._enables("bf16") else None
+
+    def is_on(self, migraphx_option: str) -> bool:
+        return str(self.migraphx.get(migraphx_option)).lower() in ("1", "true")
+
+    def _enables(self, precision: str) -> bool:
+        return self.is_on(f"migraphx_{precision}_enable")

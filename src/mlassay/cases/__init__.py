@@ -1,0 +1,1 @@
+"""The case formats, one module each, and the walk that finds cases."""

@@ -1,0 +1,161 @@
+"""mlassay's own case format: a `case.json` beside the model. `spec.case_file` has its model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+from mlassay.cases.flag_files import is_case_list
+from mlassay.documents.reading import read_document
+from mlassay.numerics.element_types import DTYPES, is_integer
+from mlassay.spec.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
+from mlassay.spec.cases import (
+    Argument,
+    Case,
+    FileFinder,
+    Flag,
+    Invocation,
+    OnnxModel,
+    Remote,
+    Weights,
+)
+from mlassay.spec.suite import Suite
+from mlassay.system.errors import BadFileError, OptionalFileError
+from mlassay.tensors.onnx_model import Source, assembled_model, is_plain
+from mlassay.tensors.values import load_input, load_reference
+from mlassay.tensors.weights import real_weights, seeded_weights
+
+UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
+
+
+def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
+    if CASE_FILE not in files or is_case_list(folder / CASE_FILE):
+        return []
+    return read_case_folder(folder, suite)
+
+
+def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
+    try:
+        return [*cases_of(read_document(folder / CASE_FILE, CaseFile), folder, suite)]
+    except BadFileError as error:
+        return [Case(suite, folder, folder / CASE_FILE, problem=str(error))]
+
+
+def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]:
+    """Return one case for each batch size, or for each kind of weights."""
+
+    def case(stated: CaseFile, variant: str = "", kind: WeightsKind | None = None) -> JsonCase:
+        own_inputs = stated.weights[kind].inputs if kind else None
+        return JsonCase(
+            suite,
+            folder,
+            folder / CASE_FILE,
+            variant,
+            stated.modules,
+            stated.onnx,
+            remote_files={name: Remote(f.url, f.sha256) for name, f in stated.remote_files.items()},
+            marks=stated.marks,
+            batch_size=stated.batch_size,
+            weights_kind=kind,
+            precision=stated.precision,
+            input_specs=stated.inputs if own_inputs is None else own_inputs,
+            skip=stated.skip,
+            document=stated,
+        )
+
+    if document.batches:
+        sized = [document, *(document.model_copy(update=dict(b)) for b in document.batches)]
+        return [case(one, f"batch_{one.batch_size}") for one in sized]
+    return [case(document, kind, kind) for kind in document.weights] or [case(document)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonCase(Case):
+    document: CaseFile
+    """With the inputs and outputs of this case's batch size."""
+    weights_kind: WeightsKind | None = None
+
+    first_variant_is_default: ClassVar[bool] = True
+
+    def load_invocation(
+        self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
+    ) -> Invocation:
+        outputs = self._own_values.outputs
+        if self.weights_kind == "real_weights" and not outputs:
+            raise OptionalFileError(UNPINNED)
+        unused = "the case has its own inputs; the config's are not used"
+        return Invocation(
+            function=self.document.function,
+            arguments=tuple(
+                Argument(item.name, load_input(item, files)) for item in self.input_specs
+            ),
+            references=tuple(
+                load_reference(output, precision or self.precision, files) for output in outputs
+            ),
+            weights=self._weights(files),
+            warnings=(unused,) if config_flags else (),
+        )
+
+    def onnx_model(self, files: FileFinder) -> OnnxModel:
+        """A small model that is complete is used where it lies. Any other is assembled."""
+        graph = files.locate(str(self.onnx))
+        if not self.document.dynamic_shapes and is_plain(graph):
+            return super().onnx_model(files)
+        return assembled_model(
+            graph,
+            self.input_specs,
+            self.document.outputs,
+            lambda name: self._source(name, files),
+            files,
+        )
+
+    def onnx_form(self) -> Self:
+        document = self.document.model_copy(update={"modules": (), "function": None})
+        return replace(self, modules=(), document=document)
+
+    def has_tolerances(self, precision: str) -> bool | None:
+        # A kind of weights that compares nothing goes with the kinds that do.
+        of_any_kind = [output for spec in self.document.weights.values() for output in spec.outputs]
+        outputs = self._own_values.outputs or of_any_kind
+        floats = [output for output in outputs if not is_integer(DTYPES[output.dtype])]
+        if not floats:
+            return None
+        return all(precision in output.tolerances for output in floats)
+
+    @property
+    def _own_values(self) -> WeightsSpec:
+        if self.weights_kind:
+            return self.document.weights[self.weights_kind]
+        return WeightsSpec(outputs=self.document.outputs)
+
+    def _weights(self, files: FileFinder) -> tuple[Weights, ...]:
+        if self.modules:
+            return tuple(Weights(s, self._scope_values(s, files)) for s in self.document.parameters)
+        weights = self.onnx_model(files).weights
+        return (weights,) if weights else ()
+
+    def _scope_values(self, scope: str, files: FileFinder) -> Source:
+        """Return one scope's values for this kind of weights, making or fetching them."""
+        path = files.locate(self.document.parameters[scope])
+        manifest = read_document(path, ParameterManifest)
+        if self.weights_kind == "splats":
+            return manifest
+        if self.weights_kind == "seeded":
+            return seeded_weights(manifest, path, files)
+        pin = self._own_values
+        if not pin.outputs:
+            raise OptionalFileError(UNPINNED)
+        if scope not in pin.sources:
+            raise BadFileError(f"{self.file}: real_weights has no source for '{scope}'")
+        return real_weights(manifest, pin.sources[scope], files)
+
+    def _source(self, location: str, files: FileFinder) -> Source:
+        """An external tensor's location is a parameter scope, or else a file beside the graph."""
+        if location not in self.document.parameters:
+            return files.locate(str(Path(str(self.onnx)).parent / location))
+        source = self._scope_values(location, files)
+        if isinstance(source, Path) and source.suffix != ".safetensors":
+            raise OptionalFileError(
+                f"the weights are pinned as {source.name}, which only IREE reads"
+            )
+        return source

@@ -1,0 +1,122 @@
+"""The format of iree-test-suites' operator cases: one MLIR file, and flags for `iree-run-module`.
+
+The flags are in one flag file, or in several that a `test_cases_v0` list names.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from mlassay.cases.flag_syntax import read_flag_file, read_invocation
+from mlassay.documents.reading import Document, read_document
+from mlassay.spec.case_file import CASE_FILE
+from mlassay.spec.cases import Case, FileFinder, Flag, Invocation, Remote
+from mlassay.spec.suite import Suite
+from mlassay.system.download import file_name_of
+from mlassay.system.errors import BadFileError
+from mlassay.system.files import TEXT_LIMIT, read_bytes
+
+FLAG_FILES = ("run_module_io_flags.txt", "test_data_flags.txt")
+_CASE_LIST_FILE = "test_cases.json"
+_CASE_LIST_FORMAT = b"test_cases_v0"
+
+
+class _ListedCase(Document):
+    name: str
+    runtime_flagfile: str
+    remote_files: tuple[str, ...] = ()
+
+
+class _CaseList(Document):
+    # Users keep notes beside the two keys, and a misspelling of either is still caught.
+    model_config = ConfigDict(extra="ignore")
+
+    file_format: Literal["test_cases_v0"]
+    test_cases: tuple[_ListedCase, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlagFileCase(Case):
+    flag_file: str
+
+    def load_invocation(
+        self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
+    ) -> Invocation:
+        own = read_flag_file(files.locate(self.flag_file))
+        return read_invocation([*config_flags, *own], files.locate)
+
+
+def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
+    sources = mlir_sources(files)
+    flag_files = [name for name in FLAG_FILES if name in files]
+    if not (sources or flag_files or CASE_FILE in files or _CASE_LIST_FILE in files):
+        return []
+    case_lists = [name for name in sorted(files) if is_case_list(folder / name)]
+    if CASE_FILE in files and CASE_FILE not in case_lists:
+        return []  # The folder is of mlassay's own format.
+    cases: list[Case] = [
+        FlagFileCase(suite, folder, folder / name, flag_file=name) for name in flag_files[:1]
+    ]
+    for name in case_lists:
+        cases += _read_case_list(folder / name, suite)
+    return [_with_source(case, sources) for case in cases]
+
+
+def undefined_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
+    """Count a source that no format claims, so that a misnamed flag file cannot hide a case."""
+    if suite.name is not None or not (sources := mlir_sources(files)):
+        return []
+    reason = f"{sources[0]} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
+    return [Case(suite, folder, folder / sources[0], modules=(sources[0],), skip=reason)]
+
+
+def mlir_sources(files: Sequence[str]) -> list[str]:
+    return sorted(
+        name
+        for name in files
+        if name.endswith((".mlir", ".mlirbc"))
+        and not name.endswith("_spec.mlir")
+        and not name.startswith(".")
+    )
+
+
+def is_case_list(path: Path) -> bool:
+    if path.name == _CASE_LIST_FILE:
+        return True
+    readable = path.suffix == ".json" and path.is_file() and path.stat().st_size <= TEXT_LIMIT
+    return readable and _CASE_LIST_FORMAT in read_bytes(path)
+
+
+def _read_case_list(file: Path, suite: Suite) -> list[Case]:
+    try:
+        listed = read_document(file, _CaseList).test_cases
+    except BadFileError as error:
+        return [Case(suite, file.parent, file, problem=str(error))]
+    names = [entry.name for entry in listed]
+    if not names or len(set(names)) < len(names):
+        problem = f"{file}: 'test_cases' needs cases with distinct names"
+        return [Case(suite, file.parent, file, problem=problem)]
+    return [
+        FlagFileCase(
+            suite,
+            file.parent,
+            file,
+            entry.name,
+            flag_file=entry.runtime_flagfile,
+            remote_files={file_name_of(url): Remote(url) for url in entry.remote_files},
+        )
+        for entry in listed
+    ]
+
+
+def _with_source(case: Case, local: list[str]) -> Case:
+    remote = [name for name in case.remote_files if name.endswith((".mlir", ".mlirbc"))]
+    sources = local or [name for name in remote if not name.endswith("_spec.mlir")]
+    if len(sources) == 1 or case.skip or case.problem:
+        return replace(case, modules=tuple(sources[:1]))
+    found = " and ".join(sources) or "none"
+    problem = f"{case.folder} must hold one .mlir or .mlirbc file, but holds {found}"
+    return replace(case, problem=problem)

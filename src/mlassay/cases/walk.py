@@ -1,0 +1,128 @@
+"""The one walk that finds cases: it offers each folder to every registered case format."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlassay.cases.flag_files import undefined_cases
+from mlassay.cases.generated import generated_cases
+from mlassay.spec.cases import Case
+from mlassay.spec.suite import SUITE_FILE, Suite, SuiteFinder
+from mlassay.system.cache import Cache
+from mlassay.system.entry_points import CASE_FORMATS, registered
+from mlassay.system.errors import BadFileError
+from mlassay.system.machine import bundle_root
+
+CaseFormat = Callable[[Path, Sequence[str], Suite], Sequence[Case]]
+"""Takes a folder, the names of its files and its suite, and returns the cases that it defines.
+
+It is called for every folder, so it should first look at the names alone. For a case that cannot
+be read, it returns a `Case` with a `problem`, or raises `BadFileError`.
+"""
+
+
+def locate(text: str | os.PathLike[str]) -> Path:
+    """Return the full path that a user means: `suites/sdxl` is a bundled one, unless it is here."""
+    path = Path(text).expanduser()
+    if path.parts[:1] == ("suites",) and not path.exists() and (bundle_root() / path).exists():
+        return bundle_root() / path
+    return path.absolute()
+
+
+def find_cases(paths: Sequence[Path], cache: Cache, *, unrequested: bool = False) -> list[Case]:
+    """Return the cases under the paths. With `unrequested`, those of on-request suites too."""
+    for absent in (path for path in paths if not path.exists()):
+        raise BadFileError(f"{absent}: no such file or folder")
+    found = cases_by_folder(SuiteFinder(paths, Path.cwd()), cache, unrequested=unrequested)
+    return [case for cases in found.values() for case in cases]
+
+
+def cases_by_folder(
+    finder: SuiteFinder, cache: Cache, *, unrequested: bool = False
+) -> dict[Path, list[Case]]:
+    """Return the cases under the finder's paths. A generated suite's are under its own folder."""
+    found = {}
+    for root in finder.given:
+        for folder, files, cases in walk_folders(root, finder, unrequested=unrequested):
+            if SUITE_FILE in files:
+                cases += generated_cases(finder.suite_of(folder), cache)
+            if cases:
+                found[folder] = cases
+    # Records go by name, so cases of different suites must not share one.
+    while clashes := _roots_that_share_a_name(found.values()):
+        for cases in found.values():
+            if (suite := cases[0].suite).root in clashes:
+                wider = replace(suite, named_from=(suite.named_from or suite.root).parent)
+                cases[:] = [replace(case, suite=wider) for case in cases]
+    return found
+
+
+def cases_under(
+    root: Path, finder: SuiteFinder, cache: Cache, *, unrequested: bool = False
+) -> Iterator[Case]:
+    """Yield cases for a caller that may stop early. Generated ones, which take long, come last."""
+    suites = []
+    for folder, files, cases in walk_folders(root, finder, unrequested=unrequested):
+        yield from cases
+        if SUITE_FILE in files:
+            suites.append(finder.suite_of(folder))
+    for suite in suites:
+        yield from generated_cases(suite, cache)
+
+
+def cases_at(folder: Path) -> list[Case]:
+    """Return the cases of one folder that was named on its own."""
+    return _cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd()))
+
+
+def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
+    """Return the names of the folder's files, and of the subfolders that may hold cases."""
+    files: list[str] = []
+    folders: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            (folders if entry.is_dir() else files).append(entry.name)
+    if "pyvenv.cfg" in files:
+        return [], []
+    return files, sorted(
+        n for n in folders if not n.startswith((".", "__pycache__", "node_modules"))
+    )
+
+
+def walk_folders(
+    folder: Path, finder: SuiteFinder, *, unrequested: bool = False
+) -> Iterator[tuple[Path, list[str], list[Case]]]:
+    """Yield each folder, its files and its cases; with `unrequested`, of on-request suites too."""
+    files, subfolders = scan_folder(folder)
+    finder.note_files(folder, files)
+    if not unrequested and finder.is_left_out(folder):
+        return
+    yield folder, files, _cases_in(folder, files, finder)
+    for child in (folder / name for name in subfolders):
+        loops = child.is_symlink() and folder.resolve().is_relative_to(child.resolve())
+        if not loops and os.access(child, os.R_OK):
+            yield from walk_folders(child, finder, unrequested=unrequested)
+
+
+def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
+    suite = finder.suite_of(folder)
+    formats: Iterable[CaseFormat] = registered(CASE_FORMATS).values()
+    cases: list[Case] = []
+    for read_cases in formats if files else ():
+        try:
+            cases += read_cases(folder, files, suite)
+        except BadFileError as error:
+            cases.append(Case(suite, folder, folder / min(files), problem=str(error)))
+    return cases or undefined_cases(folder, files, suite)
+
+
+def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:
+    firsts = [cases[0] for cases in folders]
+    if len({case.suite.root for case in firsts}) < 2:
+        return set()
+    places: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for case in firsts:
+        places[case.name][case.folder] = case.suite.root
+    return {root for roots in places.values() if len(roots) > 1 for root in roots.values()}

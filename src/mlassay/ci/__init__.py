@@ -1,0 +1,1 @@
+"""All that knows GitHub: the plan, verdicts, the comment, the issue and the history branch."""

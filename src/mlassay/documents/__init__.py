@@ -1,0 +1,1 @@
+"""Reading and editing the JSON5 files that people write."""

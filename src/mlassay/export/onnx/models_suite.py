@@ -1,0 +1,149 @@
+"""Making `suites/models`: graphs without weights, and references from the real ones."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from onnx import ModelProto
+from safetensors import safe_open
+
+from mlassay.export.case_folder import write_case
+from mlassay.export.onnx import pretrained
+from mlassay.export.onnx.evaluator import Evaluator, Outputs, draft_files, evaluator_of
+from mlassay.export.onnx.outputs import derive_outputs
+from mlassay.export.onnx.pretrained import Function, Pretrained
+from mlassay.export.onnx.quantizing import Ranges, calibrate, dynamic_int8, static_int8
+from mlassay.export.onnx.tolerances import QUANTIZED
+from mlassay.export.onnx.torch_graphs import Origin, weightless_graph
+from mlassay.export.sdxl.evaluation import TORCH_TYPES
+from mlassay.export.sdxl.selection import select
+from mlassay.spec.case_file import Batch, CaseFile, InputSpec, RemoteFile
+from mlassay.system.cache import Cache
+from mlassay.system.download import Report
+from mlassay.system.hub import hub_download
+from mlassay.tensors.onnx_model import MODEL_FILE
+from mlassay.tensors.values import made_input
+
+_CHECKPOINT = "model.safetensors"
+_MOST_KEPT = 50_000
+
+
+@dataclass(frozen=True)
+class _Form:
+    model: Pretrained
+    description: str = "in f32"
+    float_type: str = "f32"
+    quantize: Callable[[ModelProto, Ranges], ModelProto] | None = None
+    batch_sizes: tuple[int, ...] = (1,)
+
+
+_STATIC = "with static int8 products in QDQ form"
+_FORMS = {
+    "resnet50/f32": _Form(pretrained.RESNET, batch_sizes=(1, 4)),
+    "resnet50/int8": _Form(pretrained.RESNET, _STATIC, quantize=static_int8),
+    "bert_base/f16": _Form(pretrained.BERT, "in f16", "f16"),
+    "bert_base/int8": _Form(pretrained.BERT, _STATIC, quantize=static_int8),
+    "distilgpt2/f32": _Form(pretrained.DISTILGPT2),
+    "distilgpt2/int8": _Form(
+        pretrained.DISTILGPT2, "with dynamic int8 products", quantize=dynamic_int8
+    ),
+    "minilm/f32": _Form(pretrained.MINILM, batch_sizes=(1, 4)),
+    "whisper_tiny/encoder": _Form(pretrained.WHISPER_ENCODER),
+    "whisper_tiny/decoder": _Form(pretrained.WHISPER_DECODER),
+}
+
+
+def remake_cases(suite: Path, asked: Sequence[str], cache: Cache, report: Report) -> None:
+    for name in select(asked, _FORMS):
+        report(f"making {suite / name}")
+        _remake(_FORMS[name], suite / name, cache, report)
+
+
+def _remake(form: _Form, folder: Path, cache: Cache, report: Report) -> None:
+    model, dynamic = form.model, len(form.batch_sizes) > 1
+    url = f"hf://{model.repository}@{model.revision}/{_CHECKPOINT}"
+    document = CaseFile(
+        file_format="mlassay_case_v1",
+        description=f"{model.title} ({model.repository}, Apache-2.0), {form.description}.",
+        precision=QUANTIZED if form.quantize else form.float_type,
+        onnx=MODEL_FILE,
+        dynamic_shapes=dynamic,
+        remote_files={_CHECKPOINT: RemoteFile(url=url, sha256=cache.file_digest(_weights(model)))},
+    )
+    graph = _graph(model, form.float_type, dynamic)
+    if form.quantize:
+        graph = form.quantize(graph, calibrate(graph, _evaluator(graph, document, model.inputs(1))))
+    files, batches = {MODEL_FILE: graph.SerializeToString()}, []
+    for size in form.batch_sizes:
+        inputs = model.inputs(size)
+        outputs = derive_outputs(
+            _evaluator(graph, document, inputs),
+            document.precision,
+            report,
+            lowerable=document.precision == "f32",
+            # PyTorch has no form of a quantized graph.
+            references=None if form.quantize else _references(form, inputs),
+            prefix=f"batch_{size}." if dynamic else "",
+            most_kept=_MOST_KEPT,
+        )
+        files |= {output.spec.file: output.content for output in outputs}
+        batches.append(Batch(batch_size=size, inputs=inputs, outputs=[o.spec for o in outputs]))
+    sized = dict(batches[0]) | {"batches": tuple(batches[1:])}
+    write_case(folder, document.model_copy(update=sized), files)
+
+
+def _weights(model: Pretrained) -> Path:
+    return hub_download(model.repository, _CHECKPOINT, model.revision)
+
+
+def _load(model: Pretrained, float_type: str) -> Function:
+    transformers.logging.set_verbosity_error()  # It lists the checkpoint's heads that go unused.
+    transformers.logging.disable_progress_bar()
+    loaded = getattr(transformers, model.model_class).from_pretrained(
+        model.repository, revision=model.revision, attn_implementation="eager"
+    )
+    return Function(loaded, model.forward).to(TORCH_TYPES[float_type]).eval()
+
+
+def _arguments(inputs: Sequence[InputSpec]) -> dict[str, torch.Tensor]:
+    return {item.name: torch.from_numpy(made_input(item)) for item in inputs}
+
+
+@cache
+def _graph(model: Pretrained, float_type: str, dynamic: bool) -> ModelProto:
+    function = _load(model, float_type)
+    # The tracer takes a size of one for a constant.
+    arguments = _arguments(model.inputs(2 if dynamic else 1))
+    origins = _origins(function, _weights(model))
+    return weightless_graph(function, arguments, model.output_names, origins, dynamic_batch=dynamic)
+
+
+def _origins(function: Function, checkpoint: Path) -> dict[str, Origin]:
+    """Find each tensor in the checkpoint, which has older names and one copy of tied weights."""
+    with safe_open(checkpoint, "numpy") as file:
+        keys = {_current_name(key): key for key in file.keys()}  # noqa: SIM118
+    state = function.model.state_dict(keep_vars=True)
+    stored = {id(tensor): keys[name] for name, tensor in state.items() if name in keys}
+    return {f"model.{name}": (_CHECKPOINT, stored[id(tensor)]) for name, tensor in state.items()}
+
+
+def _current_name(key: str) -> str:
+    return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+
+
+def _references(form: _Form, inputs: Sequence[InputSpec]) -> Outputs:
+    """PyTorch's results in f32, from the weights as the case rounds them."""
+    with torch.no_grad():
+        results = _load(form.model, form.float_type).float()(*_arguments(inputs).values())
+    return dict(zip(form.model.output_names, (r.numpy() for r in results), strict=True))
+
+
+def _evaluator(graph: ModelProto, document: CaseFile, inputs: tuple[InputSpec, ...]) -> Evaluator:
+    document = document.model_copy(update={"inputs": inputs})
+    with tempfile.TemporaryDirectory() as draft, draft_files(Path(draft), document) as files:
+        Path(draft, MODEL_FILE).write_bytes(graph.SerializeToString())
+        return evaluator_of(files, [made_input(item) for item in inputs])

@@ -1,0 +1,47 @@
+"""The ONNX form of an SDXL network. It takes the weights and references of the MLIR form."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from mlassay.export.onnx.evaluator import draft_files, evaluator_of
+from mlassay.export.onnx.tolerances import lower_tolerances
+from mlassay.export.onnx.torch_graphs import weightless_graph
+from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments
+from mlassay.export.sdxl.recipes import NetworkRecipe
+from mlassay.spec.case_file import CaseFile, WeightsSpec
+from mlassay.system.download import Report
+from mlassay.tensors.values import made_input
+
+
+def onnx_graph(recipe: NetworkRecipe) -> bytes:
+    # Tracing never touches the values, so these pages are never backed by memory.
+    network = recipe.skeleton().to(TORCH_TYPES[recipe.precision]).to_empty(device="cpu")
+    paths = {id(parameter): path for path, parameter in network.named_parameters()}
+    origins = {
+        paths[id(getattr(layer, name))]: (scope, key)
+        for scope, key, layer, name in network.scoped_parameters()
+    }
+    names = [item.name for item in recipe.inputs]
+    inputs = dict(zip(names, arguments(recipe, recipe.precision), strict=True))
+    graph = weightless_graph(network, inputs, recipe.output_names, origins)
+    return bytes(graph.SerializeToString())
+
+
+def with_lower_precisions(
+    document: CaseFile, contents: Mapping[str, bytes], report: Report
+) -> CaseFile:
+    """Give the seeded outputs of an f32 case tolerances for configs that lower its precision."""
+    with tempfile.TemporaryDirectory() as draft, draft_files(Path(draft), document) as files:
+        for name, content in contents.items():
+            Path(draft, name).write_bytes(content)
+        evaluator = evaluator_of(files, [made_input(item) for item in document.inputs])
+    lower = lower_tolerances(evaluator, evaluator.run()[0], report)
+    outputs = [
+        output.model_copy(
+            update={"tolerances": output.tolerances | {p: lower[p][output.name] for p in lower}}
+        )
+        for output in document.weights["seeded"].outputs
+    ]
+    weights = {**document.weights, "seeded": WeightsSpec(outputs=tuple(outputs))}
+    return document.model_copy(update={"weights": weights})

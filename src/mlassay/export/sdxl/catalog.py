@@ -1,0 +1,16 @@
+"""Every case that can be exported, by name."""
+
+from mlassay.export.sdxl.architectures import FULL, TINY
+from mlassay.export.sdxl.block_recipes import block_recipes
+from mlassay.export.sdxl.model_recipes import model_recipes, smallest_unet
+from mlassay.export.sdxl.recipes import Recipe
+
+RECIPES: dict[str, Recipe] = {
+    recipe.name: recipe
+    for recipe in (
+        *model_recipes(TINY, unets={"f32": "unet_f32", "f16": "unet_f16"}),
+        smallest_unet(TINY),
+        *block_recipes(),
+        *model_recipes(FULL, unets={"f16": "unet"}),
+    )
+}

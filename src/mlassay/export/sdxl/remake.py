@@ -1,0 +1,128 @@
+"""Making a case from its recipe: the graph, the manifests and the references for seeded weights."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlassay.export.case_folder import has_case, read_case, to_json, write_case
+from mlassay.export.onnx.sdxl_forms import onnx_graph, with_lower_precisions
+from mlassay.export.references import derive_output
+from mlassay.export.sdxl.catalog import RECIPES
+from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments, evaluate
+from mlassay.export.sdxl.graphs import network_graph
+from mlassay.export.sdxl.recipes import LinkedRecipe, NetworkRecipe, Recipe
+from mlassay.export.sdxl.seeding import manifest, parameters_by_scope, seeded_weight
+from mlassay.export.sdxl.selection import select
+from mlassay.spec.case_file import CaseFile, WeightsKind, WeightsSpec
+from mlassay.system.download import Report
+from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.tensors.onnx_model import MODEL_FILE
+
+_MODULE_FILE = "model.mlir"
+
+
+def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Report) -> None:
+    recipes = _with_missing_links([RECIPES[name] for name in select(asked, RECIPES)], suite)
+    # Every refusal comes before the first file is replaced.
+    pins = [None if drop_pins else _pin_to_keep(recipe, suite) for recipe in recipes]
+    for recipe, pin in zip(recipes, pins, strict=True):
+        report(f"making {suite / recipe.name}{', keeping its real weights' if pin else ''}")
+        remake_case(recipe, suite, pin, report)
+
+
+def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
+    """Add the cases whose modules these link and the suite lacks, each before its caller."""
+    asked = {recipe.name for recipe in recipes}
+    needed = {
+        linked.name: linked
+        for recipe in recipes
+        for linked in recipe.link_order()
+        if linked.name in asked or not has_case(suite / linked.name)
+    }
+    return list(needed.values())
+
+
+def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
+    """The real weights pinned in the case being replaced, if their references still hold."""
+    folder = suite / recipe.name
+    if not has_case(folder):
+        return None
+    advice = "Give --drop-pins to remake the case without them, then pin them again."
+    try:
+        old = read_case(folder)
+    except BadFileError as error:
+        raise UnfitError(f"{error}\nThe file may hold pinned real weights. {advice}") from error
+    pin = old.weights.get("real_weights")
+    if pin is None or not pin.outputs:
+        return None
+    same_outputs = tuple(output.name for output in pin.outputs) == recipe.output_names
+    if not same_outputs or (old.inputs, old.precision) != (recipe.inputs, recipe.precision):
+        raise UnfitError(
+            f"{recipe.name} has real weights pinned for other inputs or outputs. {advice}"
+        )
+    return pin
+
+
+def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
+    outputs = [
+        derive_output(recipe.name, "seeded", recipe.precision, evaluation)
+        for evaluation in evaluate(recipe, seeded_weight)
+    ]
+    weights: dict[WeightsKind, WeightsSpec] = {
+        "seeded": WeightsSpec(outputs=tuple(output.spec for output in outputs))
+    }
+    if recipe.group != "blocks" and "mlir" in recipe.forms:
+        weights["splats"] = WeightsSpec()
+    if pin or recipe.group == "full":
+        weights["real_weights"] = pin or WeightsSpec()
+    files = {output.spec.file: output.content for output in outputs} | _model_files(recipe)
+    document = _document(recipe, weights)
+    if "mlir" not in recipe.forms:
+        document = with_lower_precisions(document, files, report)
+    write_case(suite / recipe.name, document, files)
+
+
+def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFile:
+    def path(owner: Recipe, file: str) -> str:
+        return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
+
+    modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
+    return CaseFile.model_validate(
+        {
+            "file_format": "mlassay_case_v1",
+            "description": recipe.description,
+            "marks": ["full"] if recipe.group == "full" else [],
+            "precision": recipe.precision,
+            **({"modules": modules, "function": "main"} if "mlir" in recipe.forms else {}),
+            "onnx": MODEL_FILE if "onnx" in recipe.forms else None,
+            "parameters": {
+                scope: path(network, _manifest_file(scope))
+                for network in recipe.networks()
+                for scope in parameters_by_scope(network.skeleton(), network.precision)
+            },
+            "inputs": recipe.inputs,
+            "weights": weights,
+        }
+    )
+
+
+def _model_files(recipe: Recipe) -> dict[str, bytes]:
+    if isinstance(recipe, LinkedRecipe):
+        return {_MODULE_FILE: recipe.source()}
+    assert isinstance(recipe, NetworkRecipe)
+    # Tracing never touches the values, so these pages are never backed by memory.
+    network = recipe.skeleton().to(TORCH_TYPES[recipe.precision]).to_empty(device="cpu")
+    inputs = arguments(recipe, recipe.precision)
+    files = {
+        _manifest_file(scope): to_json(manifest(parameters))
+        for scope, parameters in parameters_by_scope(network, recipe.precision).items()
+    }
+    if "mlir" in recipe.forms:
+        files[_MODULE_FILE] = network_graph(network, inputs, recipe.module_name, recipe.fused_norms)
+    if "onnx" in recipe.forms:
+        files[MODEL_FILE] = onnx_graph(recipe)
+    return files
+
+
+def _manifest_file(scope: str) -> str:
+    return f"{scope}.parameters.json"

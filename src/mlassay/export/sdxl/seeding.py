@@ -1,0 +1,57 @@
+"""Seeded weights, with spreads that keep activations near one at any width and depth."""
+
+import math
+from collections import defaultdict
+
+from torch import nn
+
+from mlassay.export.sdxl.architectures import VAE_SCALING_FACTOR
+from mlassay.export.sdxl.networks import Network
+from mlassay.export.sdxl.recipes import UNIT_SPREAD
+from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.numerics.seeded import seeded_tensor
+from mlassay.spec.case_file import Parameter, ParameterManifest, seeded_checksum
+
+SEED = 0
+_BIAS_SPREAD = 0.2
+_NORM_SPREAD = 0.25
+_GAINS = {
+    # Scores then have a deviation near 1.5: attention favours some keys without picking one.
+    **dict.fromkeys(("to_q", "to_k", "q_proj", "k_proj"), 1.25),
+    # Undoes the division of the latents, which would otherwise drown the first resnet blocks.
+    "post_quant_conv": VAE_SCALING_FACTOR,
+}
+
+
+def parameters_by_scope(network: Network, precision: str) -> dict[str, tuple[Parameter, ...]]:
+    found = defaultdict(list)
+    for scope, key, layer, name in network.scoped_parameters():
+        shape = tuple(getattr(layer, name).shape)
+        center, spread = _distribution(key, layer, shape)
+        found[scope].append(
+            Parameter(name=key, shape=shape, dtype=precision, center=center, spread=spread)
+        )
+    return {scope: tuple(parameters) for scope, parameters in found.items()}
+
+
+def manifest(parameters: tuple[Parameter, ...]) -> ParameterManifest:
+    checksum = seeded_checksum(parameters, SEED)
+    return ParameterManifest(seed=SEED, sha256=checksum, parameters=parameters)
+
+
+def seeded_weight(scope: str, parameter: Parameter) -> Tensor:
+    name, shape, dtype = parameter.name, parameter.shape, DTYPES[parameter.dtype]
+    return seeded_tensor(SEED, name, shape, dtype, parameter.center, parameter.spread)
+
+
+def _distribution(key: str, layer: nn.Module, shape: tuple[int, ...]) -> tuple[float, float]:
+    """The center and the spread of one parameter's values."""
+    *_, layer_name, name = key.split(".")
+    if name == "bias":
+        return 0.0, _BIAS_SPREAD
+    if isinstance(layer, nn.GroupNorm | nn.LayerNorm):
+        return 1.0, _NORM_SPREAD
+    if isinstance(layer, nn.Embedding):
+        return 0.0, 1.0
+    spread = _GAINS.get(layer_name, 1.0) * UNIT_SPREAD / math.sqrt(math.prod(shape[1:]))
+    return 0.0, float(f"{spread:.3g}")

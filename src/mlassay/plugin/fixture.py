@@ -1,0 +1,75 @@
+"""The `assay` fixture: a Python test hands over a model, and it is tested under each config."""
+
+import os
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mlassay.api import add
+from mlassay.cases.case_json import read_case_folder
+from mlassay.pipeline.preflight import probe_all
+from mlassay.pipeline.target import Target
+from mlassay.plugin.items import RedTestError, conclude
+from mlassay.plugin.run_state import STATE
+from mlassay.records import Record
+from mlassay.spec.suite import Suite
+
+_TARGET = "_assay_target"
+
+
+class Assay:
+    """Call it with a model, and any keyword of `mlassay.add` but `to`. It returns the records.
+
+    The case is named FILE/TEST, which is also how a config's lists refer to it. A further call in
+    the same test adds `_2`, `_3` and so on. The test ends at the first call that is not a pass.
+    """
+
+    def __init__(self, item: pytest.Function, target: Target) -> None:
+        self._item, self._target, self._calls = item, target, 0
+
+    def __call__(self, model: str | os.PathLike[str], **keywords: Any) -> list[Record]:
+        __tracebackhide__ = True
+        target, workspace = self._target, self._target.workspace
+        # It lies with the run's scratch files, which are kept for the commands of a red test.
+        workspace.folder.mkdir(parents=True, exist_ok=True)
+        root = Path(tempfile.mkdtemp(prefix="assay-", dir=workspace.folder))
+        keywords.setdefault("cache_dir", workspace.options.cache_dir)
+        folder = add(model, to=root / self._next_name(), **keywords)
+        cases = read_case_folder(folder, Suite(root))
+        if target.stack is None and target.unfit is None:
+            probe_all([target], cases)
+        no_form = f"{target.config.name} cannot test a model of this form or precision"
+        records = [
+            target.test(case if target.takes(case) else replace(case, skip=no_form))
+            for case in cases
+        ]
+        try:
+            conclude(self._item, records)
+        except RedTestError as red:
+            raise pytest.fail.Exception(str(red), pytrace=False) from None
+        return records
+
+    def _next_name(self) -> str:
+        """Leave the config out of the test's name, so that one case meets every config."""
+        self._calls += 1
+        item, config = self._item, re.escape(self._target.config.name)
+        name = re.sub(rf"(?<=[\[-]){config}(?=[\]-])", "", item.name, count=1)
+        words = [*([item.cls.__name__] if item.cls else []), *re.findall(r"[\w.]+", name)]
+        suffix = f"_{self._calls}" if self._calls > 1 else ""
+        return f"{item.path.stem}/{'-'.join(words)}{suffix}"
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if _TARGET in metafunc.fixturenames:
+        targets = metafunc.config.stash[STATE].targets
+        metafunc.parametrize(_TARGET, targets, ids=[target.config.name for target in targets])
+
+
+@pytest.fixture
+def assay(request: pytest.FixtureRequest, _assay_target: Target) -> Assay:
+    """Test a model under each of --config-files, and put it in the job summary."""
+    return Assay(request.node, _assay_target)

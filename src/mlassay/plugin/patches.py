@@ -1,0 +1,70 @@
+"""Every use of the internals of pytest and its plugins, each behind a check of their version."""
+
+import os
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+KNOWN_VERSIONS = {"pytest": ">=9.0,<10", "pytest-retry": ">=1.7,<2", "pytest-xdist": ">=3.6,<4"}
+
+
+def _may_patch(package: str, owner: object, name: str, purpose: str) -> bool:
+    """Tell whether the installed release has the internal name. Warn of one that is not known."""
+    installed, present = version(package), hasattr(owner, name)
+    if not present or not SpecifierSet(KNOWN_VERSIONS[package]).contains(installed, True):
+        message = (
+            f"mlassay knows {package}{KNOWN_VERSIONS[package]}; "
+            f"with {installed}, {purpose} may not work"
+        )
+        warnings.warn(pytest.PytestWarning(message), stacklevel=2)
+    return present
+
+
+def set_cache_folder(config: pytest.Config, folder: Path) -> None:
+    """No public call sets an ini value."""
+    if _may_patch("pytest", config, "_inicache", "keeping .pytest_cache out of suites"):
+        config._inicache["cache_dir"] = str(folder)
+
+
+def skip_at_item(reason: str) -> BaseException:
+    """Return a skip that pytest reports at the case's file, and not at a line of ours."""
+    skip = pytest.skip.Exception(reason)
+    if hasattr(skip, "_use_item_location"):  # Only a location depends on it, so no warning.
+        skip._use_item_location = True
+    return skip
+
+
+def keep_retry_plugin_offline(config: pytest.Config) -> None:
+    """pytest-retry's workers connect to localhost, on a port that only -n sets: --tx would crash.
+
+    The pipeline does the retries and records them, so that connection carries nothing.
+    """
+    from pytest_retry import retry_plugin, server
+
+    config.workerinput.setdefault("server_port", 0)  # type: ignore[attr-defined]
+    if _may_patch("pytest-retry", retry_plugin, "ClientReporter", "--tx"):
+        setattr(retry_plugin, "ClientReporter", lambda _port: server.OfflineReporter())  # noqa: B010
+
+
+def send_full_paths(config: pytest.Config) -> None:
+    """Remote workers find the suites at the paths they have here. xdist would insist on rsync."""
+    from xdist import workermanage
+
+    def in_full(argument: str) -> str:
+        option, equals, value = (
+            argument.rpartition("=") if argument[:2] == "--" else ("", "", argument)
+        )
+        exists = value and os.path.exists(value.partition("::")[0])  # noqa: PTH110
+        return f"{option}{equals}{Path.cwd() / value}" if exists else argument
+
+    def rewrite(_roots: object, arguments: list[str]) -> list[str]:
+        pairs = zip(["", *arguments], arguments, strict=False)
+        given = [text if before in ("-k", "-m") else in_full(text) for before, text in pairs]
+        by_default = config.args_source is not pytest.Config.ArgsSource.ARGS
+        return [*map(in_full, config.args if by_default else []), *given]
+
+    if _may_patch("pytest-xdist", workermanage, "make_reltoroot", "--tx"):
+        workermanage.make_reltoroot = rewrite

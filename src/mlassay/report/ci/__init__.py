@@ -1,1 +1,0 @@
-"""What a workflow says of its jobs: one summary, one comment, one issue."""

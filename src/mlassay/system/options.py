@@ -1,0 +1,31 @@
+"""A command-line option, declared once for every parser that offers it, and common value types."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+class Option:
+    """Takes the arguments of argparse's `add_argument`, which are also those of pytest's."""
+
+    def __init__(self, flag: str, **settings: Any) -> None:
+        self.flag, self._settings = flag, settings
+        self.name: str = settings.get("dest") or flag.removeprefix("--").replace("-", "_")
+
+    def add_to(self, add_argument: Callable[..., object]) -> None:
+        add_argument(self.flag, **self._settings)
+
+    def value_in(self, parsed: argparse.Namespace) -> Any:
+        """Return None if the option was not given and has no default, or was not offered."""
+        return getattr(parsed, self.name, None)
+
+
+def full_path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")
+    return int(text)

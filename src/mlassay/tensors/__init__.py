@@ -1,0 +1,1 @@
+"""Tensor files, weights, and ONNX models put together with their weights."""

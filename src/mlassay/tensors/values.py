@@ -1,0 +1,49 @@
+"""The values of the inputs and outputs that a case declares."""
+
+import math
+
+import numpy as np
+
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import DTYPES, Tensor, describe, is_integer
+from mlassay.numerics.seeded import seeded_tensor
+from mlassay.numerics.tolerance import Tolerance
+from mlassay.spec.case_file import InputSpec, OutputSpec
+from mlassay.spec.cases import FileFinder
+from mlassay.system.errors import BadFileError
+from mlassay.tensors.files import read_tensor
+
+
+def made_input(spec: InputSpec) -> Tensor:
+    """Return an input that is seeded or written out, and so needs no file."""
+    dtype = DTYPES[spec.dtype]
+    if seeded := spec.seeded:
+        return seeded_tensor(
+            seeded.seed, spec.name, spec.shape, dtype, seeded.center, seeded.spread
+        )
+    return np.array(spec.values).astype(dtype).reshape(spec.shape)
+
+
+def load_input(spec: InputSpec, files: FileFinder) -> Tensor:
+    if spec.file is None:
+        return made_input(spec)
+    dtype, path = DTYPES[spec.dtype], files.locate(spec.file)
+    tensor = read_tensor(path, spec.file, spec.shape, dtype)
+    if (tensor.shape, tensor.dtype) != (spec.shape, dtype):
+        held, declared = describe(tensor.shape, tensor.dtype), describe(spec.shape, dtype)
+        raise BadFileError(f"{path} holds {held}, but the input '{spec.name}' is {declared}")
+    return tensor
+
+
+def load_reference(spec: OutputSpec, precision: str, files: FileFinder) -> Reference:
+    dtype, path = DTYPES[spec.dtype], files.locate(spec.file)
+    sampled = (math.ceil(math.prod(spec.shape) / spec.sample_step),)
+    shape = spec.shape if spec.sample_step == 1 else sampled
+    values = read_tensor(path, spec.file, shape, dtype)
+    if values.shape != shape or is_integer(values.dtype) != is_integer(dtype):
+        held, declared = describe(values.shape, values.dtype), describe(shape, dtype)
+        raise BadFileError(f"{path} holds {held}, but the output '{spec.name}' needs {declared}")
+    if not is_integer(dtype) and precision not in spec.tolerances:
+        raise BadFileError(f"{files.case.file}: '{spec.name}' has no tolerance for {precision}")
+    tolerance = spec.tolerances.get(precision, Tolerance())
+    return Reference(spec.name, spec.shape, dtype, values, tolerance, spec.sample_step)

@@ -1,0 +1,116 @@
+"""`mlassay.run`, `mlassay.add` and the `assay` fixture."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import mlassay
+from mlassay.cli.main import main
+from support import WRONG, write_case, write_config
+
+ORT = "onnxruntime_cpu_default"
+
+
+def test_every_public_name_is_there_and_costs_nothing_until_used():
+    assert all(getattr(mlassay, name) is not None for name in mlassay.__all__)
+    code = "import sys, mlassay; sys.exit('numpy' in sys.modules or 'pytest' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_model_is_added_and_verified(tmp_path, model):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    case = mlassay.add(model, to=tmp_path / "given", inputs=[x])
+    assert np.array_equal(np.load(case / "output_0.npy"), 2 * x)
+    sized = mlassay.add(str(model), to=tmp_path / "sized", dims={"batch": [1, 2]})
+    results = mlassay.run(case, sized, configs=ORT)
+    assert results.green
+    assert [record.extent for record in results.records] == ["verified"] * 3
+    with pytest.raises(mlassay.UnfitError, match="exists"):
+        mlassay.add(model, to=case, inputs={"x": x})
+    with pytest.raises(mlassay.UnfitError, match="2 inputs are given"):
+        mlassay.add(model, to=tmp_path / "more", inputs=[x, x])
+
+
+def test_a_red_test_is_a_result_and_a_bad_request_is_an_error(tmp_path):
+    case, configs = write_case(tmp_path / "case", WRONG), [write_config(tmp_path / "c.json")]
+    results = mlassay.run(case, configs=configs, timeout=60)
+    assert not results.green
+    assert results.records[0].failure.kind is mlassay.FailureKind.WRONG_OUTPUT
+    assert mlassay.run(case, configs=configs, skip_all_runs=True).records[0].extent == "compiled"
+    with pytest.raises(TypeError, match="did you mean 'skip_all_runs'"):
+        mlassay.run(case, configs=configs, skip_all_run=True)
+    with pytest.raises(mlassay.UnfitError, match="--repeat"):
+        mlassay.run(case, configs=configs, repeat=0)
+    with pytest.raises(mlassay.BadFileError, match="no such file or folder"):
+        mlassay.run(tmp_path / "absent")
+
+
+def test_running_a_case_never_imports_the_exporters(tmp_path):
+    code = (
+        "import sys, mlassay; from mlassay.cli.main import main;"
+        f"code = main(['run', '-q', 'suites/quantization/float/matmul', '--config-files={ORT}']);"
+        "sys.exit(code or 'mlassay.export' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
+
+
+def test_bench_finds_a_bundled_suite_and_takes_the_options_of_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    arguments = ["--config-files", ORT, "--skip-all-runs", "--strict-checks"]
+    assert main(["bench", "suites/quantization/float/matmul", *arguments]) == 0
+    assert "quantization/float/matmul" in capsys.readouterr().out
+
+
+def test_the_help_of_run_starts_with_our_options(tmp_path):
+    command = [sys.executable, "-m", "mlassay", "run", "--help"]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    assert any("--config-files" in line for line in lines[:15])
+    assert any("--maxfail" in line for line in lines)
+
+
+USERS_TESTS = """
+import numpy as np
+
+def test_mine(assay):
+    (record,) = assay("model.onnx", inputs=[np.ones((2, 4), np.float32)])
+    assert record.extent == "verified"
+
+def test_listed(assay):
+    assay("model.onnx", dims={"batch": 1})
+
+def test_ordinary():
+    assert True
+"""
+
+
+def pytest_in(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path, model):
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["mlassay.plugin"]\n')
+    (tmp_path / "test_models.py").write_text(USERS_TESTS)
+    section = {"providers": ["CPUExecutionProvider"]}
+    listed = {
+        "config_name": "listed",
+        "onnxruntime": section,
+        "expected_run_failures": ["test_listed"],
+    }
+    (tmp_path / "listed.json").write_text(json.dumps(listed))
+    done = pytest_in(tmp_path, "--summary-file=summary.md", "--config-files", ORT, "listed.json")
+    assert "1 failed, 4 passed" in done.stdout, done.stdout + done.stderr
+    summary = (tmp_path / "summary.md").read_text()
+    assert summary.startswith("## ❌ 1 unexpected pass, 3 passed (3 verified)\n")
+    assert "| test_models/test_mine | ✅ verified | ✅ verified |" in summary
+
+
+def test_a_test_file_may_load_the_plugin_itself(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("IREE_TEST_CONFIG_FILES", ORT)
+    (tmp_path / "test_models.py").write_text(f'pytest_plugins = ["mlassay.plugin"]\n{USERS_TESTS}')
+    done = pytest_in(tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 passed (2 verified)" in done.stdout

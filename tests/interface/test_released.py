@@ -1,0 +1,124 @@
+"""What release 0.1 stored and offered. The files under released/ are never edited."""
+
+import inspect
+import json
+import re
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import mlassay
+from mlassay.backends.bundle import BundleIndex
+from mlassay.ci.files import Receipt, WorkflowVerdict
+from mlassay.ci.plan import Plan
+from mlassay.cli.main import main
+from mlassay.documents.reading import read_document
+from mlassay.perf.baselines import BaselineFile
+from mlassay.perf.history.store import read_file, stored_files
+from mlassay.perf.results import BenchmarkRun
+from mlassay.records import Results, read_stored
+from mlassay.spec.case_file import CaseFile, ParameterManifest
+from mlassay.spec.config import config_model
+from mlassay.spec.lists import ListsFile
+from mlassay.spec.suite import SuiteFile
+
+RELEASED = Path(__file__).with_name("released") / "0.1"
+MODELS = {
+    "config.json": config_model(),
+    "lists.json": ListsFile,
+    "kept/suite.json": SuiteFile,
+    "kept/added/case.json": CaseFile,
+    "parameters.json": ParameterManifest,
+    "plan.json": Plan,
+    "results.json": Results,
+    "benchmarks.json": BenchmarkRun,
+    "baselines/cpu/compile-only.json": BaselineFile,
+    "baselines/cpu/amd-epyc-2-cores.json": BaselineFile,
+    "bundle/bundle.json": BundleIndex,
+    "receipt.json": Receipt,
+    "verdict.json": WorkflowVerdict,
+}
+
+
+def assert_holds(read, stored):
+    """Every stored value must come back, though the model may have gained fields."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(read[key], value)
+    elif isinstance(stored, list):
+        for one, other in zip(read, stored, strict=True):
+            assert_holds(one, other)
+    else:
+        assert read == (pytest.approx(stored) if isinstance(stored, float) else stored)
+
+
+@pytest.mark.parametrize(("name", "model"), MODELS.items())
+def test_a_stored_file_opens_whole(name, model):
+    path = RELEASED / name
+    read = read_document(path, model) if "extra" in model.model_config else read_stored(path, model)
+    assert_holds(read.model_dump(mode="json", by_alias=True), json.loads(path.read_text()))
+
+
+def test_a_history_opens_whole():
+    kinds = set()
+    for path in stored_files(RELEASED / "history"):
+        header, rows = read_file(path)
+        lines = list(map(json.loads, path.read_text().splitlines()))
+        assert_holds([part.model_dump(mode="json") for part in (header, *rows)], lines)
+        kinds.add(header.kind)
+    assert kinds == {"tests", "benchmarks", "import", "acceptance"}
+
+
+def test_every_format_of_the_release_has_a_frozen_file():
+    texts = (path.read_text() for path in RELEASED.rglob("*.json*"))
+    assert {name for text in texts for name in re.findall(r'"mlassay_(\w+)_v1"', text)} == {
+        *("config", "lists", "case", "parameters", "suite", "results", "record", "bundle"),
+        *("benchmarks", "baseline", "history", "ci_plan", "ci_receipt", "ci_verdict"),
+    }
+
+
+def test_stored_cases_bundles_and_baselines_still_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "release"))
+    outcomes = [record.outcome for record in mlassay.run("kept", configs="config.json").records]
+    assert sorted(outcomes) == ["expected failure", "passed", "passed", "passed"]
+    assert mlassay.run("kept/right", configs="config.json", bundle="bundle").green
+    gate = ["--config-files", "config.json", "--skip-all-runs", "--baselines", "baselines"]
+    assert main(["bench", "kept/right", *gate]) == 0
+    assert "1 within baseline" in capsys.readouterr().out
+
+
+def test_released_python_names_keep_their_places_and_arguments():
+    for place, arguments in json.loads((RELEASED / "python.json").read_text()).items():
+        module, name = place.split(":")
+        found = getattr(import_module(module), name)
+        if arguments:
+            assert set(arguments) <= set(inspect.signature(found).parameters), place
+
+
+def test_a_program_written_against_the_release_still_runs():
+    from mlassay.backends.protocol import Toolchains
+    from mlassay.spec.case import Case
+
+    from mlassay.perf.benchmarking import verify
+    from mlassay.perf.sampling import Effort, time_case
+    from mlassay.pipeline.options import RunOptions
+    from mlassay.pipeline.target import Target
+    from mlassay.pipeline.workspace import Workspace
+    from mlassay.spec.config import load_config
+    from mlassay.spec.suite import read_suite
+
+    assert Toolchains(Path("/build")).iree_bin_dir == Path("/build")
+    folder, flags = RELEASED / "kept/right", "run_module_io_flags.txt"
+    case = Case(
+        read_suite(folder.parent), folder, folder / flags, "", ("model.mlir",), flag_file=flags
+    )
+    assert isinstance(case, Case)
+    workspace = Workspace(RunOptions(toolchains=Toolchains(iree_bin_dir=None)))
+    target = Target(load_config(RELEASED / "config.json"), workspace)
+    target.probe([case])
+    benchmark, contender = verify(target, case)
+    time_case(contenders=[contender], effort=Effort(budget_seconds=0.01))
+    assert benchmark.record.extent == "verified"
+    assert benchmark.latency.median_ms > 0
