@@ -2,18 +2,17 @@
 
 import argparse
 import os
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
+from warnings import warn
 
 import numpy as np
 
 from mlassay.cases.walk import find_cases, locate
 from mlassay.documents.reading import did_you_mean
-from mlassay.numerics.element_types import Tensor
 from mlassay.pipeline.options import RunOptions, add_run_options, run_option_table, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit
 from mlassay.pipeline.target import Target
@@ -77,40 +76,65 @@ def run(
 
 
 def add(
-    model: StrPath,
+    model: Any,
     *,
     to: StrPath,
-    inputs: Mapping[str, Tensor | StrPath] | Sequence[Tensor | StrPath] = (),
+    inputs: Any = (),
+    expected: Any = (),
+    data_sets: Sequence[Mapping[str, Any]] = (),
     dims: Mapping[str, int | Sequence[int]] | None = None,
+    dynamic: bool = False,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     seed: int = 0,
+    trust: str | None = None,
+    function: str | None = None,
+    reference_config: StrPath | None = None,
     force: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
-    """Make an ONNX model a case in the folder `to`, and return that folder, which `run` takes.
+    """Make a model a case in the folder `to`, and return that folder, which `run` takes.
 
-    `inputs` are arrays or .npy files, by name or in the model's order; the other inputs are
-    seeded, within `ranges` if given. `dims` sizes the dynamic dimensions, and several sizes of one
-    are batch sizes. `force` replaces a case that is there.
+    `model` is a `torch.nn.Module`, or what `mlassay add` takes: an ONNX, .pt2 or MLIR file, or a
+    Model Zoo folder. `inputs` and `expected` hold arrays, PyTorch tensors or files, by name or in
+    the model's order. Inputs that are not given are seeded, within `ranges` if given; a module
+    needs all of its inputs, to be traced with. For several tests of one program, `data_sets`
+    holds a mapping with the keys `inputs` and `expected` for each.
+
+    The other keywords are the command's options. What the command would print as a warning is
+    issued as one.
     """
-    from mlassay.export.onnx.own_inputs import InputChoices
-    from mlassay.export.onnx.own_model import add_model
+    from mlassay.export.own.adding import Request, add_model
+    from mlassay.export.own.inputs import InputChoices, UserData
+    from mlassay.export.own.tensors import as_given
 
+    data = [UserData(as_given(inputs), as_given(expected))]
+    if data_sets:
+        if data[0].inputs or data[0].expected:
+            raise TypeError("with data_sets, give 'inputs' and 'expected' in each of them")
+        if unknown := {key for one in data_sets for key in one} - {"inputs", "expected"}:
+            raise TypeError(f"a data set has 'inputs' and 'expected', but no '{min(unknown)}'")
+        data = [
+            UserData(as_given(one.get("inputs", ())), as_given(one.get("expected", ())))
+            for one in data_sets
+        ]
+    sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
+    request = Request(
+        InputChoices(data, sizes, ranges or {}, seed),
+        dynamic=dynamic,
+        trusted=trust,
+        function=function,
+        reference_config=os.fspath(reference_config) if reference_config else None,
+        force=force,
+    )
     folder = full_path(os.fspath(to))
     cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_root())
-    sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
-    given = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
-    with tempfile.TemporaryDirectory(prefix="mlassay-") as scratch:
-        files: dict[str | int, Path] = {}
-        for key, value in given:
-            if isinstance(value, str | os.PathLike):
-                files[key] = full_path(os.fspath(value))
-            else:
-                files[key] = Path(scratch, f"input_{len(files)}.npy")
-                np.save(files[key], value)
-        choices = InputChoices(sizes, files, ranges or {}, seed)
-        add_model(os.fspath(model), folder, choices, cache, lambda _line: None, replace=force)
+    add_model(model, folder, request, cache, _warn)
     return folder
+
+
+def _warn(line: str) -> None:
+    if line.startswith("warning: "):
+        warn(line.removeprefix("warning: "), stacklevel=2)
 
 
 class _KeywordParser(argparse.ArgumentParser):

@@ -118,6 +118,10 @@ class OutputError(Stored):
     largest_error: float | None = None
     relative_l2: float | None = None
     share_off: float | None = None
+    reference_source: str = ""
+    """What computed the reference and what confirmed it, if the case says."""
+    unchecked: list[str] = []
+    """The parts of the output that a match does not vouch for."""
 
 
 class Stack(Stored):

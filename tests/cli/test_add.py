@@ -116,7 +116,7 @@ def test_a_quantized_model_may_be_off_by_a_level(add, folder, tmp_path):
         ("--dim batch=one", "--dim batch=one: write NAME=SIZE"),
         ("--dim batch=-1", "--dim batch=-1: write NAME=SIZE"),
         ("--dim batch=1 --dim batch=2", "--dim is given twice for 'batch'"),
-        ("--dim batch=1,2 --dim tokens=3,4", "several sizes are batch sizes"),
+        ("--dim batch=1,2 --dim tokens=3,4,5", "one size, or one for each test"),
         ("--input id=ids.npy", "no input 'id'; did you mean 'ids'?"),
         ("--input ids=absent.npy", "absent.npy"),
         ("--input ids=m.onnx", "m.onnx is not a whole .npy array"),

@@ -40,7 +40,7 @@ def test_one_folder_takes_one_suite(export, suite):
 def network(tmp_path_factory):
     """A graph without weights, PyTorch's result, and a way to evaluate the graph and its kin."""
     torch = pytest.importorskip("torch", reason="needs the export extra")
-    from mlassay.export.onnx.torch_graphs import weightless_graph
+    from mlassay.export.onnx.torch_graphs import traced, weightless_graph
 
     torch.manual_seed(0)
     nn, folder = torch.nn, tmp_path_factory.mktemp("network")
@@ -50,9 +50,8 @@ def network(tmp_path_factory):
     state = {f"stored.{name}": tensor.numpy() for name, tensor in module.state_dict().items()}
     save_file(state, folder / "w.safetensors")
     origins = {name: ("w.safetensors", f"stored.{name}") for name in module.state_dict()}
-    graph = weightless_graph(
-        module, {"x": torch.ones(2, 4, 8, 8)}, ["y"], origins, dynamic_batch=True
-    )
+    program = traced(module, [torch.ones(2, 4, 8, 8)], dynamic_batch=True)
+    graph = weightless_graph(program, ["x"], ["y"], origins)
     document = CaseFile(
         file_format="mlassay_case_v1", onnx="m.onnx", dynamic_shapes=True, inputs=(IMAGE,)
     )

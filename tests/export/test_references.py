@@ -18,7 +18,7 @@ def test_the_tolerance_is_a_multiple_of_the_measured_error():
     tolerance = output.spec.tolerances["f16"]
     assert (tolerance.atol, tolerance.relative_l2) == (0.008, 0.004)
     assert "largest 0.002, relative L2 0.001" in tolerance.basis
-    np.testing.assert_array_equal(np.load(io.BytesIO(output.content)), WIDE)
+    np.testing.assert_array_equal(np.load(io.BytesIO(output.files[output.spec.file])), WIDE)
 
 
 def test_a_check_that_would_accept_a_5_percent_scale_is_refused():
@@ -44,4 +44,6 @@ def test_only_large_outputs_are_sampled_and_by_an_odd_prime():
     wide = np.sin(np.arange(3 * 512 * 512, dtype=np.float32)).reshape(3, 512, 512)
     output = derive(wide.astype(np.float16), wide)
     assert (output.spec.shape, output.spec.sample_step) == (wide.shape, 7)
-    np.testing.assert_array_equal(np.load(io.BytesIO(output.content)), wide.ravel()[::7])
+    np.testing.assert_array_equal(
+        np.load(io.BytesIO(output.files[output.spec.file])), wide.ravel()[::7]
+    )

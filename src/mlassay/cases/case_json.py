@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from mlassay.cases.flag_files import is_case_list
-from mlassay.documents.reading import read_document
-from mlassay.numerics.element_types import DTYPES, is_integer
+from mlassay.documents.reading import did_you_mean, read_document
+from mlassay.numerics.compare import Reference
 from mlassay.spec.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
 from mlassay.spec.cases import (
     Argument,
@@ -21,11 +21,14 @@ from mlassay.spec.cases import (
 )
 from mlassay.spec.suite import Suite
 from mlassay.system.errors import BadFileError, OptionalFileError
-from mlassay.tensors.onnx_model import Source, assembled_model, is_plain
+from mlassay.tensors.onnx_model import Source, assembled_model, graph_names, is_plain
 from mlassay.tensors.values import load_input, load_reference
-from mlassay.tensors.weights import real_weights, seeded_weights
+from mlassay.tensors.weights import converted_weights, real_weights, seeded_weights
 
 UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
+_SIZED = ("batch_size", "inputs", "outputs")
+
+Named = TypeVar("Named", Argument, Reference)
 
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
@@ -42,7 +45,7 @@ def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
 
 
 def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]:
-    """Return one case for each batch size, or for each kind of weights."""
+    """Return one case for each batch size, for each data set, or for each kind of weights."""
 
     def case(stated: CaseFile, variant: str = "", kind: WeightsKind | None = None) -> JsonCase:
         own_inputs = stated.weights[kind].inputs if kind else None
@@ -63,6 +66,11 @@ def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]
             document=stated,
         )
 
+    if document.data_sets:
+        return [
+            case(document.model_copy(update={key: getattr(one, key) for key in _SIZED}), one.name)
+            for one in document.data_sets
+        ]
     if document.batches:
         sized = [document, *(document.model_copy(update=dict(b)) for b in document.batches)]
         return [case(one, f"batch_{one.batch_size}") for one in sized]
@@ -72,7 +80,7 @@ def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]
 @dataclass(frozen=True, kw_only=True)
 class JsonCase(Case):
     document: CaseFile
-    """With the inputs and outputs of this case's batch size."""
+    """With the inputs and outputs of this case's batch size or data set."""
     weights_kind: WeightsKind | None = None
 
     first_variant_is_default: ClassVar[bool] = True
@@ -84,7 +92,7 @@ class JsonCase(Case):
         if self.weights_kind == "real_weights" and not outputs:
             raise OptionalFileError(UNPINNED)
         unused = "the case has its own inputs; the config's are not used"
-        return Invocation(
+        invocation = Invocation(
             function=self.document.function,
             arguments=tuple(
                 Argument(item.name, load_input(item, files)) for item in self.input_specs
@@ -95,6 +103,7 @@ class JsonCase(Case):
             weights=self._weights(files),
             warnings=(unused,) if config_flags else (),
         )
+        return invocation if self.modules else self._in_graph_order(invocation, files)
 
     def onnx_model(self, files: FileFinder) -> OnnxModel:
         """A small model that is complete is used where it lies. Any other is assembled."""
@@ -107,6 +116,7 @@ class JsonCase(Case):
             self.document.outputs,
             lambda name: self._source(name, files),
             files,
+            keep_dynamic=bool(self.document.data_sets) and not self.document.dynamic_shapes,
         )
 
     def onnx_form(self) -> Self:
@@ -117,10 +127,14 @@ class JsonCase(Case):
         # A kind of weights that compares nothing goes with the kinds that do.
         of_any_kind = [output for spec in self.document.weights.values() for output in spec.outputs]
         outputs = self._own_values.outputs or of_any_kind
-        floats = [output for output in outputs if not is_integer(DTYPES[output.dtype])]
-        if not floats:
+        inexact = [output for output in outputs if output.tolerances]
+        if not inexact:
             return None
-        return all(precision in output.tolerances for output in floats)
+        return all(precision in output.tolerances for output in inexact)
+
+    @property
+    def element_types(self) -> set[str]:
+        return super().element_types | {output.dtype for output in self._own_values.outputs}
 
     @property
     def _own_values(self) -> WeightsSpec:
@@ -128,14 +142,38 @@ class JsonCase(Case):
             return self.document.weights[self.weights_kind]
         return WeightsSpec(outputs=self.document.outputs)
 
+    def _in_graph_order(self, invocation: Invocation, files: FileFinder) -> Invocation:
+        """Bind inputs and outputs by name, for the stacks that take them by position."""
+        names = graph_names(files.locate(str(self.onnx)), files)
+        arguments = _by_name(invocation.arguments, names.inputs, "input", self.file)
+        if None in arguments:
+            lacking = names.inputs[arguments.index(None)]
+            raise BadFileError(f"{self.file} lacks the model's input '{lacking}'")
+        invocation = replace(invocation, arguments=tuple(filter(None, arguments)))
+        if not invocation.references:
+            return invocation
+        given = list(filter(None, invocation.references))
+        references = _by_name(given, names.outputs, "output", self.file)
+        unchecked = [
+            f"the output '{name}' has no reference, so it is not checked"
+            for name, reference in zip(names.outputs, references, strict=True)
+            if reference is None
+        ]
+        warnings = (*invocation.warnings, *unchecked)
+        return replace(invocation, references=tuple(references), warnings=warnings)
+
     def _weights(self, files: FileFinder) -> tuple[Weights, ...]:
         if self.modules:
-            return tuple(Weights(s, self._scope_values(s, files)) for s in self.document.parameters)
+            scopes = [*self.document.parameters, *self.document.weight_files]
+            return tuple(Weights(scope, self._scope_values(scope, files)) for scope in scopes)
         weights = self.onnx_model(files).weights
         return (weights,) if weights else ()
 
     def _scope_values(self, scope: str, files: FileFinder) -> Source:
         """Return one scope's values for this kind of weights, making or fetching them."""
+        if own := self.document.weight_files.get(scope):
+            path = files.locate(own.file)
+            return converted_weights(path, own.dtype, files) if own.dtype else path
         path = files.locate(self.document.parameters[scope])
         manifest = read_document(path, ParameterManifest)
         if self.weights_kind == "splats":
@@ -159,3 +197,22 @@ class JsonCase(Case):
                 f"the weights are pinned as {source.name}, which only IREE reads"
             )
         return source
+
+
+def _by_name(
+    items: Sequence[Named], names: list[str], what: str, origin: Path
+) -> list[Named | None]:
+    """Return the item for each of the graph's names, or None where the case gives none."""
+    if [item.name for item in items] == names:  # A graph may give one value twice.
+        return list(items)
+    found: dict[str, Named] = {}
+    for item in items:
+        if item.name in found:
+            raise BadFileError(f"{origin} gives the {what} '{item.name}' twice")
+        if item.name not in names:
+            hint = did_you_mean(item.name, names) or f"; it has {', '.join(names)}"
+            raise BadFileError(
+                f"{origin} has the {what} '{item.name}', which the model lacks{hint}"
+            )
+        found[item.name] = item
+    return [found.get(name) for name in names]

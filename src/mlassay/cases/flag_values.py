@@ -45,8 +45,9 @@ class ValueReader:
     def __init__(self, locate: Callable[[str], Path], *, for_tool: bool = False) -> None:
         """Of a raw file that only the tool will use, nothing but the size matters."""
         self._locate, self._for_tool = locate, for_tool
-        self._offsets: dict[Path, int] = {}
-        self.raw_bytes_read: dict[Path, int] = {}
+        self.offsets: dict[Path, int] = {}
+        self.bytes_read: dict[Path, int] = {}
+        """Of each file that must be used up: any raw one, and an .npy of references."""
 
     def read(self, text: str) -> Value:
         """Raises ValueError for bad syntax, to which the caller adds the file and line."""
@@ -77,11 +78,13 @@ class ValueReader:
             raise ValueError(f"a raw file needs its shape and type, as in 2x4xf32={mode}{name}")
         path = self._locate(name)
         with path.open("rb") as file:
-            file.seek(0 if mode == "@" else self._offsets.get(path, 0))
+            file.seek(0 if mode == "@" else self.offsets.get(path, 0))
             tensors = [] if mode == "*" else [read_npy(file, path)]
             while mode == "*" and file.tell() < path.stat().st_size:
                 tensors.append(read_npy(file, path))
-            self._offsets[path] = file.tell()
+            self.offsets[path] = file.tell()
+        if not self._for_tool:
+            self._note_read(path)
         return Value(tuple(tensors), f"{mode}{path}", signless=True)
 
     def _read_raw(
@@ -89,16 +92,20 @@ class ValueReader:
     ) -> tuple[Tensor, Path]:
         path = self._locate(name)
         with path.open("rb") as file:
-            file.seek(0 if mode == "@" else self._offsets.get(path, 0))
+            file.seek(0 if mode == "@" else self.offsets.get(path, 0))
             tensor = read_raw(file, path, shape, dtype)
-            self._offsets[path] = file.tell()
-        self.raw_bytes_read[path] = max(self._offsets[path], self.raw_bytes_read.get(path, 0))
+            self.offsets[path] = file.tell()
+        self._note_read(path)
         return tensor, path
+
+    def _note_read(self, path: Path) -> None:
+        self.bytes_read[path] = max(self.offsets[path], self.bytes_read.get(path, 0))
 
 
 def refuse_unread_files(*readers: ValueReader) -> None:
-    for path in {path for reader in readers for path in reader.raw_bytes_read}:
-        refuse_unread_bytes(path, max(reader.raw_bytes_read.get(path, 0) for reader in readers))
+    for path in {path for reader in readers for path in reader.bytes_read}:
+        ends = [end.get(path, 0) for one in readers for end in (one.bytes_read, one.offsets)]
+        refuse_unread_bytes(path, max(ends))
 
 
 def parse_float(text: str) -> float:
@@ -168,9 +175,16 @@ def _parse_elements(text: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
     elif is_integer(dtype):
         elements = _integers(list(map(_parse_integer, words)), dtype)
     else:
-        with np.errstate(over="ignore"):
-            elements = np.array(list(map(parse_float, words))).astype(dtype)
+        elements = _floats(list(map(parse_float, words)), dtype)
     return elements.reshape(shape) if len(words) == count else np.broadcast_to(elements[0], shape)
+
+
+def _floats(numbers: list[float], dtype: np.dtype[Any]) -> Tensor:
+    with np.errstate(over="ignore"):
+        elements = np.array(numbers).astype(dtype)
+    for place in np.flatnonzero(np.isfinite(numbers) & ~np.isfinite(elements)):
+        raise ValueError(f"{numbers[place]:g} does not fit in {type_name(dtype)}")
+    return elements
 
 
 def _integers(numbers: list[int], dtype: np.dtype[Any]) -> Tensor:

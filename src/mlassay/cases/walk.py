@@ -44,12 +44,15 @@ def cases_by_folder(
 ) -> dict[Path, list[Case]]:
     """Return the cases under the finder's paths. A generated suite's are under its own folder."""
     found = {}
-    for root in finder.given:
+    for root in finder.trees:
         for folder, files, cases in walk_folders(root, finder, unrequested=unrequested):
             if SUITE_FILE in files:
                 cases += generated_cases(finder.suite_of(folder), cache)
             if cases:
                 found[folder] = cases
+    for file in dict.fromkeys(finder.modules):
+        others = [case for case in found.get(file.parent, ()) if case.file != file]
+        found[file.parent] = [*others, _lone_module(file, finder.suite_of(file.parent))]
     # Records go by name, so cases of different suites must not share one.
     while clashes := _roots_that_share_a_name(found.values()):
         for cases in found.values():
@@ -116,6 +119,14 @@ def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]
         except BadFileError as error:
             cases.append(Case(suite, folder, folder / min(files), problem=str(error)))
     return cases or undefined_cases(folder, files, suite)
+
+
+def _lone_module(file: Path, suite: Suite) -> Case:
+    skip = (
+        f"{file.name} has no inputs or references: --skip-all-runs compiles it, "
+        "and 'mlassay add' makes it a case"
+    )
+    return Case(suite, file.parent, file, file.name, (file.name,), skip=skip, is_lone_module=True)
 
 
 def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:

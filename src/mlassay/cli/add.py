@@ -1,7 +1,7 @@
-"""Make an ONNX model a case, with references from ONNX Runtime on the CPU.
+"""Make a model a case: ONNX, a PyTorch program or MLIR, with references and proven checks.
 
 Example:
-  mlassay add bert.onnx --to cases/bert --dim batch_size=1,8 --dim sequence_length=128
+  mlassay add bert.onnx --to cases/bert --dim batch_size=1,8 --dim sequence_length=128,17
   mlassay run cases/bert
 """
 
@@ -18,42 +18,72 @@ from mlassay.system.options import full_path
 
 Value = TypeVar("Value")
 
-_FORMS = {"--dim": "NAME=SIZE[,SIZE...]", "--input": "NAME=FILE", "--range": "NAME=LOW:HIGH"}
+_FORMS = {
+    "--dim": "NAME=SIZE[,SIZE...]",
+    "--input": "[NAME=]FILE",
+    "--expected": "[NAME=]FILE",
+    "--range": "NAME=LOW:HIGH",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="an .onnx file, which is copied with its external data; or an https:// or "
-        "hf://OWNER/REPOSITORY[@REVISION]/PATH address, which is pinned by its checksum",
+        help="an .onnx, .pt2, .mlir or .mlirbc file; a Model Zoo folder with test_data_set_N; or "
+        "an ONNX model's https:// or hf://OWNER/REPOSITORY[@REVISION]/PATH address",
     )
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="the case's folder")
     for option, meaning in (
-        ("--dim", "a dynamic dimension, by name or as INPUT:AXIS; several sizes are batch sizes"),
-        ("--input", "an input's values, as .npy (default: seeded)"),
+        ("--dim", "a dynamic dimension, by name or as INPUT:AXIS; each size is a test"),
+        ("--input", "an input's values, as .npy, .npz, .pb or raw .bin (default: seeded)"),
+        ("--expected", "an output's reference, in the same formats (default: computed)"),
         ("--range", "the least and the greatest value of a seeded input"),
     ):
         parser.add_argument(
             option, action="append", default=[], metavar=_FORMS[option], help=meaning
         )
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help="compile an ONNX model once, with its dimensions dynamic (default: once for each "
+        "size, unless --dim gives several different lists)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the seeded inputs (default: 0)")
+    parser.add_argument(
+        "--trust",
+        choices=("expected", "pytorch", "onnxruntime", "onnx"),
+        help="take the references from this witness, unconfirmed (default: two must agree)",
+    )
+    parser.add_argument("--function", metavar="NAME", help="for MLIR, the entry point")
+    parser.add_argument(
+        "--reference-config",
+        metavar="CONFIG",
+        help="for MLIR, the config that records the references (default: iree_cpu_default)",
+    )
     parser.add_argument("--force", action="store_true", help="replace the case that is in DIR")
     add_cache_dir(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.export.onnx.own_inputs import InputChoices
-    from mlassay.export.onnx.own_model import add_model
+    from mlassay.export.own.adding import Request, add_model
+    from mlassay.export.own.inputs import InputChoices, UserData
 
     choices = InputChoices(
+        data=[UserData(_files("--input", args.input), _files("--expected", args.expected))],
         sizes=_by_name("--dim", args.dim, _sizes),
-        files=_by_name("--input", args.input, full_path),
         ranges=_by_name("--range", args.range, _bounds),
         seed=args.seed,
     )
-    folder = full_path(args.to)
-    add_model(args.model, folder, choices, Cache(args.cache_dir), _report, replace=args.force)
+    request = Request(
+        choices,
+        dynamic=args.dynamic,
+        trusted=args.trust,
+        function=args.function,
+        reference_config=args.reference_config,
+        force=args.force,
+    )
+    add_model(args.model, full_path(args.to), request, Cache(args.cache_dir), _report)
     _report(f"To test it: mlassay run {shlex.quote(str(args.to))}")
     return 0
 
@@ -77,10 +107,18 @@ def _by_name(option: str, texts: list[str], parse: Callable[[str], Value]) -> di
     return found
 
 
+def _files(option: str, texts: list[str]) -> dict[str | int, Path]:
+    """A file without a name goes by its position among those."""
+    bare = [text for text in texts if "=" not in text or full_path(text).is_file()]
+    named = _by_name(option, [text for text in texts if text not in bare], full_path)
+    files: dict[str | int, Path] = dict(enumerate(map(full_path, bare)))
+    files.update(named.items())
+    return files
+
+
 def _sizes(text: str) -> tuple[int, ...]:
-    sizes = tuple(dict.fromkeys(map(int, text.split(","))))
-    # One size may be zero, as for the past of a decoder's first step.
-    if min(sizes) < (len(sizes) > 1):
+    sizes = tuple(map(int, text.split(",")))
+    if min(sizes) < 0:  # A size may be zero, as for the past of a decoder's first step.
         raise ValueError
     return sizes
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mlassay.documents.reading import read_document
-from mlassay.export.references import StoredOutput
+from mlassay.export.references import StoredOutput, files_of
 from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, WeightsSource, WeightsSpec
 from mlassay.system.errors import UnfitError
 
@@ -37,16 +37,20 @@ def to_json(document: BaseModel) -> bytes:
     return f"{text}\n".encode()
 
 
-def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes]) -> None:
-    """Replace nothing until everything is on the disk, and `case.json` last."""
+def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes | Path]) -> None:
+    """Write or copy the files. Replace nothing until all are on the disk, and `case.json` last."""
     contents = {**files, CASE_FILE: to_json(document)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as draft:
-            for name, content in contents.items():
-                Path(draft, name).write_bytes(content)
-            for name in contents:
-                Path(draft, name).replace(folder / name)
+            for number, content in enumerate(contents.values()):
+                if isinstance(content, Path):
+                    shutil.copyfile(content, Path(draft, str(number)))
+                else:
+                    Path(draft, str(number)).write_bytes(content)
+            for number, name in enumerate(contents):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(draft, str(number)).replace(folder / name)
         for path in folder.glob("real_weights.*.npy"):
             if path.name not in _real_weights_files(document):
                 path.unlink()
@@ -67,7 +71,7 @@ def write_pin(
         inputs=tuple(inputs) if inputs else None,
         outputs=tuple(output.spec for output in outputs),
     )
-    files = {output.spec.file: output.content for output in outputs}
+    files = files_of(outputs)
     files.update({str(spec.file): content for spec, content in (inputs or {}).items()})
     weights = {**document.weights, "real_weights": pin}
     write_case(folder, document.model_copy(update={"weights": weights}), files)

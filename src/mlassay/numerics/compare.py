@@ -1,7 +1,8 @@
-"""Comparing one output with its reference."""
+"""Comparing one output with its reference, a piece at a time so that it takes little memory."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from mlassay.numerics.element_types import Shape, Tensor, describe, is_integer, 
 from mlassay.numerics.tolerance import Tolerance, default_tolerance
 
 _WORST_SHOWN = 5
+_PIECE_ELEMENTS = 1 << 16
+_LEAST_MASK = 1e4
+"""Models mask a logit with -10,000, -1e9, the type's least value or minus infinity."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,42 @@ class Reference:
     """Flag files write `i8` for an unsigned result too, so there only the bits count."""
     untyped: bool = False
     """A bare number in a flag file, which stands for a scalar of whatever type is returned."""
+    tightening: Tensor | None = None
+    """A k for each of `values`, flattened: that element's atol is divided by 2^(k/2).
+
+    Integers have a tolerance only with this. Otherwise they must match exactly.
+    """
+    ties: Tensor | None = None
+    """Rows of a flat position and an index that is right there, since its score ties."""
+    source: str = ""
+    """What computed the values, and what confirmed them."""
+
+    def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
+        """Return the part of `atol` that each of these elements gets."""
+        if self.tightening is None:
+            return 1.0
+        shares: Tensor = np.exp2(self.tightening[piece] / -2.0)
+        return shares
+
+    def with_values(self, result: Tensor) -> "Reference":
+        """Return the same check with a whole result as its reference."""
+        tightening = self.tightening if self.sample_step == 1 else None
+        return replace(
+            self,
+            shape=result.shape,
+            dtype=result.dtype,
+            values=result,
+            sample_step=1,
+            tightening=tightening,
+        )
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Say which parts of the output a match does not vouch for."""
+        notes = list(self.tolerance.unchecked)
+        if self.sample_step > 1:
+            notes.append(f"1 element in {self.sample_step} is compared; the rest must be finite")
+        return notes
 
 
 @dataclass(frozen=True)
@@ -56,91 +96,209 @@ def compare(actual: Tensor, reference: Reference) -> Comparison:
             f"got {describe(actual.shape, actual.dtype)}, "
             f"expected {describe(reference.shape, reference.dtype)}",
         )
-    flat = actual.ravel()
+    return compare_values(actual, reference)
+
+
+def compare_values(actual: Tensor, reference: Reference) -> Comparison:
+    """Compare a tensor of the reference's shape, whatever the width of its elements."""
+    flat = in_reference_order(actual, reference).reshape(-1)
+    compared, expected = flat[:: reference.sample_step], reference.values.reshape(-1)
     if is_integer(reference.dtype):
-        return _compare_integers(flat[:: reference.sample_step], reference)
+        return _compare_integers(compared, expected, reference)
     # A sampled reference is finite throughout, so this check can cover what the sample leaves out.
-    if reference.sample_step > 1 and (stray := np.flatnonzero(~np.isfinite(flat))).size:
-        first = _position(stray[0], reference.shape)
-        details = f"{stray.size:,} of {flat.size:,} elements are not finite, the first at {first}"
-        return Comparison("NaN or infinity", details, share_off=stray.size / flat.size)
+    if reference.sample_step > 1:
+        strays = _Offenders()
+        for piece in _pieces(flat.size):
+            strays.add(~np.isfinite(_widened(flat[piece], reference)), piece)
+        if strays.count:
+            first = _position(strays.worst[0], reference.shape)
+            details = (
+                f"{strays.count:,} of {flat.size:,} elements are not finite, the first at {first}"
+            )
+            return Comparison("NaN or infinity", details, share_off=strays.count / flat.size)
     with np.errstate(all="ignore"):
-        return _compare_floats(flat[:: reference.sample_step], reference)
+        return _compare_floats(compared, expected, reference)
+
+
+def masks_in(values: Tensor) -> Tensor:
+    """Mark the elements that stand for "no value": those not finite, and a huge negative fill."""
+    masks: Tensor = ~np.isfinite(values)
+    if values.dtype.kind != "c" and (least := values.min(where=~masks, initial=0)) <= -_LEAST_MASK:
+        # A mask that is added to a logit keeps some of that logit.
+        masks |= values <= least * 0.99
+    return masks
 
 
 def accepts_zeros(reference: Reference) -> bool:
-    """Tell whether the check is weak: zeros would meet it, though the reference is not zero."""
-    default = replace(reference, tolerance=default_tolerance(reference.dtype))
+    """Tell whether the check is weak: zeros would meet it, though the reference is not zero.
+
+    Masks are left as they are, since getting those right says nothing of the other elements.
+    """
+    default = replace(reference, tolerance=default_tolerance(reference.dtype), tightening=None)
     if is_integer(reference.dtype) or reference.tolerance == default.tolerance:
         return False
-    zeros = np.zeros(reference.shape, reference.dtype)
-    return compare(zeros, reference).matches and not compare(zeros, default).matches
+    expected = reference.values.reshape(-1)
+    zeros = np.zeros_like(expected)
+    np.copyto(zeros, expected, where=masks_in(expected))
+    with np.errstate(all="ignore"):
+        own, usual = (_compare_floats(zeros, expected, check) for check in (reference, default))
+    return own.matches and not usual.matches
+
+
+@dataclass
+class _Offenders:
+    """Counts the elements that break a rule, and remembers the few that are worth showing."""
+
+    count: int = 0
+    _kept: list[tuple[float, int]] = field(default_factory=list)
+
+    def add(self, off: Tensor, piece: slice) -> None:
+        """Count the marked elements of a piece. The first ones are shown."""
+        places = np.flatnonzero(off)
+        self.count += places.size
+        self._keep([(0.0, piece.start + int(place)) for place in places[:_WORST_SHOWN]])
+
+    def rank(self, badness: Tensor, among: Tensor, piece: slice) -> None:
+        """Offer the marked elements of a piece for showing, worst first."""
+        if len(self._kept) == _WORST_SHOWN:
+            among = among & (badness > -self._kept[-1][0])
+        places = np.flatnonzero(among)
+        places = places[np.argsort(-badness[places], kind="stable")[:_WORST_SHOWN]]
+        self._keep([(-float(badness[place]), piece.start + int(place)) for place in places])
+
+    @property
+    def worst(self) -> list[int]:
+        return [position for _, position in self._kept]
+
+    def _keep(self, candidates: list[tuple[float, int]]) -> None:
+        self._kept = sorted(self._kept + candidates)[:_WORST_SHOWN]
+
+
+def _pieces(size: int) -> Iterator[slice]:
+    return (slice(start, start + _PIECE_ELEMENTS) for start in range(0, size, _PIECE_ELEMENTS))
 
 
 def _unsigned(dtype: np.dtype[Any]) -> str:
     return type_name(dtype).removeprefix("u")
 
 
-def _compare_integers(actual: Tensor, reference: Reference) -> Comparison:
-    expected = reference.values.ravel()
-    off = np.flatnonzero(actual != expected)
-    if not off.size:
+def in_reference_order(actual: Tensor, reference: Reference) -> Tensor:
+    """Where the order along an axis is open, move each element to its like in the reference."""
+    if (axis := reference.tolerance.unordered_axis) is None:
+        return actual
+    expected = reference.values.reshape(reference.shape)
+    if reference.ties is None:
+        ranks = np.argsort(np.argsort(expected, axis), axis)
+        return np.take_along_axis(np.sort(actual, axis), ranks, axis)
+    # An index that won a tie takes the place of one that is missing.
+    ordered = np.empty_like(actual)
+    lines = [np.moveaxis(tensor, axis, -1) for tensor in (actual, expected, ordered)]
+    for index in np.ndindex(lines[0].shape[:-1]):
+        given, wanted, line = (tensor[index] for tensor in lines)
+        _, given_places, wanted_places = np.intersect1d(given, wanted, return_indices=True)
+        line[wanted_places] = given[given_places]
+        line[np.delete(np.arange(line.size), wanted_places)] = np.delete(given, given_places)
+    return ordered
+
+
+def _compare_integers(actual: Tensor, expected: Tensor, reference: Reference) -> Comparison:
+    wrong = _Offenders()
+    ties = set() if reference.ties is None else set(map(tuple, reference.ties.tolist()))
+    for piece in _pieces(actual.size):
+        got, wanted = actual[piece], expected[piece]
+        off = got != wanted
+        if reference.tightening is not None:
+            distance = np.maximum(np.abs(got.astype(float) - wanted.astype(float)), 1)
+            off &= distance > reference.tolerance.atol * reference.atol_shares(piece)
+        if ties:
+            for place in np.flatnonzero(off):
+                off[place] = (piece.start + place, got[place].item()) not in ties
+        wrong.add(off, piece)
+    if not wrong.count:
         return Comparison(share_off=0.0)
-    lines = [
-        f"{_count(off, actual)} differ; integers must match exactly",
-        *_rows(off, actual, expected, reference),
-    ]
-    return Comparison("wrong integers", "\n".join(lines), share_off=off.size / actual.size)
+    rule = "; integers must match exactly"
+    if ties or reference.tightening is not None:
+        rule = " by more than a tie or rounding explains"
+    lines = [f"{_count(wrong, actual)} differ{rule}", *_rows(wrong, actual, expected, reference)]
+    return Comparison("wrong integers", "\n".join(lines), share_off=wrong.count / actual.size)
 
 
-def _compare_floats(actual: Tensor, reference: Reference) -> Comparison:
-    wide = np.complex128 if reference.dtype.kind == "c" else np.float64
-    actual, expected = actual.astype(wide), reference.values.ravel().astype(wide)
-    finite = np.isfinite(actual) & np.isfinite(expected)
-    alike = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    if (stray := np.flatnonzero(~finite & ~alike)).size:
-        lines = [
-            f"{_count(stray, actual)} disagree on NaN or infinity; no tolerance would pass",
-            *_rows(stray, actual, expected, reference),
-        ]
-        return Comparison("NaN or infinity", "\n".join(lines), share_off=stray.size / actual.size)
-
+def _compare_floats(actual: Tensor, expected: Tensor, reference: Reference) -> Comparison:
     tolerance = reference.tolerance
-    error = np.where(finite, np.abs(actual - expected), 0.0)
-    magnitude = np.where(finite, np.abs(expected), 0.0)
-    atol_needed = error - tolerance.rtol * magnitude
-    off = np.flatnonzero(atol_needed > tolerance.atol)
-    relative_l2 = _norm_ratio(error, magnitude)
+    strays, wrong = _Offenders(), _Offenders()
+    largest_error = atol_needed = error_norm = expected_norm = 0.0
+    for piece in _pieces(actual.size):
+        got, wanted = _widened(actual[piece], reference), _widened(expected[piece], reference)
+        finite = np.isfinite(got) & np.isfinite(wanted)
+        alike = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+        strays.add(~finite & ~alike, piece)
+        error = np.where(finite, np.abs(got - wanted), 0.0)
+        magnitude = np.where(finite, np.abs(wanted), 0.0)
+        needed = (error - tolerance.rtol * magnitude) / reference.atol_shares(piece)
+        wrong.count += int(np.count_nonzero(needed > tolerance.atol))
+        wrong.rank(needed, error > 0, piece)
+        largest_error = max(largest_error, float(error.max()))
+        atol_needed = max(atol_needed, float(needed.max()))
+        if tolerance.saturates_at is not None:  # Masks would dwarf all the rest.
+            magnitude[magnitude == tolerance.saturates_at] = 0.0
+        error_norm = math.hypot(error_norm, norm(error))
+        expected_norm = math.hypot(expected_norm, norm(magnitude))
+    if strays.count:
+        lines = [
+            f"{_count(strays, actual)} disagree on NaN or infinity; no tolerance would pass",
+            *_rows(strays, actual, expected, reference),
+        ]
+        return Comparison("NaN or infinity", "\n".join(lines), share_off=strays.count / actual.size)
+
+    relative_l2 = _ratio(error_norm, expected_norm)
     figures = Comparison(
-        largest_error=float(error.max(initial=0.0)),
+        largest_error=largest_error,
         relative_l2=relative_l2,
-        share_off=off.size / max(actual.size, 1),
+        share_off=wrong.count / max(actual.size, 1),
     )
-    if not off.size and (tolerance.relative_l2 is None or relative_l2 <= tolerance.relative_l2):
+    if not wrong.count and (tolerance.relative_l2 is None or relative_l2 <= tolerance.relative_l2):
         return figures
 
-    worst = np.argsort(-atol_needed, kind="stable")
-    allowed = "" if tolerance.relative_l2 is None else f" (allowed {tolerance.relative_l2:.3g})"
-    would_pass = f"atol {_round_up(atol_needed.max(initial=0.0))} with rtol {tolerance.rtol:g}"
+    allowed, would_pass = "", f"atol {_round_up(atol_needed)} with rtol {tolerance.rtol:g}"
     if tolerance.relative_l2 is not None:
+        allowed = f" (allowed {tolerance.relative_l2:.3g})"
         would_pass += f" and relative L2 {_round_up(relative_l2)}"
+    bound = f"atol {tolerance.atol:g} + rtol {tolerance.rtol:g}"
+    if reference.tightening is not None:
+        bound += ", as tightened for each element"
     lines = [
-        f"{_count(off, actual)} are outside atol {tolerance.atol:g} + rtol {tolerance.rtol:g}",
-        f"relative L2 error {relative_l2:.3g}{allowed}, largest error {figures.largest_error:.3g}",
+        f"{_count(wrong, actual)} are outside {bound}",
+        f"relative L2 error {relative_l2:.3g}{allowed}, largest error {largest_error:.3g}",
         "worst elements:",
-        *_rows(worst[error[worst] > 0], actual, expected, reference),
+        *_rows(wrong, actual, expected, reference),
         f"smallest tolerance that would pass: {would_pass}",
     ]
     return replace(figures, problem="wrong numbers", details="\n".join(lines))
 
 
-def _norm_ratio(error: Tensor, magnitude: Tensor) -> float:
-    if not error.any():
+def _widened(values: Tensor, reference: Reference) -> Tensor:
+    if "c" in (reference.dtype.kind, reference.values.dtype.kind):
+        return values.astype(np.complex128)
+    wide = values.astype(np.float64)
+    if (limit := reference.tolerance.saturates_at) is not None:
+        np.clip(wide, -limit, limit, out=wide)
+    return wide
+
+
+def norm(magnitudes: Tensor) -> float:
+    """Return the L2 norm. Scaling first keeps the squares of huge and of tiny values in range."""
+    scale = float(magnitudes.max(initial=0.0))
+    if scale in (0.0, math.inf):
+        return scale
+    return scale * math.sqrt(np.square(magnitudes / scale).sum())
+
+
+def _ratio(error: float, whole: float) -> float:
+    if not error:
         return 0.0
-    # Scaling first keeps the squares of huge and of tiny values in range.
-    scale = magnitude.max()
-    ratio = float(np.linalg.norm(error / scale) / np.linalg.norm(magnitude / scale))
-    return math.inf if math.isnan(ratio) else ratio
+    if not whole or math.isinf(error):
+        return math.inf
+    return error / whole
 
 
 def _round_up(value: float) -> str:
@@ -151,18 +309,19 @@ def _round_up(value: float) -> str:
     return f"{nearest:.3g}"
 
 
-def _count(off: Tensor, actual: Tensor) -> str:
-    return f"{off.size:,} of {actual.size:,} elements ({100 * off.size / actual.size:.3g}%)"
+def _count(offenders: _Offenders, actual: Tensor) -> str:
+    share = 100 * offenders.count / actual.size
+    return f"{offenders.count:,} of {actual.size:,} elements ({share:.3g}%)"
 
 
 def _position(flat_index: int, shape: Shape) -> list[int]:
     return [int(index) for index in np.unravel_index(flat_index, shape)]
 
 
-def _rows(indices: Tensor, actual: Tensor, expected: Tensor, reference: Reference) -> list[str]:
+def _rows(shown: _Offenders, actual: Tensor, expected: Tensor, reference: Reference) -> list[str]:
     style = "d" if is_integer(reference.dtype) else ".7g"
     return [
         f"  {_position(index * reference.sample_step, reference.shape)}: "
         f"got {actual[index].item():{style}}, expected {expected[index].item():{style}}"
-        for index in indices[:_WORST_SHOWN]
+        for index in shown.worst
     ]

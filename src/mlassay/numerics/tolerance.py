@@ -1,4 +1,4 @@
-"""How far a floating-point output may be from its reference."""
+"""How far an output may be from its reference."""
 
 from typing import Annotated, Any
 
@@ -22,6 +22,19 @@ class Tolerance(BaseModel):
     atol: Bound = 0.0
     rtol: Bound = 0.0
     relative_l2: Bound | None = None
+    by_element: str | None = Field(
+        None,
+        description="An .npz file. Its array 'tightening' holds a k for each element of the "
+        "reference, whose atol is divided by 2^(k/2). Its array 'ties' holds pairs of a flat "
+        "position and an integer that is right there.",
+    )
+    saturates_at: Bound | None = Field(
+        None, description="Values of this size and beyond, infinity too, count as equal."
+    )
+    unordered_axis: int | None = Field(
+        None, ge=0, description="An axis along which the model leaves the order open."
+    )
+    unchecked: tuple[str, ...] = Field((), description="The faults that this check cannot see.")
     basis: str = Field("", description="How the figures were derived.")
 
 

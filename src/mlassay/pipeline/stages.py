@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import compress
 
 from mlassay.backends.faults import StageError, stage_error
@@ -96,7 +96,7 @@ class Attempt:
         self, first: Outputs, results: Outputs, invocation: Invocation, number: int
     ) -> None:
         references = [
-            None if reference is None or result is None else _as_reference(result, reference)
+            None if reference is None or result is None else reference.with_values(result)
             for reference, result in zip(invocation.references, first, strict=True)
         ]
         for varied in self._mismatch(_compare_all(results, tuple(references))):
@@ -158,10 +158,6 @@ def _wrong_image(
     return None
 
 
-def _as_reference(result: Tensor, like: Reference) -> Reference:
-    return replace(like, shape=result.shape, dtype=result.dtype, values=result, sample_step=1)
-
-
 def _output_error(reference: Reference, verdict: Comparison) -> OutputError:
     return OutputError(
         name=reference.name,
@@ -169,4 +165,6 @@ def _output_error(reference: Reference, verdict: Comparison) -> OutputError:
         largest_error=verdict.largest_error,
         relative_l2=verdict.relative_l2,
         share_off=verdict.share_off,
+        reference_source=reference.source,
+        unchecked=reference.unchecked,
     )

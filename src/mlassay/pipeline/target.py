@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -80,6 +81,8 @@ class Target:
                 stage=Stage.PREPARE, kind=FailureKind.MACHINE, cause=self.unfit
             )
             return record, None
+        if case.is_lone_module and self._options.skip_all_runs and self.backend.accepts(case):
+            case = replace(case, skip=None)
         listings = in_force(self.config.listings_for(case), self.stack)
         skips = {listing.list_name: listing for listing in listings}
         if case.skip or ListName.SKIP_COMPILE in skips:

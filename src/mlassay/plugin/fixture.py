@@ -1,6 +1,5 @@
 """The `assay` fixture: a Python test hands over a model, and it is tested under each config."""
 
-import os
 import re
 import tempfile
 from dataclasses import replace
@@ -31,7 +30,7 @@ class Assay:
     def __init__(self, item: pytest.Function, target: Target) -> None:
         self._item, self._target, self._calls = item, target, 0
 
-    def __call__(self, model: str | os.PathLike[str], **keywords: Any) -> list[Record]:
+    def __call__(self, model: Any, **keywords: Any) -> list[Record]:
         __tracebackhide__ = True
         target, workspace = self._target, self._target.workspace
         # It lies with the run's scratch files, which are kept for the commands of a red test.

@@ -41,7 +41,7 @@ def calibration_samples(calibration: Calibration, files: FileFinder, base: Path)
         return [read_sample(base / name, inputs) for name in names]
     count = calibration.samples if any(item.seeded for item in inputs) else 1
     return [
-        {item.name: load_input(_reseeded(item, step), files) for item in inputs}
+        {item.name: load_input(reseeded(item, step), files) for item in inputs}
         for step in range(1, count + 1)
     ]
 
@@ -67,7 +67,7 @@ def read_sample(path: Path, inputs: Sequence[InputSpec]) -> Sample:
     return {item.name: held[item.name] for item in inputs}
 
 
-def _reseeded(item: InputSpec, step: int) -> InputSpec:
+def reseeded(item: InputSpec, step: int) -> InputSpec:
     if item.seeded is None:
         return item
     seeded = item.seeded.model_copy(update={"seed": item.seeded.seed + step})

@@ -98,10 +98,12 @@ class OutputSpec(TensorType):
 
     file: str
     """The reference: an .npy file, which may be of a wider type, or else the raw buffer."""
+    source: str = ""
+    """What computed the reference, and what confirmed it."""
     sample_step: PositiveInt = 1
     """The file holds every n-th element of the flattened result. All others must be finite."""
     tolerances: dict[str, Tolerance] = {}
-    """By precision. Integers need none: they must match exactly."""
+    """By precision. Integers need none, and then must match exactly."""
 
     @model_validator(mode="after")
     def _floats_have_a_tolerance(self) -> Self:
@@ -149,6 +151,24 @@ class Batch(Document):
     outputs: tuple[OutputSpec, ...]
 
 
+class DataSet(Document):
+    """One set of inputs, with its references. It is one test."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+    batch_size: PositiveInt = 1
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...]
+
+
+class WeightFile(Document):
+    """The weights of one parameter scope, by name."""
+
+    file: str
+    """A safetensors file."""
+    dtype: ElementType | None = None
+    """The type that the model takes, if the file holds its floats in another."""
+
+
 class RemoteFile(Document):
     url: str
     """http(s)://… or hf://OWNER/REPOSITORY[@REVISION]/PATH"""
@@ -182,6 +202,11 @@ class CaseFile(Document):
     """For a model that holds its own weights."""
     batches: tuple[Batch, ...] = ()
     """For a model with `dynamic_shapes`: one test for each of these, and one for `batch_size`."""
+    data_sets: tuple[DataSet, ...] = ()
+    """In place of `inputs` and `outputs`. All run one program, whose dynamic dimensions stay
+    dynamic unless `dynamic_shapes` asks to fix them."""
+    weight_files: dict[str, WeightFile] = {}
+    """By parameter scope, for `modules` that have only one set of weights."""
     weights: dict[WeightsKind, WeightsSpec] = {}
     """For a model with `parameters`: one test for each kind."""
     remote_files: dict[str, RemoteFile] = {}
@@ -201,6 +226,12 @@ class CaseFile(Document):
             raise ValueError(
                 "'batches' needs 'dynamic_shapes', and neither 'modules' nor 'weights'"
             )
+        if self.data_sets and (self.inputs or self.outputs or self.batches or self.weights):
+            raise ValueError("'data_sets' replaces 'inputs', 'outputs', 'batches' and 'weights'")
+        if len(set(names := [one.name for one in self.data_sets])) < len(names):
+            raise ValueError(f"a data set's name is given twice: {names}")
+        if twice := self.weight_files.keys() & self.parameters.keys():
+            raise ValueError(f"'{min(twice)}' is in both 'parameters' and 'weight_files'")
         sizes = [self.batch_size, *(batch.batch_size for batch in self.batches)]
         if len(set(sizes)) < len(sizes):
             raise ValueError(f"a batch size is given twice: {sizes}")

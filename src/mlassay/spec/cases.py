@@ -59,6 +59,8 @@ class Case:
     input_specs: tuple[InputSpec, ...] = ()
     """The inputs, if the format declares them. Calibrating and cutting a model need these."""
     skip: str | None = None
+    is_lone_module: bool = False
+    """An MLIR file that was named on its own. Its `skip` is lifted when no run is asked for."""
     problem: str | None = None
     """Why it could not be read. Its tests end in this error, and the other cases still run."""
 
@@ -68,6 +70,11 @@ class Case:
     @property
     def name(self) -> str:
         return self.suite.case_name(self.folder)
+
+    @property
+    def element_types(self) -> set[str]:
+        """The types of the inputs and outputs, as far as the format declares them."""
+        return {item.dtype for item in self.input_specs}
 
     @property
     def paths(self) -> list[tuple[str, ...]]:

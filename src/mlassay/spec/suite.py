@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat
 from mlassay.documents.reading import Document, read_document
 
 SUITE_FILE = "suite.json"
+MLIR_SUFFIXES = (".mlir", ".mlirbc")
 # The harnesses that users come from keep a conftest.py at the root of each suite.
 _ROOT_MARKS = (SUITE_FILE, "conftest.py")
 
@@ -59,8 +60,16 @@ class SuiteFinder:
     """Tells which suite a folder belongs to, given the paths that the user asked for."""
 
     def __init__(self, given: Iterable[Path], cwd: Path) -> None:
-        folders = [path if path.is_dir() else path.parent for path in given]
-        self.given = [Path(os.path.normpath(cwd / folder)) for folder in folders]
+        paths = [Path(os.path.normpath(cwd / path)) for path in given]
+        self.given = [path if path.is_dir() else path.parent for path in paths]
+        self.modules = [path for path in paths if path.suffix in MLIR_SUFFIXES and path.is_file()]
+        """The MLIR files that were named on their own."""
+        self.trees = [
+            folder
+            for path, folder in zip(paths, self.given, strict=True)
+            if path not in self.modules
+        ]
+        """The folders to search for cases."""
         self._cwd = cwd
         self._marked: dict[Path, Suite | None] = {}
 

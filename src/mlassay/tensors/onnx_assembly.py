@@ -18,7 +18,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from safetensors import SafetensorError
 
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
-from mlassay.spec.case_file import InputSpec, TensorType, splat_value
+from mlassay.spec.case_file import TensorType, splat_value
 from mlassay.spec.cases import FileFinder
 from mlassay.system.errors import BadFileError
 from mlassay.tensors import onnx_graphs
@@ -33,14 +33,15 @@ _WEIGHT_TYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "ui8")
 
 def assemble(
     graph: Path,
-    inputs: Sequence[InputSpec],
-    outputs: Sequence[TensorType],
+    shapes: tuple[Sequence[TensorType], Sequence[TensorType]] | None,
     sources: Mapping[str, Source],
     folder: Path,
     files: FileFinder,
 ) -> None:
+    """`shapes` are the inputs and the outputs to which dynamic dimensions are fixed, if any."""
     model = onnx_graphs.read_graph(graph)
-    onnx_graphs.fix_shapes(model, inputs, outputs, graph)
+    if shapes:
+        onnx_graphs.fix_shapes(model, *shapes, graph)
     # Widest elements first: the file allows no padding, and each tensor must be aligned.
     large = sorted(filter(_is_weight, model.graph.initializer), key=lambda t: -_dtype(t).itemsize)
     # By number, since the graph's own names may hold characters that a stack rewrites.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from mlassay.numerics.element_types import DTYPES, Shape, type_name
 from mlassay.spec.case_file import TensorType
@@ -44,9 +44,32 @@ def keep_only(repeated: Any, wanted: Sequence[bool]) -> None:
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
     """Yield the graph, and the bodies of its loops and branches."""
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+    for node in graph.node:
+        for body in bodies_of(node):
             yield from graphs_in(body)
+
+
+def bodies_of(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for part in graphs_in(graph) for node in part.node)
+
+
+def attribute_of(node: NodeProto, name: str, default: Any) -> Any:
+    for attribute in node.attribute:
+        if attribute.name == name:
+            return onnx.helper.get_attribute_value(attribute)
+    return default
+
+
+def opset_of(model: ModelProto) -> int:
+    """Return the version of the standard operators, or 0 for a model that imports none."""
+    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
@@ -90,11 +113,12 @@ def fix_shapes(
 ) -> None:
     """Give the graph the shapes of these inputs and outputs, and forget other dynamic ones."""
     graph = model.graph
-    if (given := [item.name for item in inputs]) != (taken := [info.name for info in graph.input]):
-        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {given}")
-    for info, item in zip(graph.input, inputs, strict=True):
-        refuse_misfit(info, item, origin)
-        _set_shape(info, item.shape)
+    given, taken = {item.name: item for item in inputs}, [info.name for info in graph.input]
+    if sorted(item.name for item in inputs) != sorted(taken):
+        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {list(given)}")
+    for info in graph.input:
+        refuse_misfit(info, given[info.name], origin)
+        _set_shape(info, given[info.name].shape)
     shapes = {item.name: item.shape for item in outputs}
     for info in graph.output:
         if info.name in shapes:

@@ -1,8 +1,9 @@
-"""Keeping in the cache an ONNX model that has static shapes and all its weights."""
+"""Keeping in the cache an ONNX model with all its weights, and with static shapes where asked."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from mlassay.spec.case_file import InputSpec, ParameterManifest, TensorType
 from mlassay.spec.cases import FileFinder, OnnxModel, Weights
@@ -29,18 +30,25 @@ def assembled_model(
     outputs: Sequence[TensorType],
     source_of: Callable[[str], Source],
     files: FileFinder,
+    *,
+    keep_dynamic: bool = False,
 ) -> OnnxModel:
-    """`source_of` finds what holds the external tensors of one location."""
+    """`source_of` finds what holds the external tensors of one location.
+
+    The model is fixed to the shapes of these inputs and outputs, unless `keep_dynamic` is set.
+    """
     digest = files.cache.file_digest(graph)
-    sources = {name: source_of(name) for name in _locations(graph, digest, files)}
+    sources = {name: source_of(name) for name in graph_names(graph, files).locations}
 
     def build(folder: Path) -> None:
         from mlassay.tensors.onnx_assembly import assemble
 
         files.report(f"assembling {graph.name}")
-        assemble(graph, inputs, outputs, sources, folder, files)
+        assemble(graph, None if keep_dynamic else (inputs, outputs), sources, folder, files)
 
     shapes = [(item.name, item.shape, item.dtype) for item in (*inputs, *outputs)]
+    if keep_dynamic:  # One entry, and so one program, for all sizes.
+        shapes = []
     data = {name: _identity(source, files) for name, source in sources.items()}
     entry = files.cache.entry("onnx", [_FORMAT, digest, shapes, data], build)
     has_weights = WEIGHTS_FILE in entry.digests
@@ -58,16 +66,29 @@ def is_plain(graph: Path) -> bool:
     return graph.stat().st_size <= _LARGEST_PLAIN and _EXTERNAL_DATA not in graph.read_bytes()
 
 
-def _locations(graph: Path, digest: str, files: FileFinder) -> list[str]:
-    """Name the graph's external data. The answer is kept, to spare later runs the parsing."""
+class GraphNames(BaseModel):
+    inputs: list[str]
+    outputs: list[str]
+    locations: list[str]
+    """Of its external data."""
+
+
+def graph_names(graph: Path, files: FileFinder) -> GraphNames:
+    """The answer is kept, to spare later runs the import of onnx and the parsing."""
 
     def build(folder: Path) -> None:
         from mlassay.tensors.onnx_graphs import external_locations, read_graph
 
-        (folder / _NOTE_FILE).write_text(json.dumps(external_locations(read_graph(graph))))
+        model = read_graph(graph)
+        names = GraphNames(
+            inputs=[info.name for info in model.graph.input],
+            outputs=[info.name for info in model.graph.output],
+            locations=external_locations(model),
+        )
+        (folder / _NOTE_FILE).write_text(names.model_dump_json())
 
-    entry = files.cache.entry("onnx", [_FORMAT, digest], build)
-    return list(json.loads((entry.folder / _NOTE_FILE).read_bytes()))
+    entry = files.cache.entry("onnx", ["names", files.cache.file_digest(graph)], build)
+    return GraphNames.model_validate_json((entry.folder / _NOTE_FILE).read_bytes())
 
 
 def _identity(source: Source, files: FileFinder) -> str:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from mlassay.numerics.element_types import DTYPES, Tensor, byte_count
+from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
 from mlassay.spec.case_file import ParameterManifest, TensorType, WeightsSource, seeded_values
 from mlassay.spec.cases import FileFinder
 from mlassay.system.errors import BadFileError, OptionalFileError, UnfitError
@@ -53,6 +53,28 @@ def real_weights(manifest: ParameterManifest, source: WeightsSource, files: File
         for name, sha256 in source.files.items()
     ]
     key = [manifest.model_dump(), sorted(source.files.values())]
+    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+
+
+def converted_weights(path: Path, dtype: str, files: FileFinder) -> Path:
+    """Return a copy of a safetensors file whose floats are of this type."""
+
+    def build(folder: Path) -> None:
+        from safetensors import safe_open
+
+        with ExitStack() as opened:
+            file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
+            entries = []
+            for name in file.keys():  # noqa: SIM118
+                part = file.get_slice(name)
+                held = part.get_dtype().lower().replace("u", "ui").replace("bool", "i1")
+                wanted = held if is_integer(DTYPES[held]) else dtype
+                entries.append(TensorType(name=name, shape=part.get_shape(), dtype=wanted))
+            # Widest elements first: the file allows no padding, and each tensor must be aligned.
+            entries.sort(key=lambda entry: -DTYPES[entry.dtype].itemsize)
+            write_weights(folder, entries, checkpoint_reader([path], opened), files)
+
+    key = ["converted", files.cache.file_digest(path), dtype]
     return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from mlassay.backends.faults import common_fault
 from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
+from mlassay.export.references import element_bounds_file
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.records import Failure, FailureKind, Stage
@@ -40,7 +41,11 @@ def add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) -
             file = f"references/output_{index}.npy"
             (reproducer.folder / file).parent.mkdir(exist_ok=True)
             np.save(reproducer.folder / file, _widened(reference))
-            checks.append(_check(reference) | {"result": result, "reference": file})
+            places = {"result": result, "reference": file, "by_element": None}
+            if bounds := element_bounds_file(reference):
+                places["by_element"] = name = f"references/output_{index}.npz"
+                (reproducer.folder / name).write_bytes(bounds)
+            checks.append(_check(reference) | places)
     if checks:
         (reproducer.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")
         reproducer.commands.append(

@@ -11,6 +11,7 @@ from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, re
 from mlassay.backends.iree.compiler import Compiler
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.devices import describe_device, device_uri
+from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.iree.timing import measure
@@ -74,7 +75,7 @@ class IreeBackend(Backend):
 
     def compile(self, job: Job) -> Program:
         case = job.case
-        flags = self._compile_flags(self._settings.flags_for(case), [case.folder])
+        flags = self._case_compile_flags(case)
         job.compile_flags = flags.flags
         if flags.missing:
             raise BadFileError("\n".join(self._missing_files(flags)))
@@ -94,7 +95,7 @@ class IreeBackend(Backend):
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         extras = self._settings.flags_for(job.case)
-        flags = self._compile_flags(extras, [job.case.folder])
+        flags = self._case_compile_flags(job.case)
         compiler = self.tool(tools.COMPILER)
         reproducing.add_requirements(reproducer, compiler)
         sources = reproducing.add_sources(job, reproducer, self._bin_dir)
@@ -149,6 +150,7 @@ class IreeBackend(Backend):
                 build = tools.compiler_build(tool, job.cache)
                 self._compiler = Compiler(tool, build, self._environment)
             modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
+            job.warnings += demotion_warnings(modules, flags)
             return self._compiler.compile(job, modules, flags)
 
         if not (bundle := self._bundle or self._new_bundle):
@@ -156,6 +158,10 @@ class IreeBackend(Backend):
         content = job.onnx_model().digest if is_onnx else [*map(job.cache.file_digest, sources)]
         key = [content, flags.key(job.cache), flags.host_cpu, self._environment]
         return bundle.load(job, key) if self._bundle else bundle.save(job, key, compile_now)
+
+    def _case_compile_flags(self, case: Case) -> ResolvedFlags:
+        flags = self._compile_flags(self._settings.flags_for(case), [case.folder])
+        return keeping_f64(flags, case)
 
     def _compile_flags(self, extras: Sequence[CaseFlags], folders: list[Path]) -> ResolvedFlags:
         settings = self._settings

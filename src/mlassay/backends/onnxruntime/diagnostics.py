@@ -9,6 +9,8 @@ _NOISE = re.compile(
     r"(?:(?:[\w:<>*&, ]+ )?[\w:<>~]+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
     r"| node with name '.*?'| \(node:'.*| Name:'.*?' Status Message:"
 )
+# The node's operands, which come before the reason and are often longer than a cause may be.
+_IN_NODE = re.compile(r'In Node, \(".*?", (\w+), .*?\) , Error ')
 _TOO_NEW = re.compile(
     r"ONNX Runtime only \*guarantees\* support.*?(Opset \d+ is under development)"
 )
@@ -19,4 +21,4 @@ def cause_of(message: str, _stderr: str) -> str:
     message = " ".join(message.split())
     if too_new := _TOO_NEW.search(message):
         return too_new[1]
-    return _NOISE.sub("", message)
+    return _NOISE.sub("", _IN_NODE.sub(r"\1: ", message))

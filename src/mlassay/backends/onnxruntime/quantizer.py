@@ -19,6 +19,7 @@ from mlassay.backends.workers.serving import CaseError, Json, Log
 _MIN_MAX = calibrate.CalibrationMethod.MinMax
 _TYPES = {"int8": QuantType.QInt8, "uint8": QuantType.QUInt8}
 _PROVIDERS_OPERATORS = ("Conv", "Gemm", "MatMul")
+_OLDEST_OPSET, _ITS_IR_VERSION = 13, 7
 
 
 class _Samples:
@@ -75,7 +76,7 @@ def quantize(request: Json, output: Path, log: Log) -> list[Json]:
 
 def _calibrator(request: Json, operators: list[str], scratch: Path) -> Any:
     # It writes files beside the model, which may lie in a suite or in the cache.
-    _save(onnx.load(request["model"]), scratch / "model.onnx", request["external_data"])
+    _save(_upgraded(onnx.load(request["model"])), scratch / "model.onnx", request["external_data"])
     return calibrate.create_calibrator(
         scratch / "model.onnx",
         operators,
@@ -83,6 +84,19 @@ def _calibrator(request: Json, operators: list[str], scratch: Path) -> Any:
         calibrate_method=_MIN_MAX,
         use_external_data_format=request["external_data"],
     )
+
+
+def _upgraded(model: Any) -> Any:
+    """Raise an old opset to the first whose quantizers take a scale for each channel."""
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    if not 0 < opset < _OLDEST_OPSET:
+        return model
+    # Old models list their weights as inputs too, and an input is not quantized as a weight.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for info in [info for info in model.graph.input if info.name in weights]:
+        model.graph.input.remove(info)
+    model.ir_version = max(model.ir_version, _ITS_IR_VERSION)
+    return onnx.version_converter.convert_version(model, _OLDEST_OPSET)
 
 
 def _with_shapes(path: Path) -> Any:

@@ -6,6 +6,7 @@ because the worker may run under a Python that has nothing else.
 
 import json
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+_LINE_WIDTH = 390
 
 
 class CaseError(Exception):
@@ -53,7 +55,9 @@ def serve(actions: Mapping[str, Callable[[Json, Log], Json]]) -> None:
         fault = _whose_fault(error)
         if fault == "harness fault":
             traceback.print_exc()
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        # Wrapped, since a record cuts long lines, and the reason often comes last.
+        for line in f"{type(error).__name__}: {error}".splitlines():
+            print(textwrap.fill(line, _LINE_WIDTH, break_long_words=False), file=sys.stderr)
         log.write(fault=fault, message=str(error) or type(error).__name__)
         sys.exit(1)
 

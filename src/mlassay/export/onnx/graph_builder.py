@@ -1,13 +1,15 @@
-"""Writing ONNX nodes as Python calls."""
+"""Writing ONNX nodes as Python calls, and rewriting a model node by node."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from mlassay.numerics.element_types import Tensor
+from mlassay.tensors.onnx_graphs import bodies_of
 
 
 class GraphBuilder:
@@ -42,3 +44,62 @@ def rebuilding(model: ModelProto, prefix: str) -> tuple[ModelProto, GraphBuilder
     copy.CopyFrom(model)
     del copy.graph.node[:]
     return copy, GraphBuilder(copy.graph, prefix)
+
+
+class Rewriter:
+    """Copies a model node by node, with the bodies of its loops and branches.
+
+    A subclass overrides `write` to put other nodes in a node's place, and `take` to change the
+    inputs and constants of each graph.
+    """
+
+    def __init__(self, model: ModelProto, label: str) -> None:
+        self._model = onnx.shape_inference.infer_shapes(model)
+        self._prefixes = (f"mlassay.{label}{number}." for number in itertools.count())
+        self.build = GraphBuilder(GraphProto(), "")
+        """Appends to the graph that is being written."""
+        self.types: Mapping[str, int] = {}
+        """The element type of each value in scope, where ONNX can infer it."""
+
+    def rewritten(self) -> ModelProto:
+        self._rewrite(self._model.graph)
+        return self._model
+
+    def write(self, node: NodeProto) -> None:
+        self.build.graph.node.append(node)
+
+    def take(self, name: str) -> str:
+        """Return the name of the value that the graph's nodes read for this input or constant."""
+        return name
+
+    def _rewrite(self, graph: GraphProto) -> None:
+        outer = self.build, self.types
+        self.build = GraphBuilder(graph, next(self._prefixes))
+        self.types = {**self.types, **value_types(graph)}
+        nodes = list(graph.node)
+        del graph.node[:]
+        given = [value.name for value in [*graph.input, *graph.initializer]]
+        renamed = {name: taken for name in given if (taken := self.take(name)) != name}
+        for node in nodes:
+            _rename_inputs(node, renamed)
+        self.types = {**self.types, **{new: self.types[old] for old, new in renamed.items()}}
+        for node in nodes:
+            for body in bodies_of(node):
+                self._rewrite(body)
+            self.write(node)
+        self.build, self.types = outer
+
+
+def value_types(graph: GraphProto) -> dict[str, int]:
+    infos = [*graph.input, *graph.value_info, *graph.output]
+    types = {info.name: info.type.tensor_type.elem_type for info in infos}
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def _rename_inputs(node: NodeProto, renamed: Mapping[str, str]) -> None:
+    node.input[:] = [renamed.get(name, name) for name in node.input]
+    for body in bodies_of(node):
+        own = {value.name for value in [*body.input, *body.initializer]}
+        visible = {old: new for old, new in renamed.items() if old not in own}
+        for inner in body.node:
+            _rename_inputs(inner, visible)

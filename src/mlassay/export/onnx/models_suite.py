@@ -11,16 +11,20 @@ import transformers
 from onnx import ModelProto
 from safetensors import safe_open
 
+from mlassay.export import language_model
 from mlassay.export.case_folder import write_case
 from mlassay.export.onnx import pretrained
-from mlassay.export.onnx.evaluator import Evaluator, Outputs, draft_files, evaluator_of
-from mlassay.export.onnx.outputs import derive_outputs
+from mlassay.export.onnx.evaluator import Evaluator, draft_files, evaluator_of
+from mlassay.export.onnx.outputs import derive_checks
 from mlassay.export.onnx.pretrained import Function, Pretrained
-from mlassay.export.onnx.quantizing import Ranges, calibrate, dynamic_int8, static_int8
-from mlassay.export.onnx.tolerances import QUANTIZED
-from mlassay.export.onnx.torch_graphs import Origin, weightless_graph
+from mlassay.export.onnx.quantizing import calibrate, dynamic_int8, static_int8
+from mlassay.export.onnx.simulation import Ranges
+from mlassay.export.onnx.tolerances import seeded_samples
+from mlassay.export.onnx.torch_graphs import PYTORCH, Origin, traced, weightless_graph
+from mlassay.export.references import Witness, files_of, store_checks
 from mlassay.export.sdxl.evaluation import TORCH_TYPES
 from mlassay.export.sdxl.selection import select
+from mlassay.numerics.bounds import QUANTIZED
 from mlassay.spec.case_file import Batch, CaseFile, InputSpec, RemoteFile
 from mlassay.system.cache import Cache
 from mlassay.system.download import Report
@@ -58,9 +62,12 @@ _FORMS = {
 
 
 def remake_cases(suite: Path, asked: Sequence[str], cache: Cache, report: Report) -> None:
-    for name in select(asked, _FORMS):
+    for name in select(asked, [*_FORMS, *language_model.CASES]):
         report(f"making {suite / name}")
-        _remake(_FORMS[name], suite / name, cache, report)
+        if name in _FORMS:
+            _remake(_FORMS[name], suite / name, cache, report)
+        else:
+            language_model.remake_case(name, suite / name, cache, report)
 
 
 def _remake(form: _Form, folder: Path, cache: Cache, report: Report) -> None:
@@ -80,17 +87,18 @@ def _remake(form: _Form, folder: Path, cache: Cache, report: Report) -> None:
     files, batches = {MODEL_FILE: graph.SerializeToString()}, []
     for size in form.batch_sizes:
         inputs = model.inputs(size)
-        outputs = derive_outputs(
-            _evaluator(graph, document, inputs),
+        evaluator = _evaluator(graph, document, inputs)
+        checks = derive_checks(
+            evaluator,
             document.precision,
             report,
             lowerable=document.precision == "f32",
             # PyTorch has no form of a quantized graph.
-            references=None if form.quantize else _references(form, inputs),
-            prefix=f"batch_{size}." if dynamic else "",
-            most_kept=_MOST_KEPT,
+            given=[] if form.quantize else [_pytorch(form, inputs)],
+            samples=seeded_samples(inputs, evaluator.arguments),
         )
-        files |= {output.spec.file: output.content for output in outputs}
+        outputs = store_checks(checks, f"batch_{size}." if dynamic else "", _MOST_KEPT)
+        files |= files_of(outputs)
         batches.append(Batch(batch_size=size, inputs=inputs, outputs=[o.spec for o in outputs]))
     sized = dict(batches[0]) | {"batches": tuple(batches[1:])}
     write_case(folder, document.model_copy(update=sized), files)
@@ -119,7 +127,8 @@ def _graph(model: Pretrained, float_type: str, dynamic: bool) -> ModelProto:
     # The tracer takes a size of one for a constant.
     arguments = _arguments(model.inputs(2 if dynamic else 1))
     origins = _origins(function, _weights(model))
-    return weightless_graph(function, arguments, model.output_names, origins, dynamic_batch=dynamic)
+    program = traced(function, list(arguments.values()), dynamic_batch=dynamic)
+    return weightless_graph(program, list(arguments), model.output_names, origins)
 
 
 def _origins(function: Function, checkpoint: Path) -> dict[str, Origin]:
@@ -135,11 +144,12 @@ def _current_name(key: str) -> str:
     return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
 
 
-def _references(form: _Form, inputs: Sequence[InputSpec]) -> Outputs:
+def _pytorch(form: _Form, inputs: Sequence[InputSpec]) -> Witness:
     """PyTorch's results in f32, from the weights as the case rounds them."""
     with torch.no_grad():
         results = _load(form.model, form.float_type).float()(*_arguments(inputs).values())
-    return dict(zip(form.model.output_names, (r.numpy() for r in results), strict=True))
+    outputs = dict(zip(form.model.output_names, (r.numpy() for r in results), strict=True))
+    return Witness("pytorch", f"{PYTORCH} in f32", outputs)
 
 
 def _evaluator(graph: ModelProto, document: CaseFile, inputs: tuple[InputSpec, ...]) -> Evaluator:

@@ -1,19 +1,21 @@
-"""Making `suites/quantization`. Its references come from ONNX's own evaluator, in numpy."""
+"""Making `suites/quantization`."""
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-from onnx.reference import ReferenceEvaluator
 
 from mlassay.export.case_folder import write_case
 from mlassay.export.onnx.evaluator import draft_files, evaluator_of
 from mlassay.export.onnx.float_networks import float_graphs
-from mlassay.export.onnx.outputs import derive_outputs
+from mlassay.export.onnx.outputs import derive_checks
 from mlassay.export.onnx.quantized_operators import operator_graphs
 from mlassay.export.onnx.small_graphs import SmallGraph
+from mlassay.export.onnx.tolerances import seeded_samples
+from mlassay.export.references import files_of, store_checks
 from mlassay.export.sdxl.selection import select
+from mlassay.numerics.element_types import is_integer
+from mlassay.numerics.tolerance import Tolerance
 from mlassay.spec.case_file import CaseFile
 from mlassay.system.download import Report
 from mlassay.tensors.onnx_model import MODEL_FILE
@@ -39,16 +41,18 @@ def _remake(graph: SmallGraph, folder: Path, report: Report) -> None:
     )
     with tempfile.TemporaryDirectory() as draft, draft_files(Path(draft), document) as files:
         Path(draft, MODEL_FILE).write_bytes(content)
-        feeds = {item.name: load_input(item, files) for item in graph.inputs}
-        evaluator = evaluator_of(files, list(feeds.values()))
-    results = ReferenceEvaluator(model).run(None, feeds)
-    references = {
-        info.name: np.asarray(values)
-        for info, values in zip(model.graph.output, results, strict=True)
-    }
-    outputs = derive_outputs(
-        evaluator, graph.precision, report, lowerable=graph.lowerable, references=references
+        evaluator = evaluator_of(files, [load_input(item, files) for item in graph.inputs])
+    checks = derive_checks(
+        evaluator,
+        graph.precision,
+        report,
+        lowerable=graph.lowerable,
+        samples=seeded_samples(graph.inputs, evaluator.arguments),
     )
+    # The standard defines these operators' integers exactly, so none may tip.
+    for name, check in (own := checks[graph.precision]).items():
+        if is_integer(check.dtype):
+            own[name] = replace(check, tolerance=Tolerance(), tightening=None)
+    outputs = store_checks(checks)
     document = document.model_copy(update={"outputs": tuple(output.spec for output in outputs)})
-    stored = {output.spec.file: output.content for output in outputs}
-    write_case(folder, document, {MODEL_FILE: content, **stored})
+    write_case(folder, document, {MODEL_FILE: content, **files_of(outputs)})

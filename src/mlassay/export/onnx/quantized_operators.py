@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from mlassay.export.onnx.graph_builder import GraphBuilder
 from mlassay.export.onnx.small_graphs import SmallGraph, seeded, uniform
-from mlassay.export.onnx.tolerances import QUANTIZED
+from mlassay.numerics.bounds import QUANTIZED
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor
 
 _TYPES = {"uint8": "ui8", "int8": "i8"}

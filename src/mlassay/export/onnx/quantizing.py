@@ -3,35 +3,49 @@
 The weights stay f32 in the checkpoint, behind a QuantizeLinear that compilers fold.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from mlassay.export.onnx.evaluator import Evaluator
+from mlassay.export.onnx.evaluator import ONNXRUNTIME, Engine, Evaluator
 from mlassay.export.onnx.graph_builder import GraphBuilder, rebuilding
-from mlassay.export.onnx.simulation import PRODUCTS
+from mlassay.export.onnx.simulation import PRODUCTS, Ranges
+from mlassay.numerics.element_types import Tensor
 
 # Seven bits: x86 CPUs without VNNI overflow on uint8 values times full int8 weights.
 _LARGEST_WEIGHT = 63
 
-Ranges = Mapping[str, tuple[float, float]]
-"""The least and the greatest of each value. Zero is always between them."""
-
 
 def calibrate(model: ModelProto, evaluator: Evaluator) -> Ranges:
     """Measure what `model`'s products take and give. The evaluator holds its assembled form."""
-    names = _unique(name for n in _weighted_products(model) for name in (*n.input[:2], n.output[0]))
+    return value_ranges(evaluator, _weighted_products(model), [()], ONNXRUNTIME)
+
+
+def value_ranges(
+    evaluator: Evaluator,
+    products: Sequence[NodeProto],
+    samples: Sequence[Sequence[Tensor]],
+    engine: Engine,
+) -> Ranges:
+    """Measure the range, over all samples, of the operands and the result of each product."""
+    names = _unique(name for node in products for name in (*node.input[:2], node.output[0]))
+    if not names:
+        return {}
     probe, build = rebuilding(evaluator.graph, "range")
     probe.graph.node.extend(evaluator.graph.graph.node)
     bounds = {
         name: [build(reduction, name, keepdims=0) for reduction in ("ReduceMin", "ReduceMax")]
         for name in names
     }
+    del probe.graph.output[:]
     probe.graph.output.extend(ValueInfoProto(name=b) for pair in bounds.values() for b in pair)
-    (found,) = evaluator.run(probe)
+    runs = evaluator.run_each(probe, samples, engine)
     return {
-        name: (min(float(found[low]), 0.0), max(float(found[high]), 0.0))
+        name: (
+            min(0.0, *(float(run[low]) for run in runs)),
+            max(0.0, *(float(run[high]) for run in runs)),
+        )
         for name, (low, high) in bounds.items()
     }
 

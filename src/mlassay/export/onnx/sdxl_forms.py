@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mlassay.export.onnx.evaluator import draft_files, evaluator_of
-from mlassay.export.onnx.tolerances import lower_tolerances
-from mlassay.export.onnx.torch_graphs import weightless_graph
+from mlassay.export.onnx.tolerances import Simulator, seeded_samples
+from mlassay.export.onnx.torch_graphs import traced, weightless_graph
+from mlassay.export.references import sampled, store_tolerances
 from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments
 from mlassay.export.sdxl.recipes import NetworkRecipe
 from mlassay.spec.case_file import CaseFile, WeightsSpec
@@ -23,25 +24,26 @@ def onnx_graph(recipe: NetworkRecipe) -> bytes:
         for scope, key, layer, name in network.scoped_parameters()
     }
     names = [item.name for item in recipe.inputs]
-    inputs = dict(zip(names, arguments(recipe, recipe.precision), strict=True))
-    graph = weightless_graph(network, inputs, recipe.output_names, origins)
+    program = traced(network, arguments(recipe, recipe.precision))
+    graph = weightless_graph(program, names, recipe.output_names, origins)
     return bytes(graph.SerializeToString())
 
 
 def with_lower_precisions(
     document: CaseFile, contents: Mapping[str, bytes], report: Report
-) -> CaseFile:
+) -> tuple[CaseFile, dict[str, bytes]]:
     """Give the seeded outputs of an f32 case tolerances for configs that lower its precision."""
     with tempfile.TemporaryDirectory() as draft, draft_files(Path(draft), document) as files:
         for name, content in contents.items():
             Path(draft, name).write_bytes(content)
         evaluator = evaluator_of(files, [made_input(item) for item in document.inputs])
-    lower = lower_tolerances(evaluator, evaluator.run()[0], report)
-    outputs = [
-        output.model_copy(
-            update={"tolerances": output.tolerances | {p: lower[p][output.name] for p in lower}}
-        )
-        for output in document.weights["seeded"].outputs
-    ]
+    samples = seeded_samples(document.inputs, evaluator.arguments)
+    lower = Simulator(evaluator, document.precision).lower_checks(samples, report)
+    outputs, stored = [], dict(contents)
+    for output in document.weights["seeded"].outputs:
+        checks = {key: sampled(lower[key][output.name], output.sample_step) for key in lower}
+        tolerances, bounds = store_tolerances(checks, Path(output.file).stem)
+        outputs.append(output.model_copy(update={"tolerances": output.tolerances | tolerances}))
+        stored |= bounds
     weights = {**document.weights, "seeded": WeightsSpec(outputs=tuple(outputs))}
-    return document.model_copy(update={"weights": weights})
+    return document.model_copy(update={"weights": weights}), stored

@@ -1,31 +1,47 @@
-"""The one rule for the tolerances of ONNX cases: a multiple of the error of a simulation."""
+"""The one rule for the checks of ONNX cases: a multiple of the errors of a simulation."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
-from onnx.version_converter import ConvertError
+from onnx import ModelProto
 
-from mlassay.export.onnx import simulation
-from mlassay.export.onnx.evaluator import EvaluationError, Evaluator, Outputs
-from mlassay.export.references import MARGIN, two_digits
-from mlassay.numerics.compare import Reference, compare
+from mlassay.export.onnx import simulation, ties
+from mlassay.export.onnx.evaluator import (
+    ENGINES,
+    EvaluationError,
+    Evaluator,
+    Outputs,
+    element_count,
+    upgraded,
+)
+from mlassay.export.onnx.quantizing import value_ranges
+from mlassay.export.onnx.widening import TO_F32, widened
+from mlassay.export.references import Checks
+from mlassay.numerics.bounds import (
+    F32_STEPS,
+    QUANTIZED,
+    UnstableError,
+    derive_check,
+    with_output_noise,
+)
+from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
+from mlassay.numerics.proof import accepted_faults
 from mlassay.numerics.tolerance import Tolerance
+from mlassay.spec.calibration import Calibration, reseeded
+from mlassay.spec.case_file import InputSpec
 from mlassay.system.download import Report
-from mlassay.system.errors import UnfitError
+from mlassay.tensors.onnx_graphs import nodes_in
+from mlassay.tensors.values import made_input
 
-QUANTIZED = "quantized"
-"""The precision of a graph that holds its own quantizers."""
-INT8_L2_MARGIN = 2
-"""Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
-
-_NOISY_RUNS = 4
+_OPSET_WITH_BF16 = 13
+_FEWEST_RUNS, _MOST_RUNS = 4, 32
+_ELEMENTS_IN_ALL_RUNS = 100_000_000
 _CALIBRATED_SHARE = 0.9
-_INT8 = (QUANTIZED, "int8")
-_NOISE = f"noise on each sum and approximation ({simulation.F32_STEPS} steps of f32, 1 of f16)"
+_NOISE = f"noise on each operator ({F32_STEPS} steps of f32 or f64, half a step of f16 or bf16)"
 _METHODS = {
     QUANTIZED: f"{_NOISE} and of {simulation.QUANTIZER_NOISE:g} before each quantizer",
     "f16": "rounding every value to f16",
@@ -33,137 +49,144 @@ _METHODS = {
     "int8": "per-tensor int8 for each product's operands and result, then rounding to f16",
 }
 
-Tolerances = dict[str, Tolerance]
-"""By the name of a floating-point output."""
+
+class Simulator:
+    """Runs one model, with one set of inputs, exactly and with the errors of each precision.
+
+    Attributes:
+        plain: The model as the engines run it: in f32 for f16 and bf16, and with sorted rankings.
+        engine: The first engine that can run the simulation.
+        exact: That engine's results without errors.
+    """
+
+    def __init__(self, evaluator: Evaluator, precision: str, most_runs: int = _MOST_RUNS) -> None:
+        self._precision = precision
+        self._unordered = model = deepcopy(upgraded(evaluator.graph, _OPSET_WITH_BF16))
+        self._rankings = ties.expose_scores(model)
+        if ties.has_open_order(model):
+            model = ties.with_order(model, reverse=False)
+        self.evaluator = replace(evaluator, graph=model)
+        self.plain = widened(model, TO_F32)
+        self._names = list(evaluator.output_types)
+        affordable = _ELEMENTS_IN_ALL_RUNS // max(element_count(model), 1)
+        self._run_count = min(max(affordable, _FEWEST_RUNS), most_runs)
+        noisy, refusals = simulation.with_noise(model, precision), []
+        for self.engine in ENGINES:
+            try:
+                (self.exact,) = self._run(self.plain, 1)
+                self._own_runs = self._run(noisy, self._run_count)
+                return
+            except EvaluationError as error:
+                refusals.append(str(error))
+        raise EvaluationError("\n".join(refusals))
+
+    def own_checks(self) -> Checks:
+        """For the model as it is written."""
+        return self._checks(self._own_runs, self._precision, self._own_method)
+
+    def lower_checks(
+        self, samples: Sequence[Sequence[Tensor]], report: Report
+    ) -> dict[str, Checks]:
+        """For configs that lower an f32 model, at each precision where a check can fail.
+
+        `samples` are the inputs on which int8 will be calibrated.
+        """
+        found = {}
+        has_products = any(n.op_type in simulation.PRODUCTS for n in nodes_in(self.plain.graph))
+        for precision in ("f16", "bf16", "int8") if has_products else ("f16", "bf16"):
+            try:
+                runs = self._lowered_runs(precision, samples)
+                checks = self._checks(runs, precision, _METHODS[precision])
+                obstacle = next(_obstacles(checks, precision), None)
+            except (EvaluationError, UnstableError) as error:
+                obstacle = str(error)
+            if obstacle:
+                report(f"no tolerance for {precision}: {obstacle}")
+            else:
+                found[precision] = checks
+        return found
+
+    def piece_checks(self, lowered_to: str | None) -> Checks:
+        """For values within a model. One that rounding can overturn is left out."""
+        runs, precision, method = self._own_runs, self._precision, self._own_method
+        if lowered_to:
+            runs = runs + self._lowered_runs(lowered_to, ())
+            precision, method = lowered_to, _METHODS[lowered_to]
+        if lowered_to == "int8":
+            runs.append({name: _as_calibrated(values) for name, values in runs[-1].items()})
+        found = {}
+        for name in self._names:
+            with suppress(UnstableError):
+                check = self._check(name, runs, precision, method)
+                if not check.tolerance.unchecked:
+                    found[name] = check
+        return found
+
+    @property
+    def _own_method(self) -> str:
+        return _METHODS[QUANTIZED] if self._precision == QUANTIZED else _NOISE
+
+    def _run(self, model: ModelProto, times: int) -> list[Outputs]:
+        return self.evaluator.run(model, times, self.engine)
+
+    def _lowered_runs(self, precision: str, samples: Sequence[Sequence[Tensor]]) -> list[Outputs]:
+        model = self.evaluator.graph
+        ranges: simulation.Ranges = {}
+        if precision == "int8" and samples:
+            products = [node for node in model.graph.node if node.op_type in simulation.PRODUCTS]
+            plain = replace(self.evaluator, graph=self.plain)
+            ranges = value_ranges(plain, products, samples, self.engine)
+        return self._run(simulation.lowered(model, precision, ranges), self._run_count)
+
+    def _checks(self, runs: Sequence[Outputs], precision: str, method: str) -> Checks:
+        if simulation.has_untyped_values(self.evaluator.graph):
+            runs = self._with_output_noise(runs, precision)
+        checks = {name: self._check(name, runs, precision, method) for name in self._names}
+        if ties.has_open_order(self._unordered):
+            reversed_model = widened(ties.with_order(self._unordered, reverse=True), TO_F32)
+            (results,) = self._run(reversed_model, 1)
+            return {name: ties.check_in_any_order(checks[name], results[name]) for name in checks}
+        return checks
+
+    def _check(self, name: str, runs: Sequence[Outputs], precision: str, method: str) -> Reference:
+        dtype, exact = self.evaluator.output_types[name], self.exact[name]
+        if ranking := self._rankings.get(name):
+            scores = self._check(ranking.scores, runs, precision, method)
+            indices = Reference(name, exact.shape, dtype, exact, Tolerance())
+            return ties.check_with_ties(indices, scores, ranking.axis)
+        return derive_check(name, dtype, exact, [run[name] for run in runs], precision, method)
+
+    def _with_output_noise(self, runs: Sequence[Outputs], precision: str) -> list[Outputs]:
+        noisy = {}
+        for name, dtype in self.evaluator.output_types.items():
+            if not is_integer(dtype) and precision in ("f16", "bf16"):
+                dtype = DTYPES[precision]
+            noisy[name] = with_output_noise([run[name] for run in runs], dtype)
+        return [{name: noisy[name][number] for name in noisy} for number in range(len(runs))]
 
 
-def own_tolerances(
-    evaluator: Evaluator, exact: Outputs, precision: str, report: Report
-) -> Tolerances:
-    """For the model as it is written."""
-    runs, method = _noisy_runs(evaluator, precision)
-    found = _from_runs(exact, runs, precision, method)
-    for name, tolerance in found.items():
-        if "zeros" in _accepted(exact[name], tolerance, precision):
-            raise UnfitError(
-                f"'{name}' of {evaluator.origin} depends so much on rounding that zeros would "
-                f"pass its check, with these inputs. Its tolerance: {tolerance.basis}"
-            )
-    for obstacle in _obstacles(exact, runs, found, precision):
-        report(f"warning: {obstacle}")
-    return found
-
-
-def lower_tolerances(evaluator: Evaluator, exact: Outputs, report: Report) -> dict[str, Tolerances]:
-    """For an f32 model under configs that lower it, at each precision where a check can fail."""
-    found = {}
-    has_products = any(node.op_type in simulation.PRODUCTS for node in evaluator.graph.graph.node)
-    for precision in ("f16", "bf16", "int8") if has_products else ("f16", "bf16"):
-        try:
-            runs = evaluator.run(simulation.lowered(evaluator.graph, precision))
-            tolerances = _from_runs(exact, runs, precision, _METHODS[precision])
-            obstacle = next(_obstacles(exact, runs, tolerances, precision), None)
-        except (EvaluationError, ConvertError, RuntimeError, UnfitError) as error:
-            obstacle = str(error)
-        if obstacle:
-            report(f"no tolerance for {precision}: {obstacle}")
-        else:
-            found[precision] = tolerances
-    return found
-
-
-def piece_tolerances(
-    evaluator: Evaluator, exact: Outputs, precision: str, lowered_to: str | None
-) -> Tolerances:
-    """For values within a model, integers too. One that rounding can overturn is left out."""
-    runs, method = _noisy_runs(evaluator, precision)
-    if lowered_to:
-        runs += evaluator.run(simulation.lowered(evaluator.graph, lowered_to))
-        precision, method = lowered_to, _METHODS[lowered_to]
-    found = {}
-    for name, values in exact.items():
-        results = [run[name] for run in runs]
-        if not is_integer(values.dtype):
-            if lowered_to == "int8":
-                results.append(_as_calibrated(results[-1]))
-            with suppress(UnfitError):
-                found[name] = _tolerance(name, values, results, precision, method)
-        elif all(np.array_equal(values, result) for result in results):
-            found[name] = Tolerance()
-    return found
+def seeded_samples(specs: Sequence[InputSpec], values: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Return the inputs on which a config calibrates unless it is given others."""
+    count = Calibration().samples if any(spec.seeded for spec in specs) else 1
+    return [
+        [
+            made_input(reseeded(spec, step)) if spec.seeded else own
+            for spec, own in zip(specs, values, strict=False)
+        ]
+        for step in range(1, count + 1)
+    ]
 
 
 def _as_calibrated(values: Tensor) -> Tensor:
     """A stack may keep any value in int8, and clips it to a range learnt from other samples."""
+    if is_integer(values.dtype):
+        return values
     limit = np.abs(values).max(initial=0) * _CALIBRATED_SHARE or 1
     levels: Tensor = np.round(np.clip(values / limit, -1, 1) * 127) * limit / 127
     return levels
 
 
-def _noisy_runs(evaluator: Evaluator, precision: str) -> tuple[list[Outputs], str]:
-    quantized = precision == QUANTIZED
-    noisy = simulation.with_noise(evaluator.graph, quantized=quantized)
-    return evaluator.run(noisy, _NOISY_RUNS), _METHODS[QUANTIZED] if quantized else _NOISE
-
-
-def _obstacles(
-    exact: Outputs, runs: Sequence[Outputs], found: Tolerances, precision: str
-) -> Iterator[str]:
-    for name, values in exact.items():
-        if name in found:
-            for wrong in _accepted(values, found[name], precision):
-                yield f"the check of '{name}' would accept {wrong}"
-        elif not all(np.array_equal(values, run[name]) for run in runs):
-            yield f"the integers of '{name}' change with rounding"
-
-
-def _from_runs(exact: Outputs, runs: Sequence[Outputs], precision: str, method: str) -> Tolerances:
-    return {
-        name: _tolerance(name, values, [run[name] for run in runs], precision, method)
-        for name, values in exact.items()
-        if not is_integer(values.dtype)
-    }
-
-
-def _tolerance(
-    name: str, exact: Tensor, runs: Sequence[Tensor], precision: str, method: str
-) -> Tolerance:
-    finite = np.isfinite(exact)
-    if any(run.shape != exact.shape or not np.isfinite(run[finite]).all() for run in runs):
-        raise UnfitError(f"'{name}' changes its shape, or is not finite, after {method}")
-    wide = exact[finite].astype(np.float64)
-    errors = [np.abs(run[finite] - wide) for run in runs]
-    types = [exact.dtype, DTYPES.get("f16" if precision == "int8" else precision, exact.dtype)]
-    step = max(float(ml_dtypes.finfo(dtype).eps) for dtype in types)  # type: ignore[no-untyped-call]
-    largest = max(float(error.max(initial=0.0)) for error in errors)
-    relative_l2 = max(math.sqrt((error**2).sum() / ((wide**2).sum() or 1.0)) for error in errors)
-    relative_l2 = max(relative_l2, step / 2)  # A few values can all be exact by chance.
-    l2_margin = INT8_L2_MARGIN if precision in _INT8 else MARGIN
-    return Tolerance(
-        atol=two_digits(MARGIN * largest),
-        rtol=two_digits(step),
-        relative_l2=two_digits(l2_margin * relative_l2),
-        basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
-        f"relative L2 error, {relative_l2:.3g}, that come from {method}.",
-    )
-
-
-def _accepted(values: Tensor, tolerance: Tolerance, precision: str) -> list[str]:
-    """Name the wrong answers that the tolerance would let through."""
-    reference = Reference("", values.shape, values.dtype, values, tolerance)
-    factor, scaled = (0.5, "half the values") if precision in _INT8 else (1.05, "a 5% scale")
-    wrong: Mapping[str, Tensor] = {
-        "zeros": np.zeros_like(values),
-        scaled: np.asarray(values * factor, values.dtype),
-        "a transposed output": _transposed(values),
-    }
-    return [
-        what
-        for what, answer in wrong.items()
-        if not np.array_equal(answer, values) and compare(answer, reference).matches
-    ]
-
-
-def _transposed(values: Tensor) -> Tensor:
-    squeezed = values.squeeze()
-    return squeezed.swapaxes(-1, -2).reshape(values.shape) if squeezed.ndim > 1 else values
+def _obstacles(checks: Checks, precision: str) -> Iterator[str]:
+    for name, check in checks.items():
+        for fault in accepted_faults(check, precision):
+            yield f"the check of '{name}' would accept {fault}"

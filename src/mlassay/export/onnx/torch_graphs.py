@@ -15,20 +15,31 @@ from torch import Tensor, nn
 
 from mlassay.tensors.onnx_graphs import dimensions, keep_only, point_at
 
+PYTORCH = f"PyTorch {torch.__version__.partition('+')[0]}"
+
 Origin = tuple[str, str]
 """Where a weight is: a safetensors file or a parameter scope, and its name there."""
 
 
+def traced(module: nn.Module, arguments: Sequence[Tensor], *, dynamic_batch: bool = False) -> Any:
+    batch = torch.export.Dim("batch", max=1024)
+    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call,unused-ignore]
+    for tensor in arguments:
+        shapes[tensor] = {0: batch}
+    inputs = tuple(arguments)
+    dynamic = shapes.dynamic_shapes(module, inputs) if dynamic_batch else None
+    with warnings.catch_warnings(action="ignore"):
+        return torch.export.export(module.eval(), inputs, dynamic_shapes=dynamic)
+
+
 def weightless_graph(
-    module: nn.Module,
-    arguments: Mapping[str, Tensor],
+    traced_program: Any,
+    input_names: Sequence[str],
     output_names: Sequence[str],
     origins: Mapping[str, Origin],
-    *,
-    dynamic_batch: bool = False,
 ) -> ModelProto:
     """`origins` goes by the names in the module's state. Their values are never read."""
-    program = _export(module, arguments, output_names, dynamic_batch)
+    program = _export(traced_program, input_names, output_names)
     graph = program.model.graph
     # As inputs, the weights cannot be folded into constants, which no checkpoint would hold.
     for name in [name for name in graph.initializers if name in origins]:
@@ -44,24 +55,15 @@ def weightless_graph(
     return model
 
 
-def _export(
-    module: nn.Module, arguments: Mapping[str, Tensor], outputs: Sequence[str], dynamic_batch: bool
-) -> Any:
+def _export(traced_program: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is absent.
-    batch = torch.export.Dim("batch", max=1024)
-    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call,unused-ignore]
-    for tensor in arguments.values():
-        shapes[tensor] = {0: batch}
-    inputs = tuple(arguments.values())
     with warnings.catch_warnings(action="ignore"):
         return torch.onnx.export(
-            module.eval(),
-            inputs,
-            input_names=list(arguments),
+            traced_program,
+            input_names=list(inputs),
             output_names=list(outputs),
             opset_version=opset18.version,
             custom_translation_table={torch.ops.aten.concat.default: _concat},
-            dynamic_shapes=shapes.dynamic_shapes(module, inputs) if dynamic_batch else None,
             dynamo=True,
             optimize=False,
             verbose=False,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from iree.compiler.passmanager import PassManager
 from iree.turbine import aot
 from torch import Tensor, nn
 
 from mlassay.export.sdxl.networks import Network
+from mlassay.export.turbine import mlir_text, with_iree_operators
 
 _aten = torch.ops.aten
 
@@ -21,19 +21,19 @@ def network_graph(
     for scope, key, layer, name in network.scoped_parameters():
         aot.ExternalTensorTrait(external_scope=scope, external_name=key).set(getattr(layer, name))
     program = _trace(network, arguments, fused_norms)
-    return _text(aot.export(program, module_name=module_name))
+    return mlir_text(aot.export(program, module_name=module_name))
 
 
 def _trace(function: nn.Module, arguments: Sequence[Tensor], fused_norms: bool) -> Any:
-    table = aot.current_aot_decompositions()
-    table[_aten.concat.default] = torch.cat  # IREE has no lowering for this alias.
-    if not fused_norms:
-        # PyTorch's kernels keep a norm's statistics in f32, but IREE sums the mean of these two
-        # operators in f16. Spelling them out lets the models test everything else.
-        table[_aten.group_norm.default] = _group_norm
-        table[_aten.layer_norm.default] = _layer_norm
+    # PyTorch's kernels keep a norm's statistics in f32, but IREE sums the mean of these two
+    # operators in f16. Spelling them out lets the models test everything else.
+    norms: dict[Any, Any] = {
+        _aten.group_norm.default: _group_norm,
+        _aten.layer_norm.default: _layer_norm,
+    }
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return torch.export.export(function, tuple(arguments)).run_decompositions(table)
+        program = torch.export.export(function, tuple(arguments))
+        return with_iree_operators(program, None if fused_norms else norms)
 
 
 def _group_norm(
@@ -58,11 +58,3 @@ def _standardize(features: Tensor, eps: float) -> Tensor:
     wide = features.float()
     centered = wide - wide.mean(-1, keepdim=True)
     return centered * torch.rsqrt((centered * centered).mean(-1, keepdim=True) + eps)
-
-
-def _text(exported: Any) -> bytes:
-    """Not bytecode, which older releases of IREE refuse."""
-    module = exported.mlir_module
-    # Locations hold the exporting machine's paths. Repeated constants are most of the size.
-    PassManager.parse("builtin.module(strip-debuginfo, cse)", module.context).run(module)
-    return f"{str(module).rstrip()}\n".encode()

@@ -8,8 +8,9 @@ import numpy as np
 
 from mlassay.documents.reading import read_document
 from mlassay.export.case_folder import copy_case, read_case, recorded_path, write_pin
-from mlassay.export.references import StoredOutput, npy_bytes, store_output, two_digits
+from mlassay.export.references import StoredOutput, npy_bytes, store_output
 from mlassay.export.sdxl.selection import bundled_suite, select
+from mlassay.numerics.bounds import two_digits
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, describe, is_integer
 from mlassay.spec.case_file import (
     CASE_FILE,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlassay.export.case_folder import has_case, read_case, to_json, write_case
 from mlassay.export.onnx.sdxl_forms import onnx_graph, with_lower_precisions
-from mlassay.export.references import derive_output
+from mlassay.export.references import derive_output, files_of
 from mlassay.export.sdxl.catalog import RECIPES
 from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments, evaluate
 from mlassay.export.sdxl.graphs import network_graph
@@ -75,10 +75,10 @@ def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Re
         weights["splats"] = WeightsSpec()
     if pin or recipe.group == "full":
         weights["real_weights"] = pin or WeightsSpec()
-    files = {output.spec.file: output.content for output in outputs} | _model_files(recipe)
+    files = files_of(outputs) | _model_files(recipe)
     document = _document(recipe, weights)
     if "mlir" not in recipe.forms:
-        document = with_lower_precisions(document, files, report)
+        document, files = with_lower_precisions(document, files, report)
     write_case(suite / recipe.name, document, files)
 
 

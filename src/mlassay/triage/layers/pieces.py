@@ -10,11 +10,12 @@ from onnx import ModelProto, TensorProto
 from mlassay.cases.case_json import read_case_folder
 from mlassay.export.case_folder import write_case
 from mlassay.export.onnx.evaluator import EvaluationError, Evaluator
-from mlassay.export.onnx.outputs import npy_content
-from mlassay.export.onnx.tolerances import piece_tolerances
+from mlassay.export.onnx.tolerances import Simulator
+from mlassay.export.references import Checks, files_of, npy_bytes, store_checks
+from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, type_name
-from mlassay.numerics.tolerance import Tolerance, default_tolerance
-from mlassay.spec.case_file import CaseFile, InputSpec, OutputSpec
+from mlassay.numerics.tolerance import default_tolerance
+from mlassay.spec.case_file import CaseFile, InputSpec
 from mlassay.spec.cases import Case
 from mlassay.spec.suite import Suite
 from mlassay.tensors import onnx_graphs
@@ -22,6 +23,7 @@ from mlassay.tensors.onnx_model import MODEL_FILE
 from mlassay.triage.layers.network import Cut, Network, declaration
 
 _WEIGHTS_FILE = "weights.bin"
+_SIMULATED_RUNS = 4
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Cutter:
     """The precision to which the config lowers every model."""
     seeded_inputs: Mapping[str, InputSpec] = field(default_factory=dict)
     """Kept as they are, so that a piece is calibrated on the same samples as the whole."""
-    final_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    final_checks: Mapping[str, Reference] = field(default_factory=dict)
     """The case's own, by which its outputs were found wrong. Empty for any other failure."""
 
     def true_values(self, names: Sequence[str]) -> dict[str, Tensor]:
@@ -53,17 +55,18 @@ class Cutter:
         truth, piece = (net.piece(cut, parts, given) for net in (self.truth, self.network))
         exact = _tensors(truth)
         _declare_outputs(truth.graph, exact)
-        tolerances = self._tolerances(truth, exact)
+        checks = self._checks(truth, exact)
         # A value that rounding alone can overturn proves nothing, so it is left out if it can be.
-        judged = tolerances[self.lowered_to or self.precision]
-        if self.final_tolerances and not judged:
+        judged = checks[self.lowered_to or self.precision]
+        if self.final_checks and not judged:
             raise EvaluationError("rounding alone can overturn its outputs")
         exact = {name: exact[name] for name in judged} or exact
         _declare_outputs(piece.graph, exact)
         inputs = [self._input(index, name, given[name]) for index, name in enumerate(parts.inputs)]
-        outputs = [_output(i, name, exact[name], tolerances) for i, name in enumerate(exact)]
-        files = {spec.file: npy_content(given[spec.name]) for spec in inputs if spec.file}
-        files |= {spec.file: npy_content(exact[spec.name]) for spec in outputs}
+        stored = store_checks({key: _with_defaults(checks[key], exact) for key in checks})
+        outputs = [output.spec for output in stored]
+        files = {spec.file: npy_bytes(given[spec.name]) for spec in inputs if spec.file}
+        files |= files_of(stored)
         folder.mkdir(parents=True, exist_ok=True)
         _store_weights(piece, len(inputs), folder / _WEIGHTS_FILE)
         document = CaseFile(
@@ -77,14 +80,14 @@ class Cutter:
         write_case(folder, document, files | {MODEL_FILE: piece.graph.SerializeToString()})
         return read_case_folder(folder, Suite(folder))[0]
 
-    def _tolerances(
-        self, truth: Evaluator, exact: dict[str, Tensor]
-    ) -> dict[str, dict[str, Tolerance]]:
-        found = {self.precision: piece_tolerances(truth, exact, self.precision, None)}
+    def _checks(self, truth: Evaluator, exact: dict[str, Tensor]) -> dict[str, Checks]:
+        simulator = Simulator(truth, self.precision, most_runs=_SIMULATED_RUNS)
+        found = {self.precision: simulator.piece_checks(None)}
         if self.lowered_to:
-            found[self.lowered_to] = piece_tolerances(truth, exact, self.precision, self.lowered_to)
-        own = {name: value for name, value in self.final_tolerances.items() if name in exact}
-        found[self.lowered_to or self.precision] |= own
+            found[self.lowered_to] = simulator.piece_checks(self.lowered_to)
+        for name in filter(self.final_checks.get, exact):
+            own = self.final_checks[name].with_values(exact[name])
+            found[self.lowered_to or self.precision][name] = own
         return found
 
     def _input(self, index: int, name: str, value: Tensor) -> InputSpec:
@@ -106,16 +109,12 @@ def _declare_outputs(model: ModelProto, values: Mapping[str, Tensor]) -> None:
     model.graph.output.extend(declaration(name, value) for name, value in values.items())
 
 
-def _output(
-    index: int, name: str, value: Tensor, found: Mapping[str, Mapping[str, Tolerance]]
-) -> OutputSpec:
-    return OutputSpec(
-        name=name,
-        shape=value.shape,
-        dtype=type_name(value.dtype),
-        file=f"output_{index}.npy",
-        tolerances={key: found[key].get(name, default_tolerance(value.dtype)) for key in found},
-    )
+def _with_defaults(checks: Checks, exact: Mapping[str, Tensor]) -> Checks:
+    return {
+        name: checks.get(name)
+        or Reference(name, value.shape, value.dtype, value, default_tolerance(value.dtype))
+        for name, value in exact.items()
+    }
 
 
 def _store_weights(piece: Evaluator, input_count: int, path: Path) -> None:

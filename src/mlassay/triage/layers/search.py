@@ -177,7 +177,7 @@ class _Search:
                     "weights are not those that the references were made from. To find the one "
                     "that differs, give the original case as --reference."
                 )
-        self.cutter.final_tolerances = {name: ref.tolerance for name, ref in references.items()}
+        self.cutter.final_checks = references
         return [name for name in references if self._network.behind([name])]
 
 

@@ -25,6 +25,21 @@ def read_result(check: dict[str, Any]) -> Any:
     return raw.view(dtype)[: int(np.prod(check["shape"]))].reshape(check["shape"])
 
 
+def in_order_of(expected: Any, result: Any, check: dict[str, Any]) -> Any:
+    """Move each element along the unordered axis to its like. Ties fill the places left over."""
+    axis = check["unordered_axis"]
+    ranks = np.argsort(np.argsort(expected, axis), axis)
+    ordered = np.take_along_axis(np.sort(result, axis), ranks, axis)
+    if check["integer"] and check["by_element"]:
+        lines, wanted = np.moveaxis(ordered, axis, -1), np.moveaxis(expected, axis, -1)
+        for index in np.ndindex(lines.shape[:-1]):
+            found, others = np.isin(wanted[index], lines[index]), list(lines[index])
+            if len(set(others)) == len(others):
+                lines[index][~found] = [one for one in others if one not in wanted[index]]
+                lines[index][found] = wanted[index][found]
+    return ordered
+
+
 def mismatch(check: dict[str, Any]) -> str | None:
     result, expected = read_result(check), np.load(check["reference"]).ravel()
     if (list(result.shape) or [1]) != (check["shape"] or [1]):
@@ -38,16 +53,28 @@ def mismatch(check: dict[str, Any]) -> str | None:
         return f"wrong element type: got {result.dtype.name}, expected {check['dtype']}"
     if check["sample_step"] > 1 and not np.isfinite(result).all():
         return "NaN or infinity"
+    if check["unordered_axis"] is not None:
+        result = in_order_of(expected.reshape(result.shape), result, check)
     actual = result.ravel()[:: check["sample_step"]].astype(expected.dtype)
+    by_element = np.load(check["by_element"]) if check["by_element"] else {}
+    atol = check["atol"] * np.exp2(by_element.get("tightening", 0) / -2)
     if check["integer"]:
-        wrong = int((actual != expected).sum())
-        return f"wrong integers: {wrong} of {actual.size} differ" if wrong else None
-    wrong = int((~np.isclose(actual, expected, check["rtol"], check["atol"], True)).sum())
+        off = actual != expected
+        if "tightening" in by_element:
+            off &= np.abs(actual.astype(float) - expected).clip(1) > atol
+        for position, index in by_element.get("ties", ()):
+            off[position] &= actual[position] != index
+        return f"wrong integers: {off.sum()} of {actual.size} differ" if off.any() else None
+    limit = check["saturates_at"] or np.inf
+    if check["saturates_at"]:
+        actual, expected = actual.clip(-limit, limit), expected.clip(-limit, limit)
+    wrong = int((~np.isclose(actual, expected, check["rtol"], atol, True)).sum())
     finite = np.isfinite(expected)
     strays = [np.where(np.isfinite(values), 0, values) for values in (actual, expected)]
     if not np.array_equal(strays[0], strays[1], equal_nan=True):
         return f"NaN or infinity: {wrong} of {actual.size} are off"
-    error = np.linalg.norm((actual - expected)[finite]) / np.linalg.norm(expected[finite])
+    whole = np.linalg.norm(np.abs(expected[np.abs(expected) < limit]).astype(float))
+    error = np.linalg.norm(np.abs(actual - expected)[finite].astype(float)) / whole
     if wrong or (check["relative_l2"] is not None and error > check["relative_l2"]):
         return f"wrong numbers: {wrong} of {actual.size} are off; relative L2 error {error:.3g}"
     return None

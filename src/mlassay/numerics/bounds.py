@@ -1,0 +1,199 @@
+"""From the errors of runs that are right to the bounds of a check.
+
+One bound for a whole tensor lets its large values hide its small ones. So the elements are grouped
+in several ways: by their index along each axis, and by their size. A group's bound is a multiple of
+the largest error seen in it, and an element gets the tightest bound of the groups that it is in.
+Groups are used, and not single elements, because a few runs say little about one element.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from mlassay.numerics.compare import Reference, masks_in, norm
+from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
+from mlassay.numerics.tolerance import Tolerance
+
+MARGIN = 4
+"""How many times the largest error of the runs a stack may have."""
+INT8_L2_MARGIN = 2
+"""Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
+QUANTIZED = "quantized"
+"""The precision of a graph that holds its own quantizers."""
+INT8_PRECISIONS = (QUANTIZED, "int8")
+F32_STEPS = 16
+"""A sum of some thousand terms, taken in any order, is off by about so many steps."""
+
+_ENOUGH_ERRORS = 16
+"""The largest of so many errors, times the margin, is exceeded about twice in a million."""
+_COMPARABLE = 1 / 4
+"""An error tells something of its group's largest if it is at least this share of it."""
+_WORTHWHILE_TIGHTENING = 4
+_TIGHTEST = 255
+
+
+class UnstableError(ValueError):
+    """Rounding changes an output in a way that no tolerance can cover."""
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def float_info(dtype: np.dtype[Any]) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def noise_size(dtype: np.dtype[Any]) -> float:
+    """Return a right sum's relative error. Narrow types are summed in f32, and rounded once."""
+    steps = F32_STEPS if dtype.itemsize >= 4 else 1
+    return steps * float(float_info(dtype).eps)
+
+
+def with_output_noise(runs: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tensor]:
+    """Add the error of one sum to each run, for a program whose inside cannot be simulated.
+
+    A small result may be the difference of ordinary terms, so no noise is less than that of the
+    lower quartile of the values.
+    """
+    if is_integer(runs[0].dtype):
+        return list(runs)
+    random, noisy = np.random.default_rng(0), []
+    for run in runs:
+        wide = run.astype(np.promote_types(run.dtype, np.float64))
+        sizes = np.where(np.isfinite(wide), np.abs(wide), 0.0)
+        least = np.quantile(sizes[sizes > 0], 0.25) if sizes.any() else 0.0
+        noise = random.uniform(-1, 1, run.shape) * noise_size(dtype) * np.maximum(sizes, least)
+        noisy.append(np.asarray(wide + noise))
+    return noisy
+
+
+def derive_check(
+    name: str,
+    dtype: np.dtype[Any],
+    exact: Tensor,
+    runs: Sequence[Tensor],
+    precision: str,
+    method: str,
+) -> Reference:
+    """Return a check that every run passes with a margin. `method` says how the runs were made."""
+    if any(run.shape != exact.shape for run in runs):
+        raise UnstableError(f"'{name}' changes its shape after {method}")
+    check = Reference(name, exact.shape, dtype, exact, Tolerance())
+    if is_integer(dtype):
+        return _integer_check(check, runs, method)
+    return _float_check(check, runs, precision, method)
+
+
+def allowed_errors(check: Reference) -> Tensor:
+    """Return how far each element of a floating-point reference may be off, flattened."""
+    sizes = np.abs(check.values.astype(np.promote_types(check.values.dtype, np.float64))).ravel()
+    sizes[~np.isfinite(sizes)] = 0.0
+    allowed: Tensor = check.tolerance.atol * check.atol_shares() + check.tolerance.rtol * sizes
+    return allowed
+
+
+def axis_indices(shape: Shape, positions: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each axis that has several indices, and the index along it of each flat position."""
+    stride = 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1:
+            yield axis, positions // stride % shape[axis]
+        stride *= shape[axis]
+
+
+def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Reference:
+    """An integer that rounding moved may move as far again. All others must match exactly."""
+    moved = np.zeros(check.values.size)
+    for run in runs:
+        moved = np.maximum(moved, np.abs(run.astype(float) - check.values.astype(float)).ravel())
+    if not moved.any():
+        return check
+    largest = int(moved.max())
+    note = f"{np.count_nonzero(moved):,} of {moved.size:,} integers may be off by {largest}"
+    tolerance = Tolerance(atol=largest, unchecked=(note,), basis=f"They move so after {method}.")
+    tightening = np.where(moved > 0, 0, _TIGHTEST).astype(np.uint8)
+    return replace(check, tolerance=tolerance, tightening=tightening)
+
+
+def _float_check(
+    check: Reference, runs: Sequence[Tensor], precision: str, method: str
+) -> Reference:
+    computed_in = DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
+    types = [float_info(check.dtype), float_info(computed_in)]
+    step, limit = max(float(t.eps) for t in types), min(float(t.max) for t in types)
+    exact = check.values.ravel().astype(np.promote_types(check.values.dtype, np.float64))
+    # A mask beyond the narrow type's range comes back as its least value, or as infinity.
+    saturated = np.isfinite(exact) & (np.abs(exact) >= limit)
+    if (saturated & ~masks_in(exact) & (np.abs(exact) != float(types[0].max))).any():
+        raise UnstableError(f"'{check.name}' has values beyond ±{limit:g}, its type's range")
+    saturates = bool(saturated.any() or (np.isinf(exact).any() and computed_in != check.dtype))
+    ordinary = np.isfinite(exact) & ~saturated
+    exact[~ordinary] = 0.0
+    sizes = np.abs(exact)
+
+    def error_of(run: Tensor) -> Tensor:
+        with np.errstate(invalid="ignore"):
+            error: Tensor = np.where(ordinary, np.abs(run.ravel() - exact), 0.0)
+        if not np.isfinite(error).all():
+            raise UnstableError(f"'{check.name}' is not finite after {method}")
+        return error
+
+    errors = np.array([error_of(run) for run in runs])
+    relative_l2 = max(norm(error) for error in errors) / (norm(sizes) or 1.0)
+    relative_l2 = max(relative_l2, step / 2)  # A few values can all be exact by chance.
+    # rtol covers the mere rounding of a value that never changes, such as a mask of -1e9.
+    errors[:, (errors == errors[0]).all(axis=0) & (errors[0] <= step / 2 * sizes)] = 0.0
+    largest = float(errors.max(initial=0.0))
+    l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
+    # Devices flush what is below the least normal number of f32, and f16 has few steps there.
+    least = max(2 * float(t.smallest_subnormal) for t in types)
+    least = max(least, float(np.finfo(np.float32).smallest_normal))
+    tolerance = Tolerance(
+        atol=two_digits(MARGIN * max(largest, least)),
+        rtol=two_digits(step),
+        relative_l2=two_digits(l2_margin * relative_l2),
+        saturates_at=limit if saturates else None,
+        basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
+        f"relative L2 error, {relative_l2:.3g}, that come from {method}.",
+    )
+    if largest <= least:
+        return replace(check, tolerance=tolerance)
+    bounds = np.clip(_error_bounds(errors, sizes, check.shape), least, largest)
+    tightening = np.minimum(2 * np.log2(largest / bounds), _TIGHTEST).astype(np.uint8)
+    if tightening.max() < _WORTHWHILE_TIGHTENING:
+        return replace(check, tolerance=tolerance)
+    return replace(check, tolerance=tolerance, tightening=tightening)
+
+
+def _error_bounds(errors: Tensor, sizes: Tensor, shape: Shape) -> Tensor:
+    """Bound each element's error by its tightest group. `errors` has a row for each run."""
+    exponents = np.frexp(sizes)[1]
+    by_size = np.where(sizes > 0, exponents - exponents.min() + 1, 0)
+    by_axis = (indices for _, indices in axis_indices(shape, np.arange(sizes.size)))
+    worst = errors.max(axis=0)
+    # An error that repeats the last run's is no new evidence.
+    errors[1:][errors[1:] == errors[:-1]] = 0.0
+    # A ReLU's zero says nothing of the size of the value that it cut off.
+    bounds = np.where(sizes > 0, _group_bounds(errors, worst, by_size), np.inf)
+    for groups in by_axis:
+        bounds = np.minimum(bounds, _group_bounds(errors, worst, groups))
+    return bounds
+
+
+def _group_bounds(errors: Tensor, worst: Tensor, groups: Tensor) -> Tensor:
+    """Return the largest error in each element's group, widened where few errors back it.
+
+    The largest of a few errors can be small by chance. A group with no error at all sets no bound:
+    a channel that a ReLU cut off may have been only just negative.
+    """
+    largest = np.zeros(groups.max() + 1)
+    np.maximum.at(largest, groups, worst)
+    comparable = (errors > _COMPARABLE * largest[groups]).sum(axis=0)
+    evidence = np.bincount(groups, comparable)
+    widening = np.maximum(_ENOUGH_ERRORS / np.maximum(evidence, 1), 1) ** 2
+    bounds: Tensor = np.where(evidence > 0, largest * widening, np.inf)[groups]
+    return bounds
