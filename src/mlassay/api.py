@@ -63,7 +63,7 @@ def run(
         refuse_unfit(targets)
         warnings = check_lists(targets, chosen, paths)
         for case in chosen:
-            records += [target.test(case) for target in targets if target.takes(case)]
+            records += [target.test(case) for target in targets]
     finally:
         workspace.close(keep=not all(record.outcome.green for record in records))
     return Results(

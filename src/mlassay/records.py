@@ -3,19 +3,21 @@
 Everything that reports on a run reads records and nothing else.
 """
 
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mlassay.metrics import METRICS, Figures
 from mlassay.system.errors import BadFileError
-from mlassay.system.files import MIB, read_text, write_atomically
+from mlassay.system.files import MIB, decode_text, read_bytes, write_atomically
+from mlassay.system.growing_file import GrowingFile, without_torn_item
 
 RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"
+NOT_FINISHED = "The run has not finished: it is still going, or it was killed."
 
 
 class Outcome(StrEnum):
@@ -62,6 +64,16 @@ class FailureKind(StrEnum):
     MACHINE = "machine fault"
     CASE = "case fault"
     HARNESS = "harness fault"
+
+
+class SkipKind(StrEnum):
+    LISTED = "listed"
+    """The config's own lists ask for it."""
+    UNSUITED = "unsuited"
+    """The case has no form for this stack, or no tolerance for this precision."""
+    CASE = "case"
+    """The case asks for it, or cannot be read as a case."""
+    MISSING_FILE = "missing file"
 
 
 class Stored(BaseModel):
@@ -168,6 +180,7 @@ class Record(Measured):
     outcome: Outcome
     reason: str = ""
     """Why it was skipped or expected to fail, or which list to edit."""
+    skip_kind: SkipKind | None = None
     extent: Extent = Extent.NOTHING
     run_requested: bool = True
     failure: Failure | None = None
@@ -221,10 +234,33 @@ class Results(Stored):
     shard: Shard | None = None
     records: list[Record]
 
+    @classmethod
+    def unfinished(cls, why: str = NOT_FINISHED) -> Self:
+        now = datetime.now(UTC)
+        return cls(
+            file_format="mlassay_results_v1", started=now, seconds=0, incomplete=why, records=[]
+        )
+
     @property
     def green(self) -> bool:
         complete = self.incomplete is None and bool(self.records or self.shard)
-        return complete and all(record.outcome.green for record in self.records)
+        as_expected = all(record.outcome.green for record in self.records)
+        return complete and as_expected and not self.tested_nothing
+
+    @property
+    def idle_configs(self) -> list[str]:
+        """The configs of which every test was skipped, and not by their own lists alone.
+
+        A shard has none, since the other shards may hold their tests.
+        """
+        tested = {r.config for r in self.records if r.outcome is not Outcome.SKIPPED}
+        unasked = {r.config for r in self.records if r.skip_kind not in (None, SkipKind.LISTED)}
+        return [] if self.shard else sorted(unasked - tested)
+
+    @property
+    def tested_nothing(self) -> bool:
+        all_skipped = all(record.outcome is Outcome.SKIPPED for record in self.records)
+        return all_skipped and bool(self.idle_configs)
 
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -245,7 +281,8 @@ def read_stored(
     path: Path, model: type[Model], what: str = "what was expected", remedy: str = ""
 ) -> Model:
     """`what` completes the message "PATH is not ...", for a file that does not fit the model."""
-    return parse_stored(read_text(path, RESULTS_LIMIT), model, f"{path} is not {what}", remedy)
+    text = decode_text(without_torn_item(read_bytes(path, RESULTS_LIMIT)), path)
+    return parse_stored(text, model, f"{path} is not {what}", remedy)
 
 
 def write_stored(path: Path, content: Stored) -> None:
@@ -254,6 +291,11 @@ def write_stored(path: Path, content: Stored) -> None:
 
 def read_results(path: Path) -> Results:
     return read_stored(path, Results, A_RESULTS_FILE)
+
+
+def begin_results(path: Path) -> GrowingFile:
+    """Replace the file by that of an unfinished run, to which records can be added as JSON."""
+    return GrowingFile(path, Results.unfinished().model_dump_json())
 
 
 def write_results(path: Path, results: Results) -> None:

@@ -85,7 +85,7 @@ def test_a_moved_entry_keeps_its_notes_and_other_weights_keep_their_entry(mlassa
     assert lists["expected_run_failures"] == [{"case": "model/large"}]
     (moved,) = lists["expected_compile_failures"]
     assert moved.pop("reason").endswith("listed before as: My analysis.")
-    assert moved == {"case": "moved", **notes}
+    assert moved == {"case": "moved", "kind": "diagnostic", **notes}
 
 
 def test_a_file_that_holds_no_results_is_refused(mlassay, tmp_path):

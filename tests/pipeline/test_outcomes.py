@@ -69,6 +69,19 @@ def test_a_failure_must_match_its_entrys_pattern():
     assert "another way" in verdict.reason
 
 
+@pytest.mark.parametrize(
+    ("kind", "excused"),
+    [
+        (None, ["diagnostic", "crash", "wrong output"]),
+        ("wrong output", ["wrong output"]),
+        ("GPU memory fault", ["GPU memory fault"]),
+    ],
+)
+def test_an_entry_excuses_its_own_kind_of_failure(kind, excused):
+    verdicts = {k: decide(failed(Stage.RUN, k), [listed(RUN, kind=kind)]) for k in FailureKind}
+    assert [k for k, verdict in verdicts.items() if verdict.outcome.green] == excused
+
+
 def test_an_intermittent_failure_is_green_and_shown_either_way():
     entry = [listed(RUN, intermittent=True, reason="a race")]
     verdicts = [decide(SEEN[seen], entry) for seen in ("verified", "run crash")]
@@ -97,6 +110,7 @@ listings = st.lists(
         listed,
         st.sampled_from(EXPECTATION_LISTS),
         match=st.sampled_from([None, "bad", "other"]),
+        kind=st.sampled_from([None, "crash", "wrong output"]),
         intermittent=st.booleans(),
     ),
     max_size=4,
@@ -120,7 +134,7 @@ def test_following_the_advice_gives_green_unless_it_is_an_error(seen, entries):
     verdict = decide(seen, entries)
     mended = [entry for entry in entries if entry not in verdict.disproved]
     if seen.failure and list_for(seen.failure):
-        mended.append(listed(list_for(seen.failure)))
+        mended.append(listed(list_for(seen.failure), kind=seen.failure.kind.value))
     assert decide(seen, mended).outcome.green == (verdict.outcome is not E)
     assert decide(seen, entries[::-1]).outcome is verdict.outcome
 

@@ -152,4 +152,4 @@ def is_hanging(process):
 
 def test_a_dead_worker_is_an_error_in_the_results(run_faulty):
     done = run_faulty("-n1", runtime="kill -KILL $PPID; exit 0")
-    assert (done.code, done.record.outcome, done.record.case) == (1, "error", "suite/case")
+    assert (done.code, done.record.outcome, done.record.case) == (1, "error", "case")

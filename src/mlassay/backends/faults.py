@@ -12,15 +12,22 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _MEMORY_FAULT = re.compile(
     r"Memory access fault by GPU|hipErrorIllegalAddress|HSA_STATUS_ERROR_MEMORY_\w+"
     r"|CUDA_ERROR_(ILLEGAL|MISALIGNED)_ADDRESS|VK_ERROR_DEVICE_LOST"
+    r"|an illegal memory access"
 )
 _MACHINE_FAULT = re.compile(
     r"No space left on device|out of disk space|Disk quota exceeded|Too many open files"
-    r"|Cannot allocate memory|LLVM ERROR: out of memory|Resource temporarily unavailable"
+    r"|File too large|Read-only file system|Input/output error|Resource temporarily unavailable"
+    r"|Cannot allocate memory|[Oo]ut of memory|std::bad_alloc|\bMemoryError"
+    r"|allocator failed the request"
+    r"|[Ff]ailed to allocate memory|failed to map segment|VK_ERROR_OUT_OF_\w+_MEMORY"
+    r"|no ROCm-capable device|invalid device ordinal"
+    # A shell's report of a tool's own child, such as the linker, that was ended from outside.
+    r"|(?m:^(Killed|Terminated|Hangup|File size limit exceeded)\b.*$)"
     r"|error while loading shared libraries|(Device or resource|[Dd]evice( is)?) busy"
     r"|hipErrorNoDevice|hipErrorOutOfMemory|CUDA_ERROR_(NO_DEVICE|DEVICE_UNAVAILABLE|OUT_OF_MEMORY)"
 )
 _CRASH_REASON = re.compile(r"(Assertion .* failed|UNREACHABLE executed|LLVM ERROR: .*|what\(\):.*)")
-_OUTSIDE_SIGNALS = {
+OUTSIDE_SIGNALS = {
     "SIGKILL": "was killed, most likely for lack of memory",
     "SIGXFSZ": "hit the limit on file size",
     "SIGTERM": "was ended from outside",
@@ -55,8 +62,8 @@ def common_fault(tool: str, done: Completed) -> tuple[FailureKind, str] | None:
         return FailureKind.MEMORY_FAULT, f"{tool}: {fault[0]}"
     if done.timed_out:
         return FailureKind.TIMEOUT, f"{tool} timed out"
-    if done.signal_name in _OUTSIDE_SIGNALS:
-        return FailureKind.MACHINE, f"{tool} {_OUTSIDE_SIGNALS[done.signal_name]}"
+    if done.signal_name in OUTSIDE_SIGNALS:
+        return FailureKind.MACHINE, f"{tool} {OUTSIDE_SIGNALS[done.signal_name]}"
     if fault := _MACHINE_FAULT.search(output):
         return FailureKind.MACHINE, f"{tool}: {fault[0]}"
     if done.signal_name:

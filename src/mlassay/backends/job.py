@@ -1,8 +1,8 @@
 """One attempt at one test: what a back end works with, and where it notes what it did."""
 
 import shutil
-import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,14 @@ from mlassay.records import Failure, FailureKind, Stage, Step
 from mlassay.spec.cases import Case, FileFinder, OnnxModel
 from mlassay.system.cache import Cache, CacheEntry, digest_of
 from mlassay.system.command import Command, Completed
+from mlassay.system.fitness import kills_for_memory, machine_trouble
 from mlassay.system.gpus import Gpu
 from mlassay.system.process import run_tool
 from mlassay.system.progress import Progress
 
 _NOTES_FILE = "notes.json"
+# A starved machine can cause any of these. It cannot make a program give wrong numbers.
+_NEEDS_A_FIT_MACHINE = (FailureKind.DIAGNOSTIC, FailureKind.CRASH, FailureKind.TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Job:
     """The leased device, which is then the only one that its tools see."""
     requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)
     """What was asked of a worker, and the cache entry that came of it, for a reproducer."""
+    _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)
 
     @cached_property
     def files(self) -> FileFinder:
@@ -85,8 +89,10 @@ class Job:
     @cached_property
     def folder(self) -> Path:
         """Scratch space. It is kept when the test is red, since its commands refer to it."""
-        self.work_root.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f"{self.case.folder.name[:80]}-", dir=self.work_root))
+        # Not by mkdtemp, whose folders the other users of a shared cache could not prune.
+        folder = self.work_root / f"{self.case.folder.name[:50]}-{uuid.uuid4().hex[:8]}"
+        folder.mkdir(parents=True)
+        return folder
 
     def onnx_model(self) -> OnnxModel:
         return self.case.onnx_model(self.files)
@@ -109,6 +115,7 @@ class Job:
             only_that = {**command.environment, **dict(self.device.environment)}
             command = replace(command, environment=only_that)
         self.progress.update(f"{self.stage} ({name})")
+        self._tool_environment, earlier_kills = command.environment, kills_for_memory()
         done = run_tool(command, self.seconds_left)
         if self.seconds_left is not None:
             self.seconds_left -= done.seconds
@@ -116,13 +123,23 @@ class Job:
         self.steps.append(
             Step(stage=self.stage, name=name, seconds=done.seconds, peak_memory_bytes=memory)
         )
+        if done.exit_code and kills_for_memory() > earlier_kills:  # Perhaps of a child of the tool.
+            cause = f"{name} failed while processes were killed for lack of memory"
+            raise self.fail(FailureKind.MACHINE, cause, done.stderr)
         if fault := common_fault(name, done):
             note = f"Stopped after {done.seconds:.0f} s (--timeout).\n" if done.timed_out else ""
             raise self.fail(*fault, f"{note}{done.stderr}\n{done.stdout}")
         return done
 
     def fail(self, kind: FailureKind, cause: str, details: str = "") -> StageError:
-        """Return the error for a failure of the tool that ran last."""
+        """Return the error for a failure of the tool that ran last.
+
+        If the machine is no longer fit, the fault is the machine's, and is never cached or listed.
+        """
+        if kind in _NEEDS_A_FIT_MACHINE:
+            folders = [cache.root for cache in (self.cache, self.compile_cache)]
+            if trouble := machine_trouble(filter(Path.exists, folders), self._tool_environment):
+                kind, cause, details = FailureKind.MACHINE, trouble, f"{cause}\n{details}"
         return stage_error(self.stage, kind, cause, details, self.last_command)
 
     def compile_once(

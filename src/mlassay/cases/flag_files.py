@@ -57,20 +57,30 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     case_lists = [name for name in sorted(files) if is_case_list(folder / name)]
     if CASE_FILE in files and CASE_FILE not in case_lists:
         return []  # The folder is of mlassay's own format.
-    cases: list[Case] = [
-        FlagFileCase(suite, folder, folder / name, flag_file=name) for name in flag_files[:1]
-    ]
+    cases: list[Case] = []
+    for name in flag_files:
+        variant = Path(name).stem if len(flag_files) > 1 else ""
+        cases.append(FlagFileCase(suite, folder, folder / name, variant, flag_file=name))
     for name in case_lists:
         cases += _read_case_list(folder / name, suite)
     return [_with_source(case, sources) for case in cases]
 
 
 def undefined_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
-    """Count a source that no format claims, so that a misnamed flag file cannot hide a case."""
-    if suite.name is not None or not (sources := mlir_sources(files)):
+    """Count a model that no format claims, so that a misnamed flag file cannot hide a case."""
+    if not (models := model_files(files)):
         return []
-    reason = f"{sources[0]} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
-    return [Case(suite, folder, folder / sources[0], modules=(sources[0],), skip=reason)]
+    name, file = models[0], folder / models[0]
+    if name.endswith(".onnx"):
+        reason = f"{name} has no {CASE_FILE} beside it; 'mlassay add' makes one"
+        return [Case(suite, folder, file, onnx=name, skip=reason)]
+    reason = f"{name} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
+    return [Case(suite, folder, file, modules=(name,), skip=reason)]
+
+
+def model_files(files: Sequence[str]) -> list[str]:
+    onnx = (name for name in files if name.endswith(".onnx") and not name.startswith("."))
+    return [*mlir_sources(files), *sorted(onnx)]
 
 
 def mlir_sources(files: Sequence[str]) -> list[str]:

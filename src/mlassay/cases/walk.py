@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlassay.cases.flag_files import undefined_cases
+from mlassay.cases.flag_files import model_files, undefined_cases
 from mlassay.cases.generated import generated_cases
 from mlassay.spec.cases import Case
 from mlassay.spec.suite import SUITE_FILE, Suite, SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.entry_points import CASE_FORMATS, registered
 from mlassay.system.errors import BadFileError
+from mlassay.system.files import is_utf8, printable, require_utf8
 from mlassay.system.machine import bundle_root
 
 CaseFormat = Callable[[Path, Sequence[str], Suite], Sequence[Case]]
@@ -86,7 +87,8 @@ def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
     folders: list[str] = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            (folders if entry.is_dir() else files).append(entry.name)
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+            (folders if is_folder else files).append(entry.name)
     if "pyvenv.cfg" in files:
         return [], []
     return files, sorted(
@@ -94,24 +96,57 @@ def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
     )
 
 
+def can_enter(folder: Path) -> bool:
+    return is_utf8(folder.name) and os.access(folder, os.R_OK | os.X_OK)
+
+
 def walk_folders(
     folder: Path, finder: SuiteFinder, *, unrequested: bool = False
 ) -> Iterator[tuple[Path, list[str], list[Case]]]:
     """Yield each folder, its files and its cases; with `unrequested`, of on-request suites too."""
+    require_utf8(folder)
     files, subfolders = scan_folder(folder)
     finder.note_files(folder, files)
     if not unrequested and finder.is_left_out(folder):
         return
-    yield folder, files, _cases_in(folder, files, finder)
+    cases = _cases_in(folder, files, finder)
+    # Beside a case, a broken link is one of its files, and its test says so if it needs it.
+    cases += _closed_entries(folder, [] if cases else files, subfolders, finder.suite_of(folder))
+    yield folder, files, cases
     for child in (folder / name for name in subfolders):
         loops = child.is_symlink() and folder.resolve().is_relative_to(child.resolve())
-        if not loops and os.access(child, os.R_OK):
+        if not loops and can_enter(child):
             yield from walk_folders(child, finder, unrequested=unrequested)
+
+
+def _closed_entries(
+    folder: Path, files: list[str], subfolders: list[str], suite: Suite
+) -> Iterator[Case]:
+    """Account for the links and folders that the walk cannot follow, since they may hide cases."""
+    for name in subfolders:
+        path = folder / name
+        if not is_utf8(name):
+            if any(model_files(inside) for *_, inside in os.walk(path)):
+                yield _misnamed(folder, name, suite)
+        elif not can_enter(path):
+            yield Case(suite, folder, path, name, problem=f"{path}: permission denied")
+    for name in sorted(filter(is_utf8, files)):
+        path = folder / name
+        if not name.startswith(".") and path.is_symlink() and not os.path.exists(path):  # noqa: PTH110
+            yield Case(suite, folder, path, name, skip="it is a link to nothing")
+
+
+def _misnamed(folder: Path, name: str, suite: Suite) -> Case:
+    path = folder / printable(name)
+    return Case(suite, folder, path, path.name, problem=f"{path}: the name is not UTF-8; rename it")
 
 
 def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
     suite = finder.suite_of(folder)
     formats: Iterable[CaseFormat] = registered(CASE_FORMATS).values()
+    for odd in (name for name in model_files(files) if not is_utf8(name)):
+        return [_misnamed(folder, odd, suite)]
+    files = list(filter(is_utf8, files))
     cases: list[Case] = []
     for read_cases in formats if files else ():
         try:

@@ -4,10 +4,14 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from typing import NoReturn
 
 from mlassay.system.errors import MlassayError
+from mlassay.system.files import printable
+from mlassay.system.interrupts import signals_as_interrupts
+from mlassay.system.log_stream import as_log
 
 COMMANDS = {
     "run": "Run cases under configs. Takes pytest's arguments.",
@@ -35,6 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A runner's locale may be ASCII.
+    with redirect_stderr(as_log(sys.stderr)), redirect_stdout(as_log(sys.stdout)):
+        try:
+            return _exit_code(arguments)
+        finally:
+            sys.stdout.flush()  # Here a closed pipe gets a message, and at exit a traceback.
+
+
+def _exit_code(arguments: list[str]) -> int:
     if arguments[:2] != ["bisect", "step"]:
         return _dispatch(arguments)
     try:
@@ -51,14 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     try:
-        if arguments[:1] == ["run"]:  # pytest parses these itself.
-            from mlassay.cli.run import run
+        with signals_as_interrupts():
+            if arguments[:1] == ["run"]:  # pytest parses these itself.
+                from mlassay.cli.run import run
 
-            return run(arguments[1:])
-        args = _parser(arguments[0] if arguments else None).parse_args(arguments)
-        return int(args.run(args))
+                return run(arguments[1:])
+            args = _parser(arguments[0] if arguments else None).parse_args(arguments)
+            return int(args.run(args))
     except (MlassayError, OSError) as error:
-        print(f"mlassay: {error}", file=sys.stderr)
+        print(f"mlassay: {printable(error)}", file=sys.stderr)
+        return UNFIT
+    except UnicodeEncodeError as error:
+        line = error.object[max(error.start - 200, 0) : error.end].splitlines()[-1]
+        print(f"mlassay: a name is not {error.encoding} text: {printable(line)}", file=sys.stderr)
         return UNFIT
     except KeyboardInterrupt:
         return INTERRUPTED

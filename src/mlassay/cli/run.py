@@ -6,15 +6,43 @@ suites run.
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 
-from mlassay.pipeline.options import add_run_options
-from mlassay.plugin.launch import print_pytest_help, run_pytest
-from mlassay.plugin.options import SESSION_OPTIONS
+from mlassay.records import begin_results
+from mlassay.system.options import full_path
+
+# pytest and the back ends are imported late: until the results file is replaced, a kill would leave
+# an earlier run's.
 
 
 def run(arguments: Sequence[str]) -> int:
-    if not {"-h", "--help"} & set(arguments):
-        return run_pytest(arguments)
+    if {"-h", "--help"} & set(arguments):
+        return _print_help()
+    _replace_earlier_results(arguments)
+    from mlassay.plugin.launch import run_pytest
+
+    return run_pytest(arguments)
+
+
+def _replace_earlier_results(arguments: Sequence[str]) -> None:
+    """The plugin does so too, but never starts if pytest refuses the command line."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--results-file", type=full_path)
+    parser.add_argument("--durations-file", type=full_path)
+    parser.add_argument("--collect-only", "--collectonly", "--co", action="store_true")
+    with suppress(argparse.ArgumentError, OSError):  # pytest or the plugin will say what is wrong.
+        given, _ = parser.parse_known_args(arguments)
+        path, durations = given.results_file, given.durations_file
+        still_needed = path and durations and path.resolve() == durations.resolve()
+        if path and not (given.collect_only or still_needed):
+            begin_results(path)
+
+
+def _print_help() -> int:
+    from mlassay.pipeline.options import add_run_options
+    from mlassay.plugin.launch import print_pytest_help
+    from mlassay.plugin.options import SESSION_OPTIONS
+
     parser = argparse.ArgumentParser(
         "mlassay run", "%(prog)s [PATH ...] [options]", __doc__, add_help=False
     )

@@ -1,7 +1,7 @@
 """Merge results, such as those of a matrix of shards, into one verdict and one summary.
 
-It checks that each test appears once and names any missing shard. The exit code is 1 unless the
-whole is complete and green.
+It checks that each test appears once, that no shard is missing, and that a config's results come
+from one compiler and one run. The exit code is 1 unless the whole is complete and green.
 """
 
 import argparse
@@ -32,5 +32,7 @@ def run(args: argparse.Namespace) -> int:
     publish_summary(merged, args.summary_file)
     for line, group in wording.by_cause(merged.records):
         print(f"{len(group):5,}  {line}")
+    for warning in merged.warnings:
+        print(f"warning: {warning}")
     print(*filter(None, [merged.incomplete, wording.verdict_line(merged)]), sep="\n")
     return 0 if merged.green else 1

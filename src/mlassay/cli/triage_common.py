@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -59,7 +58,6 @@ def one_config(args: argparse.Namespace) -> Config:
 
 def search(args: argparse.Namespace, case: Case, name: str, body: Callable[[Trials], int]) -> int:
     """Run a search. What it has learnt is kept until it ends with an answer."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its tool is ended too.
     trials = Trials(case, run_options(args), name, say, Progress(sys.stderr, whole_lines=True))
     try:
         code = body(trials)

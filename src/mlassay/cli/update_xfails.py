@@ -1,7 +1,7 @@
 """Edit configs' lists, in place, so that they are true of a run.
 
 Only cases that ran are touched. Comments, order and formatting are kept, and an error is never
-listed. The exit code is 1 if a red test remains that no edit can mend.
+listed. After exit code 0 the same run is green. The exit code is 1 if no edit can make it so.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 from mlassay.cli import common
 from mlassay.records import read_results
 from mlassay.spec.config import load_configs
-from mlassay.system.files import write_atomically
+from mlassay.system.files import check_writable, write_atomically
 from mlassay.triage.xfail_updates import plan_update
 
 
@@ -24,8 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    records = [record for path in args.results for record in read_results(path).records]
+    runs = {path: read_results(path) for path in args.results}
+    records = [record for results in runs.values() for record in results.records]
     update = plan_update(records, load_configs(args.config_files) if args.config_files else ())
+    for path, results in runs.items():
+        if results.incomplete:
+            update.left_alone.append(f"{path} is of an unfinished run: {results.incomplete}")
+        elif results.tested_nothing:
+            update.left_alone.append(f"{path} is of a run that tested nothing")
+    for edit in [] if args.dry_run else update.edits:
+        check_writable(edit.path)  # Before any is changed.
     for edit in update.edits:
         print(edit.diff(), end="")
         if not args.dry_run:

@@ -4,7 +4,7 @@ what happened        listed for                      outcome
 -------------------  ------------------------------  ------------------------------
 not the stack's      anything                        error
   fault
-a stage failed       that, in the way listed         expected failure
+a stage failed       that, of the kind listed        expected failure
 a stage failed       something else, or nothing      failed, or timeout for a hang
 no failure           a stage that ran and succeeded  unexpected pass
 no failure           a stage that did not run, an    passed, or flaky after a retry
@@ -84,7 +84,7 @@ def decide(seen: Observation, listings: Iterable[Listing]) -> Decision:
     if failure:
         outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
         return Decision(
-            outcome, "; ".join(_misfiled(wrong, needed) for wrong in disproved), disproved
+            outcome, "; ".join(_misfiled(wrong, failure) for wrong in disproved), disproved
         )
     if disproved:
         edits = dict.fromkeys(f"remove {_place(listing)}" for listing in disproved)
@@ -104,7 +104,8 @@ def listed_reason(listing: Listing) -> str:
 def _excuses(listing: Listing, failure: Failure) -> bool:
     pattern = listing.entry.match
     as_listed = pattern is None or re.search(pattern, f"{failure.cause}\n{failure.details}")
-    return listing.list_name is list_for(failure) and bool(as_listed)
+    in_its_list = listing.list_name is list_for(failure)
+    return in_its_list and listing.entry.covers(failure.kind) and bool(as_listed)
 
 
 def _is_disproved(listing: Listing, seen: Observation) -> bool:
@@ -124,10 +125,15 @@ def _was_tried(listing: Listing, seen: Observation) -> bool:
     return seen.extent in (Extent.RAN_UNCHECKED, Extent.VERIFIED)
 
 
-def _misfiled(listing: Listing, needed: ListName | None) -> str:
-    if listing.list_name is needed:
-        return f"it fails in another way than {_place(listing)} expects ({listing.entry.match})"
-    return f"it fails at another point than listed: move {_place(listing)} to {needed}"
+def _misfiled(listing: Listing, failure: Failure) -> str:
+    entry, place, needed = listing.entry, _place(listing), list_for(failure)
+    if listing.list_name is not needed:
+        return f"it fails at another point than listed: move {place} to {needed}"
+    if entry.covers(failure.kind):
+        return f"it fails in another way than {place} expects ({entry.match})"
+    if entry.kind:
+        return f"its kind of failure is '{failure.kind}', but {place} is for '{entry.kind}'"
+    return f"{place} has no kind, and only an entry of the kind '{failure.kind}' excuses this"
 
 
 def _place(listing: Listing) -> str:

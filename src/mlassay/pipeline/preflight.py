@@ -19,6 +19,8 @@ def probe_all(targets: Sequence[Target], cases: Sequence[Case]) -> None:
             target.probe(cases)
         except UnfitError as error:
             target.unfit = str(error)
+        except OSError as error:
+            target.unfit = f"{target.config.path} cannot be tried on this machine: {error}"
 
 
 def refuse_unfit(targets: Sequence[Target]) -> None:

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -52,7 +52,8 @@ class Attempt:
             if case.problem:
                 raise BadFileError(case.problem)
             for name in case.modules or [str(case.onnx)]:
-                job.files.locate(name)
+                if (source := job.files.locate(name)).stat().st_size == 0:
+                    raise BadFileError(f"{source} is empty")
             if not for_run:
                 return
             self.devices.working()  # With none left, there is no point in compiling.
@@ -110,6 +111,17 @@ class Attempt:
         details = "\n".join(f"{reference.name}: {verdict.details}" for reference, verdict in wrong)
         return [self.job.fail(FailureKind.WRONG_OUTPUT, wrong[0][1].problem, details)]
 
+    def _unless_device_is_lost(self, failure: Failure) -> Failure:
+        """A memory fault can be what killed the device. Another failure may only be its effect."""
+        device = self.job.device
+        if device is None or failure.kind in (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT):
+            return failure
+        with suppress(UnfitError):  # None is left.
+            if device in self.devices.working():
+                return failure
+        cause = f"the device {device.name} is gone: {failure.cause}"
+        return failure.model_copy(update={"kind": FailureKind.MACHINE, "cause": cause})
+
     @contextmanager
     def _timed(self, stage: Stage) -> Iterator[None]:
         self.job.enter(stage)
@@ -124,7 +136,7 @@ class Attempt:
         try:
             yield
         except StageError as error:
-            self.failure = error.failure
+            self.failure = self._unless_device_is_lost(error.failure)
         except (MlassayError, OSError, MemoryError) as error:
             self.lacks_optional_file = isinstance(error, OptionalFileError)
             machine = isinstance(error, UnfitError | OSError | MemoryError)

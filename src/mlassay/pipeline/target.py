@@ -1,6 +1,8 @@
 """One config, ready to test cases: its probe, its retries and its records."""
 
+import os
 import re
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
@@ -22,13 +24,14 @@ from mlassay.pipeline.outcomes import (
 )
 from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import Failure, FailureKind, Outcome, Record, Stack, Stage
+from mlassay.records import Failure, FailureKind, Outcome, Record, SkipKind, Stack, Stage
 from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.spec.lists import Listing, ListName
 from mlassay.spec.suite import Suite
-from mlassay.system.errors import NoDeviceError, UnfitError
-from mlassay.system.files import portable
+from mlassay.system.cache import Cache
+from mlassay.system.errors import MlassayError, NoDeviceError, UnfitError
+from mlassay.system.files import portable, require_utf8
 from mlassay.system.gpus import Gpu, usable_gpus
 from mlassay.system.machine import this_runner
 
@@ -37,6 +40,7 @@ _PROBE_SECONDS = 120.0
 
 class Target:
     def __init__(self, config: Config, workspace: Workspace, stack: Stack | None = None) -> None:
+        require_utf8(config.path)
         self.config, self.workspace, self.stack = config, workspace, stack
         self.backend = create_backend(config, workspace.options.toolchains)
         self.unfit: str | None = None
@@ -66,7 +70,7 @@ class Target:
         return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(held=gpu))
 
     def takes(self, case: Case) -> bool:
-        """Tell whether the case is a test under this config. One that cannot run always is."""
+        """Tell whether the config suits the case. If not, `test` gives a skip that says why."""
         return bool(case.problem or case.skip) or self.backend.accepts(case)
 
     def test(self, case: Case) -> Record:
@@ -85,14 +89,14 @@ class Target:
             case = replace(case, skip=None)
         listings = in_force(self.config.listings_for(case), self.stack)
         skips = {listing.list_name: listing for listing in listings}
-        if case.skip or ListName.SKIP_COMPILE in skips:
-            record.reason = case.skip or listed_reason(skips[ListName.SKIP_COMPILE])
+        if skip := self._skip(case, skips.get(ListName.SKIP_COMPILE)):
+            record.skip_kind, record.reason = skip
             return record, None
         record.run_requested = not (self._options.skip_all_runs or ListName.SKIP_RUN in skips)
         expected = [] if self._options.ignore_xfails else listings
         attempt, decision = self._attempt_with_retries(record, case, expected)
         if attempt.failure and attempt.lacks_optional_file and self._options.skip_missing_files:
-            record.reason = attempt.failure.cause
+            record.skip_kind, record.reason = SkipKind.MISSING_FILE, attempt.failure.cause
             return record, None
         _fill(record, attempt, decision)
         if ListName.SKIP_RUN in skips and not record.reason and not record.failure:
@@ -118,6 +122,23 @@ class Target:
             runner=this_runner(),
         )
 
+    def _skip(self, case: Case, listing: Listing | None) -> tuple[SkipKind, str] | None:
+        if listing:
+            return SkipKind.LISTED, listed_reason(listing)
+        if case.skip:
+            return SkipKind.CASE, case.skip
+        if self.takes(case):
+            return None
+        # The reasons name no case, so that a summary can group them.
+        if not (precision := self.backend.precision) or not case.onnx:
+            return (
+                SkipKind.UNSUITED,
+                f"the case has no form that {self.config.settings.backend} reads",
+            )
+        if case.has_tolerances(precision) is None:
+            return SkipKind.UNSUITED, f"the case has nothing to lower to {precision}"
+        return SkipKind.UNSUITED, f"the case has no tolerance for {precision}"
+
     def _point_onward(self, record: Record, attempt: Attempt) -> None:
         job, options = attempt.job, self._options
         if record.failure:
@@ -132,12 +153,14 @@ class Target:
             except (OSError, ImportError) as error:
                 record.warnings.append(f"the images were not saved: {error}")
 
-    def _probe_backend(self, *, run: bool = True, held: Gpu | None = None) -> Stack:
+    def _probe_backend(
+        self, *, run: bool = True, held: Gpu | None = None, compile_cache: Cache | None = None
+    ) -> Stack:
         """`held` is a device whose lease the caller has already."""
         folder = self.config.path.parent
         stand_in = Case(Suite(folder), folder, self.config.path)
         job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
-        job.device = held
+        job.device, job.compile_cache = held, compile_cache or job.compile_cache
         job.enter(Stage.PREPARE)
         with ExitStack() as stack:
             stack.callback(job.discard_folder)
@@ -146,6 +169,22 @@ class Target:
                 stack.enter_context(self.devices.host(job))
                 stack.enter_context(self.devices.lease(job) if run else nullcontext())
             return self.backend.probe(job, self._probed_cases, run=run)
+
+    def _confirm_crash(self, failure: Failure) -> Failure:
+        """A crash gives no reason. It is the stack's only if a trivial model still gets through."""
+        unshared = Cache(self.workspace.folder / f"recheck-{os.getpid()}")
+        try:
+            self._probe_backend(run=failure.stage is Stage.RUN, compile_cache=unshared)
+        except (MlassayError, OSError) as error:
+            update = {
+                "kind": FailureKind.MACHINE,
+                "cause": "the machine is no longer fit: a trivial model fails too",
+                "details": f"{failure.cause}\n{failure.details}\n\n{error}",
+            }
+            return failure.model_copy(update=update)
+        finally:
+            shutil.rmtree(unshared.root / "compiled", ignore_errors=True)
+        return failure
 
     def _compiles_without_device(self) -> bool:
         try:
@@ -164,6 +203,8 @@ class Target:
             attempt = Attempt(job, self.backend, self.devices)
             runs = options.repeat if record.run_requested else 0
             attempt.perform(runs=runs, strict=options.is_strict(case.suite))
+            if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
+                attempt.failure = self._confirm_crash(attempt.failure)
             failure = attempt.failure
             seen = Observation(attempt.extent, failure, case.variant, bool(earlier))
             decision = decide(seen, listings)

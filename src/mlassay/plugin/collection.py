@@ -1,14 +1,17 @@
 """Turning case folders into pytest's collection tree."""
 
+import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from mlassay.cases.walk import scan_folder
+from mlassay.cases.walk import can_enter, scan_folder
+from mlassay.pipeline.target import Target
 from mlassay.plugin.items import CaseItem
 from mlassay.plugin.run_state import RunState
 from mlassay.spec.cases import OPT_IN_MARK, Case
@@ -24,15 +27,13 @@ class CaseSource(pytest.File):
 
     def collect(self) -> Iterator[CaseItem]:
         for case in self._cases:
-            name = case.folder.name if case.suite.settings.generator else case.variant or "test"
             for target in self._state.targets:
-                if target.takes(case):
-                    label = f"{name}[{target.config.name}]"
-                    # Given as text: --lf finds only ids that pytest has split as it splits its own.
-                    node_id = f"{self.nodeid}::{label}"
-                    yield CaseItem.from_parent(
-                        self, name=label, nodeid=node_id, case=case, target=target
-                    )
+                label = _label(case, target)
+                # Given as text: --lf finds only ids that pytest has split as it splits its own.
+                node_id = f"{self.nodeid}::{label}"
+                yield CaseItem.from_parent(
+                    self, name=label, nodeid=node_id, case=case, target=target
+                )
 
 
 class CaseFolder(pytest.Directory):
@@ -47,10 +48,9 @@ class CaseFolder(pytest.Directory):
     def collect(self) -> Iterator[pytest.Collector]:
         by_file: dict[Path, list[Case]] = {}
         for case in self._cases:
-            own = self.path / SUITE_FILE if case.suite.settings.generator else case.file
-            by_file.setdefault(own, []).append(case)
+            by_file.setdefault(_source_file(self.path, case), []).append(case)
         for file, cases in by_file.items():
-            node_id = f"{self.nodeid}/{file.name}".removeprefix("./")
+            node_id = _file_id(self.nodeid, file)
             yield CaseSource.from_parent(
                 self, path=file, nodeid=node_id, cases=cases, state=self._state
             )
@@ -76,9 +76,11 @@ class Collection:
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
         if collection_path in self._leading_to_cases:
             # pytest's own checks are slow, and would drop cases under `build` without a word.
-            return None if config.option.ignore or config.option.ignore_glob else False
+            return _is_ignored(collection_path, config)
         if not collection_path.is_dir():
             return True if config.option.cases_only else None
+        if not can_enter(collection_path):
+            return True  # The walk has accounted for it.
         return True if self._state.finder.is_left_out(collection_path) else None
 
     @pytest.hookimpl(tryfirst=True)
@@ -89,10 +91,7 @@ class Collection:
         for mark in {mark for case in cases for mark in case.marks} - self._marks:
             self._marks.add(mark)
             config.addinivalue_line("markers", f"{mark}: given in a case.json")
-        # pytest's own names for paths outside its root are not unique.
-        root = config.rootpath.parts
-        inside = path.parts[: len(root)] == root
-        node_id = ("/".join(path.parts[len(root) :]) or ".") if inside else path.as_posix()
+        node_id = _folder_id(path, config)
         return CaseFolder.from_parent(
             parent, path=path, nodeid=node_id, cases=cases, subfolders=subfolders, state=self._state
         )
@@ -116,6 +115,45 @@ class Collection:
     def pytest_report_collectionfinish(self) -> list[str]:
         hint = f"{self._left_out} full-size tests are left out; -m {OPT_IN_MARK} selects them"
         return [hint] if self._left_out else []
+
+
+def tests_by_id(state: RunState, config: pytest.Config) -> dict[str, tuple[Case, Target]]:
+    """For xdist's controller, which collects nothing and is told only the ids of tests."""
+    tests: dict[str, tuple[Case, Target]] = {}
+    for folder, cases in state.cases_by_folder.items():
+        for case in cases:
+            file_id = _file_id(_folder_id(folder, config), _source_file(folder, case))
+            tests |= {f"{file_id}::{_label(case, t)}": (case, t) for t in state.targets}
+    return tests
+
+
+def _folder_id(path: Path, config: pytest.Config) -> str:
+    """pytest's own names for paths outside its root are not unique."""
+    root = config.rootpath.parts
+    if path.parts[: len(root)] != root:
+        return path.as_posix()
+    return "/".join(path.parts[len(root) :]) or "."
+
+
+def _file_id(folder_id: str, file: Path) -> str:
+    return f"{folder_id}/{file.name}".removeprefix("./")
+
+
+def _source_file(folder: Path, case: Case) -> Path:
+    return folder / SUITE_FILE if case.suite.settings.generator else case.file
+
+
+def _label(case: Case, target: Target) -> str:
+    name = case.folder.name if case.suite.settings.generator else case.variant or "test"
+    return f"{name}[{target.config.name}]"
+
+
+def _is_ignored(path: Path, config: pytest.Config) -> bool:
+    """Apply --ignore and --ignore-glob, but not pytest's own patterns, such as `build`."""
+    names, globs = config.option.ignore or (), config.option.ignore_glob or ()
+    absolute = os.path.abspath
+    named = any(str(path) == absolute(name) for name in names)
+    return named or any(fnmatch(str(path), absolute(glob)) for glob in globs)
 
 
 def _is_opt_in(item: pytest.Item) -> bool:

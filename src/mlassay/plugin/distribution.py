@@ -1,5 +1,6 @@
 """Spreading tests over workers and over the jobs of a matrix."""
 
+from dataclasses import astuple
 from typing import Any
 
 import pytest
@@ -11,13 +12,18 @@ from mlassay.records import Shard
 from mlassay.system.cache import digest_of
 
 _SHARD_KEY = "mlassay_shard"
+_DURATIONS_KEY = "mlassay_durations"
 
 
 class Distribution:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._in_worker = hasattr(config, "workerinput")
-        self._durations = Durations.read(config.option.durations_file)
+        # A worker must not read the file: it may be the results file, which is replaced by now.
+        handed = getattr(config, "workerinput", {}).get(_DURATIONS_KEY)
+        self._durations = (
+            Durations(*handed) if handed else Durations.read(config.option.durations_file)
+        )
         self.shard: Shard | None = None
         if self._in_worker:
             patches.keep_retry_plugin_offline(config)
@@ -37,6 +43,10 @@ class Distribution:
                 zip(ours, expected_seconds(tests, self._durations), strict=True)
             )
             items.sort(key=lambda item: -seconds.get(item, 0.0))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_DURATIONS_KEY] = astuple(self._durations)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from mlassay.cases.walk import locate
 from mlassay.plugin import fixture, patches
 from mlassay.plugin.collection import Collection
 from mlassay.plugin.distribution import Distribution
-from mlassay.plugin.interrupts import Interrupts
 from mlassay.plugin.items import RECORDS, CaseItem
 from mlassay.plugin.options import add_options, run_options
-from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest
+from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
 from mlassay.records import Outcome
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import MlassayError
+from mlassay.system.interrupts import signals_as_interrupts
 from mlassay.system.machine import bundle_root
 
 _REPORTING = pytest.StashKey[Reporting]()
@@ -52,11 +53,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[STATE] = state = RunState(config)
         distribution = Distribution(config)
     except MlassayError as error:
-        raise pytest.UsageError(str(error)) from error
+        raise refuse(config, error) from error
     config.pluginmanager.register(Collection(state))
     config.pluginmanager.register(distribution)
     config.pluginmanager.register(fixture)
-    Interrupts(config)
+    signals = ExitStack()
+    config.add_cleanup(signals.close)
+    signals.enter_context(signals_as_interrupts())
     if not hasattr(config, "workerinput"):
         config.stash[_REPORTING] = Reporting(config, state, distribution)
         config.pluginmanager.register(config.stash[_REPORTING])
@@ -66,12 +69,13 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Runs before xdist starts its workers, so that an unfit run gives one message."""
     if reporting := session.config.stash.get(_REPORTING, None):
-        reporting.check_destinations()
+        patches.make_terminal_a_log(session.config)
         try:
+            reporting.begin()
             session.config.stash[STATE].check_fitness()
-        except MlassayError as error:
-            reporting.finish(str(error))
-            raise pytest.UsageError(str(error)) from error
+        except (MlassayError, OSError) as error:
+            session.config.stash[STATE].workspace.close(keep=True)
+            raise refuse(session.config, error) from error
         except KeyboardInterrupt:
             reporting.finish("The run was interrupted.")
             raise

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from mlassay.system.log_stream import as_log
+
 KNOWN_VERSIONS = {"pytest": ">=9.0,<10", "pytest-retry": ">=1.7,<2", "pytest-xdist": ">=3.6,<4"}
 
 
@@ -27,6 +29,14 @@ def set_cache_folder(config: pytest.Config, folder: Path) -> None:
     """No public call sets an ini value."""
     if _may_patch("pytest", config, "_inicache", "keeping .pytest_cache out of suites"):
         config._inicache["cache_dir"] = str(folder)
+
+
+def make_terminal_a_log(config: pytest.Config) -> None:
+    """No hook sees all that pytest prints, which quotes users' names, reasons and sources."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        writer = config.get_terminal_writer()
+        if _may_patch("pytest", writer, "_file", "escaping workflow commands"):
+            writer._file = as_log(writer._file)
 
 
 def skip_at_item(reason: str) -> BaseException:

@@ -1,12 +1,16 @@
 """Gathering records, from this process or from workers, and writing what is made of them."""
 
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from mlassay.ci.step_summary import publish_summary
+from mlassay.pipeline.target import Target
+from mlassay.plugin.collection import tests_by_id
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.run_state import RunState
 from mlassay.records import (
@@ -16,11 +20,16 @@ from mlassay.records import (
     Record,
     Results,
     Stage,
+    begin_results,
     write_results,
 )
 from mlassay.report import wording
+from mlassay.report.summary import render_summary
+from mlassay.spec.cases import Case
 from mlassay.system.errors import UnfitError
-from mlassay.system.files import check_writable
+from mlassay.system.files import check_writable, printable
+from mlassay.system.growing_file import GrowingFile, replace_or_remove
+from mlassay.system.log_stream import without_commands
 
 RECORD_ATTRIBUTE = "mlassay_record"
 _LINES_SHOWN = 60
@@ -37,25 +46,51 @@ def is_guest(config: pytest.Config) -> bool:
     return config.pluginmanager.has_plugin("mlassay.plugin") and not config.option.cases_only
 
 
+def refuse(config: pytest.Config, error: Exception) -> pytest.UsageError:
+    """Return the error that stops a run before its tests, and make its files say why."""
+    why = printable(error)
+    if not (config.option.collectonly or hasattr(config, "workerinput")):
+        results = Results.unfinished(why)
+        with suppress(OSError):  # The reason for refusing may be that nothing can be written.
+            _write(results, config)
+    return pytest.UsageError(without_commands(why))
+
+
+def _write(results: Results, config: pytest.Config) -> None:
+    if path := config.option.results_file:
+        write_results(path, results)
+    publish_summary(results, config.option.summary_file)
+
+
 class Reporting:
     def __init__(self, config: pytest.Config, state: RunState, distribution: Distribution) -> None:
         self._config, self._state, self._distribution = config, state, distribution
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._by_test: dict[str, list[Record]] = {}
         self._results: Results | None = None
+        self._journal: GrowingFile | None = None
 
-    def check_destinations(self) -> None:
-        try:
-            for path in filter(None, [self._config.option.results_file, self._summary_file]):
-                check_writable(path)
-        except UnfitError as error:
-            raise pytest.UsageError(str(error)) from error
+    def begin(self) -> None:
+        """Make the run's files say that it is unfinished, in case it gets no chance to later."""
+        results_file, summary_file = self._config.option.results_file, self._summary_file
+        for path in filter(None, [results_file, summary_file]):
+            check_writable(path)
+        if self._config.option.collectonly:
+            return
+        if results_file:
+            self._journal = begin_results(results_file)
+        if summary_file and summary_file.is_file():
+            replace_or_remove(summary_file, render_summary(Results.unfinished()))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if texts := getattr(report, RECORD_ATTRIBUTE, None):
+        texts = getattr(report, RECORD_ATTRIBUTE, None)
+        if report.failed and not texts:  # A worker died, or another plugin failed the test.
+            texts = [self._lost_test(report).model_dump_json()]
+        if texts:
             self._by_test[report.nodeid] = [Record.model_validate_json(text) for text in texts]
-        elif report.failed:  # A worker died, or another plugin failed the test.
-            self._by_test[report.nodeid] = [_lost_test(report)]
+            if self._journal:
+                for text in texts:
+                    self._journal.add(text)
         elif report.when == "teardown" and is_guest(self._config):
             self._by_test.setdefault(report.nodeid, [])  # One of the project's other tests.
 
@@ -79,6 +114,9 @@ class Reporting:
         except UnfitError as error:
             self._state.warnings.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        # Skips alone are not green, unless the project's own tests ran beside them.
+        if self._results and self._results.tested_nothing and all(self._by_test.values()):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def finish(self, incomplete: str | None) -> None:
         self._results = results = Results(
@@ -92,9 +130,7 @@ class Reporting:
         results.warnings = self._state.warnings
         self._state.workspace.close(keep=not all(r.outcome.green for r in results.records))
         try:
-            if path := self._config.option.results_file:
-                write_results(path, results)
-            publish_summary(results, self._summary_file)
+            _write(results, self._config)
         except OSError as error:
             raise UnfitError(f"cannot write the results: {error}") from error
 
@@ -117,6 +153,32 @@ class Reporting:
             write(f"To bring the lists up to date: {how}")
         write(wording.verdict_line(results), green=results.green, red=not results.green)
 
+    def _lost_test(self, report: pytest.TestReport) -> Record:
+        if report.nodeid in self._tests:
+            case, target = self._tests[report.nodeid]
+            record = target.blank_record(case)
+        else:  # A Python test.
+            file, _, name = report.nodeid.partition("::")
+            test, _, config = name.removesuffix("]").partition("[")
+            record = Record(
+                case=f"{Path(file).stem}/{test}",
+                config=config,
+                started=datetime.now(UTC),
+                outcome=Outcome.ERROR,
+            )
+        record.test_id, record.outcome = report.nodeid, Outcome.ERROR
+        record.failure = Failure(
+            stage=Stage.PREPARE,
+            kind=FailureKind.HARNESS,
+            cause="the test ended without a result",
+            details=printable(report.longreprtext),
+        )
+        return record
+
+    @cached_property
+    def _tests(self) -> dict[str, tuple[Case, Target]]:
+        return tests_by_id(self._state, self._config)
+
     @property
     def _records(self) -> list[Record]:
         return [record for records in self._by_test.values() for record in records]
@@ -125,23 +187,6 @@ class Reporting:
     def _summary_file(self) -> Path | None:
         path: Path | None = self._config.option.summary_file
         return path
-
-
-def _lost_test(report: pytest.TestReport) -> Record:
-    file, _, name = report.nodeid.partition("::")
-    test, _, config = name.removesuffix("]").partition("[")
-    cause = "the test ended without a result"
-    return Record(
-        test_id=report.nodeid,
-        case=Path(file).parent.as_posix(),
-        variant="" if test == "test" else test,
-        config=config,
-        started=datetime.now(UTC),
-        outcome=Outcome.ERROR,
-        failure=Failure(
-            stage=Stage.PREPARE, kind=FailureKind.HARNESS, cause=cause, details=report.longreprtext
-        ),
-    )
 
 
 def _size_table(records: list[Record]) -> list[str]:

@@ -18,6 +18,8 @@ from mlassay.records import Stack
 from mlassay.spec.cases import Case
 from mlassay.spec.config import load_configs
 from mlassay.spec.suite import SuiteFinder
+from mlassay.system.guardian import die_with_parent
+from mlassay.system.log_stream import as_log
 from mlassay.system.progress import Progress
 
 _WORKER_KEY = "mlassay"
@@ -33,7 +35,9 @@ class RunState:
         options = replace(options, run_id=handed.get("run_id", options.run_id))
         # Copied before pytest captures it. A local xdist worker shares it with its controller.
         terminal = os.fdopen(os.dup(sys.__stderr__.fileno()), "w") if sys.__stderr__ else None
-        self.workspace = Workspace(options, Progress(terminal))
+        self.workspace = Workspace(options, Progress(terminal and as_log(terminal)))
+        if "controller" in handed:
+            die_with_parent(handed["controller"])
 
     @cached_property
     def finder(self) -> SuiteFinder:
@@ -71,7 +75,11 @@ class RunState:
 
     def hand_to_worker(self, worker_input: dict[str, Any]) -> None:
         stacks = {t.config.name: t.stack.model_dump() for t in self.targets if t.stack}
-        worker_input[_WORKER_KEY] = {"stacks": stacks, "run_id": self.workspace.options.run_id}
+        worker_input[_WORKER_KEY] = {
+            "stacks": stacks,
+            "run_id": self.workspace.options.run_id,
+            "controller": os.getpid(),
+        }
 
     def _given_cases(self) -> list[Case]:
         return [case for cases in self.cases_by_folder.values() for case in cases]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlassay.metrics import Metric
-from mlassay.records import Extent, Outcome, Record, Results, Stage
+from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
 from mlassay.report.verdicts import Status, Verdict
@@ -64,15 +64,19 @@ def verdict_of(results: Results) -> Verdict:
         status = Status.RED
     elif all(record.outcome is Outcome.SKIPPED for record in results.records):
         status = Status.SKIPPED  # It is not red, but neither has it verified anything.
-    return Verdict(status=status, line=wording.verdict_line(results))
+    elif results.idle_configs:
+        status = Status.DOUBTFUL
+    return Verdict(status=status, line=md.text(wording.verdict_line(results)))
 
 
 def _grid(records: list[Record], limit: int) -> str:
     configs = list(dict.fromkeys(sorted(record.config for record in records)))
     cells = {(record.name, record.config): _cell(record) for record in records}
     red = {record.name for record in records if not record.outcome.green}
-    names = sorted({record.name for record in records}, key=lambda name: (name not in red, name))
-    shown = names if len(names) <= limit else names[: min(len(red), limit)]
+    # A case that none of the configs can take is only counted, so that it does not bury the rest.
+    taken = {record.name for record in records if record.skip_kind is not SkipKind.UNSUITED}
+    names = sorted({r.name for r in records}, key=lambda n: (n not in red, n not in taken, n))
+    shown = names[: len(taken) if len(taken) <= limit else min(len(red), limit)]
     rows = [[md.text(name), *(cells.get((name, c), "") for c in configs)] for name in shown]
     if len(shown) < len(names):
         rest = set(names[len(shown) :])
@@ -154,7 +158,9 @@ def _stage_time(record: Record, stage: Stage) -> str:
 
 def _provenance(results: Results) -> str:
     rows = []
-    for config, record in sorted({r.config: r for r in results.records if r.stack}.items()):
+    # Merged results may hold several compilers for one config.
+    builds = {(r.config, wording.compiler_text(r)): r for r in results.records if r.stack}
+    for (config, _), record in sorted(builds.items()):
         stack = record.stack
         assert stack is not None
         cells = [

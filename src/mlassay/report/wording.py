@@ -38,7 +38,10 @@ def tally(records: Iterable[Record]) -> str:
 
 def verdict_line(results: Results) -> str:
     unfinished = "Unfinished run: " if results.incomplete and results.records else ""
-    return f"{unfinished}{tally(results.records)}"
+    line = f"{unfinished}{tally(results.records)}"
+    if idle := results.idle_configs:
+        line += f"; nothing was tested under {', '.join(idle)}"
+    return line
 
 
 def status_word(record: Record) -> str:

@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from mlassay.documents.reading import Document
+from mlassay.records import FailureKind
 
 PathParts = tuple[str, ...]
 
@@ -34,6 +35,11 @@ def parts_of(pattern: str) -> PathParts:
 
 def is_glob(pattern: str) -> bool:
     return any(character in pattern for character in "*?[")
+
+
+def tails_of(path: PathParts) -> list[PathParts]:
+    """Return every name that the path has in a list, from the shortest."""
+    return [path[-length:] for length in range(1, len(path) + 1)]
 
 
 def names_path(pattern: str, path: PathParts) -> bool:
@@ -68,11 +74,15 @@ def _version_range(text: str) -> str:
 
 
 CasePattern = Annotated[str, AfterValidator(_names_something)]
+ListedKind = Literal["diagnostic", "crash", "wrong output", "GPU memory fault", "timeout"]
+"""The values of `FailureKind` that can be the stack's fault."""
 
 
 class ListEntry(Document):
     case: CasePattern
     """The trailing parts of a case's path, or a glob. A last part may name a kind of weights."""
+    kind: ListedKind | None = None
+    """The one kind of failure that it excuses. Without it: any but a GPU memory fault."""
     reason: str = ""
     link: str = ""
     match: Annotated[str, AfterValidator(_regular_expression)] | None = None
@@ -86,6 +96,11 @@ class ListEntry(Document):
 
     def __hash__(self) -> int:
         return hash(self.case)  # The default would fail on `when`.
+
+    def covers(self, kind: FailureKind) -> bool:
+        if self.kind is None:
+            return kind is not FailureKind.MEMORY_FAULT
+        return kind == self.kind
 
     def applies_to(self, compiler_version: str | None) -> bool:
         if self.versions is None:
@@ -144,18 +159,24 @@ class ListIndex:
 
     def __init__(self, listings: Iterable[Listing]) -> None:
         self.listings = list(listings)
-        self._by_last_part: dict[str | None, list[Listing]] = defaultdict(list)
+        self._by_name: dict[PathParts, list[Listing]] = defaultdict(list)
+        self._globs_by_last_part: dict[str | None, list[Listing]] = defaultdict(list)
         for listing in self.listings:
-            last = parts_of(listing.entry.case)[-1]
-            self._by_last_part[None if is_glob(last) else last].append(listing)
+            parts = parts_of(listing.entry.case)
+            if is_glob(listing.entry.case):
+                self._globs_by_last_part[None if is_glob(parts[-1]) else parts[-1]].append(listing)
+            else:
+                self._by_name[parts].append(listing)
 
     def naming(self, folder: PathParts, variant: str, suite: str | None) -> list[Listing]:
         """Return the entries that name this case, as a whole or with these weights."""
         paths = [folder, (*folder, variant)] if variant else [folder]
-        return [
+        tails = dict.fromkeys(tail for path in paths for tail in tails_of(path))
+        found = [listing for tail in tails for listing in self._by_name.get(tail, ())]
+        found += [
             listing
             for last in dict.fromkeys([*(path[-1] for path in paths), None])
-            for listing in self._by_last_part.get(last, ())
-            if listing.suite in (None, suite)
-            and any(names_path(listing.entry.case, path) for path in paths)
+            for listing in self._globs_by_last_part.get(last, ())
+            if any(names_path(listing.entry.case, path) for path in paths)
         ]
+        return [listing for listing in found if listing.suite in (None, suite)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.system.cache import MANIFEST, Cache
+from mlassay.system.errors import UnfitError
 from mlassay.system.file_locks import is_held, locked
 
 _BOOKKEEPING = ("digests", "users", "trash")
@@ -42,8 +43,18 @@ def prune(cache: Cache, max_size: int) -> list[Item]:
         if excess > 0 and _move_if_idle(cache, item.folder, trash):
             excess -= item.size
             removed.append(item)
-    shutil.rmtree(trash, ignore_errors=True)
+    _empty(trash)
     return removed
+
+
+def _empty(trash: Path) -> None:
+    shutil.rmtree(trash, ignore_errors=True)  # Another prune may be removing the same files.
+    try:
+        shutil.rmtree(trash)
+    except PermissionError as error:
+        raise UnfitError(f"cannot remove all of {trash}: some files are another user's") from error
+    except OSError:
+        pass
 
 
 def _move_if_idle(cache: Cache, folder: Path, trash: Path) -> bool:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError, OptionalFileError
+from mlassay.system.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.system.files import MIB
-from mlassay.system.hub import hub_download
+from mlassay.system.hub import ABSENT, hub_download
 
 if TYPE_CHECKING:
     import requests
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 STALL_SECONDS = 30.0
 FRUITLESS_TRIES = 3
 _CHUNK_BYTES = 64 * 1024
-_ABSENT = (401, 403, 404, 410)
 _HUB_URLS = (
     r"hf://(?P<repository>[^/]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<name>.+)",
     r"https://huggingface\.co/(?P<repository>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>[^?]+).*",
@@ -88,7 +87,7 @@ class _Transfer:
 
         if self._answered or isinstance(error, requests.ReadTimeout):
             return BadFileError(f"downloading {self._url} stopped at byte {self._size()}: {error}")
-        return OptionalFileError(f"cannot reach {self._url} ({type(error).__name__})")
+        return UnfitError(f"cannot reach {self._url} ({type(error).__name__})")
 
     def _size(self) -> int:
         return self._target.stat().st_size if self._target.exists() else 0
@@ -103,7 +102,7 @@ class _Transfer:
                 headers["If-Range"] = validator
         with requests.get(self._url, headers=headers, stream=True, timeout=STALL_SECONDS) as reply:
             self._answered = True
-            if reply.status_code in _ABSENT:
+            if reply.status_code in ABSENT:
                 raise OptionalFileError(f"{self._url} answers {reply.status_code} {reply.reason}")
             if reply.status_code == requests.codes.range_not_satisfiable:
                 self._target.unlink(missing_ok=True)

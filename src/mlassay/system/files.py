@@ -21,8 +21,12 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
 
 def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
     """Return the file's text without its byte-order mark. Line ends stay as they are."""
+    return decode_text(read_bytes(path, limit), path)
+
+
+def decode_text(data: bytes, path: Path) -> str:
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadFileError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
@@ -31,6 +35,21 @@ def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
 def portable(path: Path) -> str:
     """Relative where it can be, so that results from CI lead to the same file in a checkout."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def printable(name: object) -> str:
+    """Spell the bytes of a file's name that are not UTF-8 as escapes, as in `caf\\xe9`."""
+    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def is_utf8(name: object) -> bool:
+    """Records are JSON, so a name that is not UTF-8 cannot be stored."""
+    return printable(name) == str(name)
+
+
+def require_utf8(path: Path) -> None:
+    if not is_utf8(path):
+        raise BadFileError(f"{printable(path)}: the name is not UTF-8; rename it")
 
 
 def write_atomically(path: Path, text: str) -> None:

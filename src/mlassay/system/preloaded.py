@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.system.command import Command
+from mlassay.system.guardian import guarded
 
 _NUMBERS = struct.Struct("qq")
 _LOST = (-signal.SIGKILL, 0)
@@ -36,7 +37,7 @@ class _Server:
         with theirs:
             self.process = subprocess.Popen(
                 [*python, "-P", "-m", __name__, *preload],
-                env={**os.environ, **environment},
+                env=guarded({**os.environ, **environment}),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -17,6 +17,7 @@ import psutil
 
 from mlassay.system.command import Command, Completed
 from mlassay.system.errors import UnfitError
+from mlassay.system.guardian import guarded
 from mlassay.system.preloaded import fork_preloaded
 
 OUTPUT_LIMIT = 256 * 1024
@@ -39,7 +40,7 @@ class Child(Protocol):
 def run_tool(command: Command, timeout: float | None = None) -> Completed:
     """Run the command to its end. Nothing that it started outlives this call, however it ends."""
     mark = uuid.uuid4().hex
-    environment = {**os.environ, **command.environment, _TREE_MARK: mark}
+    environment = guarded({**os.environ, **command.environment, _TREE_MARK: mark})
     with ExitStack() as cleanup:
         streams = _Stream(cleanup), _Stream(cleanup)
         child = _start(command, environment, streams[0].write_end, streams[1].write_end)

@@ -1,20 +1,31 @@
-"""Working out the edits that would make configs' lists true of a run."""
+"""Working out the edits that would make configs' lists true of a run.
 
-import difflib
+An entry can name several tests, of several configs. So each edit is tried on all the tests that it
+reaches, and is left out if it would turn one red or change the verdict of one that did not run.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
-from mlassay.cases.walk import cases_at
+from mlassay.documents.diffs import unified_diff
 from mlassay.documents.list_editor import add_entries, remove_entries
 from mlassay.documents.reading import parse_json5
-from mlassay.pipeline.outcomes import Decision, Observation, decide, in_force, list_for
-from mlassay.records import Outcome, Record
+from mlassay.pipeline.outcomes import in_force, list_for
+from mlassay.records import Failure, Outcome, Record
 from mlassay.spec.config import Config, find_config, load_config
-from mlassay.spec.lists import ListEntry, Listing, ListName, is_glob, parts_of
+from mlassay.spec.lists import ListEntry, Listing, ListName, is_glob, parts_of, tails_of
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.files import portable, read_bytes
+from mlassay.system.machine import bundle_root
+from mlassay.triage.listed_tests import ListedTest, Neighbourhood, tested
+
+_Place = tuple[Path, ListName, int]
+"""Where an entry is: its file with links resolved, its list and its index."""
+_Meant = Callable[[ListedTest], bool]
+"""Tells whether a new entry may also name this test, of which the run says nothing."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +35,7 @@ class FileEdit:
     after: str
 
     def diff(self) -> str:
-        name = portable(self.path)
-        before, after = self.before.splitlines(), self.after.splitlines()
-        lines = difflib.unified_diff(before, after, str(name), str(name), n=2, lineterm="")
-        return "".join(f"{line}\n" for line in lines)
+        return unified_diff(portable(self.path), self.before, self.after)
 
 
 @dataclass
@@ -42,38 +50,55 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
 
     With `given`, those configs are edited in place of the files that the records name.
     """
-    by_config: dict[tuple[str, str], list[Record]] = defaultdict(list)
-    for record in _latest(records):
-        by_config[record.config, record.config_file].append(record)
-    by_path: dict[Path, tuple[Config, list[Record]]] = {}
-    for (name, file), own in by_config.items():
-        if file and (config := _config_for(name, file, given)):
-            by_path.setdefault(config.path, (config, []))[1].extend(own)
-    for config in given:
-        if config.path not in by_path:
-            ran = ", ".join(sorted({name for name, _ in by_config})) or "no config"
-            raise UnfitError(f"the results are for {ran}, not for '{config.name}' ({config.path})")
-    plan = _Plan()
-    for config, own in by_path.values():
-        plan.consider(config, own)
-    return plan.update()
-
-
-def _latest(records: Iterable[Record]) -> list[Record]:
-    """Keep each test's last record. A compile-only one does not replace one that ran."""
-    ordered = sorted(records, key=lambda record: record.started)
-    last = {(r.config, r.config_file, r.name): r for r in ordered}
-    ran = {(r.config, r.config_file, r.name): r for r in ordered if r.run_requested}
-    return [
-        ran[key] if key in ran and not record.failure and ran[key].binary_sha256 else record
-        for key, record in last.items()
+    records = sorted(records, key=lambda record: record.started)
+    configs = _configs_of(records, given)
+    tries: dict[tuple[Path, str], list[Record]] = defaultdict(list)
+    for record in records:
+        if config := configs.get((record.config, record.config_file)):
+            tries[config.path, record.name].append(record)
+        elif not record.config_file:  # A Python test that ended without a result.
+            tries[Path(), record.label].append(record)
+    latest = list(map(_latest, tries.values()))
+    tests = [tested(configs[r.config, r.config_file], r) for r in latest if r.config_file]
+    update = _Plan(tests).update()
+    update.left_alone += [
+        f"{record.label}: an error is never listed: {record.failure.cause}"
+        for record in latest
+        if record.failure and record.outcome is Outcome.ERROR
     ]
+    return update
+
+
+def _configs_of(records: list[Record], given: Sequence[Config]) -> dict[tuple[str, str], Config]:
+    """Return the config for each name and file that records hold. Links to one are one config."""
+    ran = dict.fromkeys((r.config, r.config_file) for r in records if r.config_file)
+    found = {key: config for key in ran if (config := _config_for(*key, given))}
+    known = {_files_of(config): config for config in found.values()}
+    for config in given:
+        if _files_of(config) not in known:
+            names = ", ".join(sorted({name for name, _ in ran})) or "no config"
+            raise UnfitError(
+                f"the results are for {names}, not for '{config.name}' ({config.path})"
+            )
+    return {key: known[_files_of(config)] for key, config in found.items()}
+
+
+def _files_of(config: Config) -> tuple[Path, ...]:
+    """Through a link in another folder, one config can have other files of lists."""
+    suites = sorted(config.settings.suite_lists)
+    return tuple(file.resolve() for file in [config.path, *map(config.lists_file, suites)])
+
+
+def _latest(tries: list[Record]) -> Record:
+    """Return a test's last record. A compile-only one does not replace one that ran."""
+    ran = [record for record in tries if record.run_requested]
+    return ran[-1] if ran and ran[-1].binary_sha256 and not tries[-1].failure else tries[-1]
 
 
 def _config_for(name: str, file: str, given: Sequence[Config]) -> Config | None:
     if given:
         for same in (
-            lambda config: config.path == Path(file).absolute(),
+            lambda config: config.path.resolve() == Path(file).resolve(),
             lambda config: name in (config.name, config.path.stem),
             lambda config: name == config.settings.config_name,
         ):
@@ -81,97 +106,207 @@ def _config_for(name: str, file: str, given: Sequence[Config]) -> Config | None:
                 return matching[0]
         return None
     try:
-        return load_config(find_config(file))
+        return replace(load_config(find_config(file)), name=name)
     except BadFileError as error:
         raise BadFileError(f"{error}\nName the config to edit with --config-files.") from error
 
 
-def _listings(config: Config, record: Record) -> list[Listing]:
-    folder = Path(record.case_folder or record.case).parts
-    return in_force(config.lists.naming(folder, record.variant, record.suite), record.stack)
+class _ConflictError(Exception):
+    """Says why a test's lists cannot be made true."""
 
 
 class _Plan:
-    def __init__(self) -> None:
-        self._removals: set[Listing] = set()
-        self._additions: dict[tuple[Path, ListName], dict[str, ListEntry]] = defaultdict(dict)
-        self._left_alone: list[str] = []
-
-    def consider(self, config: Config, records: list[Record]) -> None:
-        tested = [record for record in records if record.outcome is not Outcome.SKIPPED]
-        names = {record.name for record in tested}
-        for record in tested:
-            for listing in self._judge(config, record).disproved:
-                if is_glob(listing.entry.case):
-                    glob = f"'{listing.entry.case}' in {listing.list_name}"
-                    self._leave(record, f"the glob {glob} is wrong for it; narrow it by hand")
-                else:
-                    self._removals.add(listing)
-                    self._keep_for_other_weights(listing, record, names)
-        for record in tested:
-            if record.failure and not self._judge(config, record).outcome.green:
-                self._list_failure(config, record)
+    def __init__(self, tests: list[ListedTest]) -> None:
+        self._ran = [test for test in tests if test.record]
+        self._neighbours = Neighbourhood(tests)
+        self._real = cache(Path.resolve)
+        self._takes_objects = cache(_takes_objects)
+        self._removed: set[_Place] = set()
+        self._added: dict[tuple[Path, ListName], list[ListEntry]] = defaultdict(list)
+        self._added_for: dict[ListedTest, list[Listing]] = defaultdict(list)
+        self._paths: dict[Path, Path] = {}
+        """By an edited file's real path, the one that the user knows it by."""
 
     def update(self) -> Update:
-        files = {listing.file for listing in self._removals} | {file for file, _ in self._additions}
-        return Update([self._edit(file) for file in sorted(files)], self._left_alone)
+        conflicts: dict[ListedTest, str] = {}
+        for step in (self._remove_disproved, self._list_failure):
+            for test in self._ran:
+                try:
+                    if test not in conflicts and not self._is_green(test):
+                        _refuse_bundled_config(test)
+                        step(test)
+                except _ConflictError as conflict:
+                    conflicts[test] = str(conflict)
+        left_alone = [
+            f"{test.label}: {conflicts.get(test, 'no entry can name it')}"
+            for test in self._ran
+            if not self._is_green(test)
+        ]
+        return Update([self._edit(file) for file in sorted(self._paths)], left_alone)
 
-    def _judge(self, config: Config, record: Record) -> Decision:
-        standing = [item for item in _listings(config, record) if item not in self._removals]
-        return decide(Observation(record.extent, record.failure, record.variant), standing)
+    def _remove_disproved(self, test: ListedTest) -> None:
+        # Removing one can leave another exposed, which its excuse had covered.
+        while disproved := test.judge(self._listings(test)).disproved:
+            self._remove(disproved[0], test)
 
-    def _keep_for_other_weights(self, listing: Listing, record: Record, tested: set[str]) -> None:
-        """An entry for a whole case goes on holding for those of its tests that did not run."""
-        folder, entry = Path(record.case_folder), listing.entry
-        for_one_test = parts_of(entry.case)[-1] == record.variant
-        if listing.list_name is ListName.COMPILE_FAILURES or for_one_test or not folder.is_dir():
+    def _remove(self, listing: Listing, test: ListedTest) -> None:
+        """The other tests that the entry names get entries of their own, where they need one."""
+        name, place = listing.entry.case, self._place(listing)
+        where = f"'{name}' in {listing.list_name}"
+        if is_glob(name) and not any(parts_of(name) in tails_of(path) for path in test.paths):
+            raise _ConflictError(f"the glob {where} is wrong for it; narrow it by hand")
+        heirs = [x for x in self._reached(name, place[0]) if _needs(x, listing, test)]
+        for twin in (heir for heir in heirs if heir.paths == test.paths):
+            raise _ConflictError(f"{where} is wrong for it, but {twin.label} needs it")
+        folders = {heir.folder for heir in heirs}
+        narrower: list[Listing] = []
+        served: set[ListedTest] = set()
+        for heir in heirs:
+            if heir not in served:
+                narrower.append(self._narrowest(listing, heir, lambda x: x.folder in folders))
+                served.update(self._reached(narrower[-1].entry.case, place[0]))
+        self._removed.add(place)
+        self._paths.setdefault(place[0], listing.file)
+        for copy in narrower:
+            self._add(copy)
+
+    def _list_failure(self, test: ListedTest) -> None:
+        record = test.record
+        assert record is not None
+        if not record.failure or not (list_name := list_for(record.failure)):
             return
-        for case in cases_at(folder):
-            if case.variant not in ("", "splats") and f"{record.case}/{case.variant}" not in tested:
-                narrower = entry.model_copy(update={"case": f"{entry.case}/{case.variant}"})
-                self._additions[listing.file, listing.list_name][narrower.case] = narrower
-
-    def _list_failure(self, config: Config, record: Record) -> None:
-        failure = record.failure
-        assert failure is not None
-        if (list_name := list_for(failure)) is None:
-            self._leave(record, f"an error is never listed: {failure.cause}")
-            return
-        if self._judge(config, record).disproved:
-            return  # By a glob, which has been reported.
-        named = [item for item in _listings(config, record) if not is_glob(item.entry.case)]
-        if list_name is ListName.COMPILE_FAILURES:
-            self._removals.update(x for x in named if x.list_name is ListName.RUN_FAILURES)
-        # All kinds of weights share one compile, but each has its own run.
-        name = record.name if record.binary_sha256 else record.case
-        errors = [out.relative_l2 for out in record.outputs if out.relative_l2 and not out.matches]
-        reason = failure.cause + (f" (relative L2 error {max(errors):.2g})" if errors else "")
-        entry = ListEntry(case=name, reason=reason)
-        if moved := next((item.entry for item in named if item in self._removals), None):
-            before = f"; listed before as: {moved.reason}" if moved.reason else ""
-            entry = moved.model_copy(
-                update={"case": name, "reason": reason + before, "match": None}
+        earlier = in_force(self._original_listings(test), record.stack)
+        if list_name is ListName.COMPILE_FAILURES:  # An entry for the run moves, with its notes.
+            for listing in earlier:
+                if listing.list_name is ListName.RUN_FAILURES and self._is_only_for(listing, test):
+                    self._removed.add(self._place(listing))
+                    self._paths.setdefault(self._real(listing.file), listing.file)
+        moved = next((x.entry for x in earlier if self._place(x) in self._removed), None)
+        file = test.config.lists_file(test.suite)
+        entry = _entry_for(record, record.failure, moved)
+        if not self._takes_objects(self._real(file)):
+            entry = ListEntry(case=entry.case)
+        if not entry.covers(record.failure.kind):
+            raise _ConflictError(
+                f"only an entry with the kind '{record.failure.kind}' excuses it, "
+                f"and {file.name} holds plain names"
             )
-        self._additions[config.lists_file(record.suite), list_name][name] = entry
+        draft = Listing(entry, list_name, -1, file)
+        self._add(self._narrowest(draft, test, lambda other: other.folder == test.folder))
 
-    def _leave(self, record: Record, why: str) -> None:
-        self._left_alone.append(f"{record.label}: {why}")
+    def _narrowest(self, draft: Listing, test: ListedTest, meant: _Meant) -> Listing:
+        """Give the entry the shortest of the test's names that is wrong for no other test."""
+        why = "no entry can name it"
+        # All kinds of weights share one compile, but each has its own run.
+        compiled = test.record and test.record.binary_sha256
+        of_compile = draft.list_name is ListName.COMPILE_FAILURES or (test.record and not compiled)
+        for name in test.names(whole_case=bool(of_compile)):
+            listing = replace(draft, entry=draft.entry.model_copy(update={"case": name}), index=-1)
+            reached = self._reached(name, self._real(draft.file))
+            if harmed := next((x for x in reached if _harms(listing, x, test, meant)), None):
+                why = f"any entry for {test.label} in {draft.file.name} is wrong for {harmed.label}"
+            elif test in reached:
+                return listing
+        raise _ConflictError(why)
+
+    def _add(self, listing: Listing) -> None:
+        file = self._real(listing.file)
+        self._paths.setdefault(file, listing.file)
+        self._added[file, listing.list_name].append(listing.entry)
+        for test in self._reached(listing.entry.case, file):
+            self._added_for[test].append(listing)
+
+    def _is_only_for(self, listing: Listing, test: ListedTest) -> bool:
+        name, file = listing.entry.case, self._real(listing.file)
+        return not is_glob(name) and all(
+            other.config is test.config
+            and other.folder == test.folder
+            and not (other.record and other.record.binary_sha256)
+            for other in self._reached(name, file)
+        )
+
+    def _reached(self, name: str, file: Path) -> list[ListedTest]:
+        """Return the tests to which an entry of this name, in this file, applies."""
+        return [
+            test
+            for test in self._neighbours.named(name)
+            if file in map(self._real, (test.config.path, test.config.lists_file(test.suite)))
+        ]
+
+    def _is_green(self, test: ListedTest) -> bool:
+        return test.judge(self._listings(test)).outcome.green
+
+    def _listings(self, test: ListedTest) -> list[Listing]:
+        kept = [x for x in self._original_listings(test) if self._place(x) not in self._removed]
+        return kept + self._added_for.get(test, [])
+
+    def _original_listings(self, test: ListedTest) -> list[Listing]:
+        return test.config.lists.naming(test.folder, test.variant, test.suite)
+
+    def _place(self, listing: Listing) -> _Place:
+        return self._real(listing.file), listing.list_name, listing.index
 
     def _edit(self, file: Path) -> FileEdit:
-        before = text = read_bytes(file).decode()  # Keeps a byte-order mark and the line ends.
-        # A file of plain names may still be read by another harness, which knows nothing else.
-        data = parse_json5(text.removeprefix("\ufeff"), file)
-        has_objects = any(isinstance(x, dict) for name in ListName for x in data.get(name, ()))
-        with_reasons = has_objects or "file_format" in data
+        before = text = _text_of(file)
         for name in ListName:
-            gone = {x.index for x in self._removals if (x.file, x.list_name) == (file, name)}
-            if gone:
+            if gone := {index for *where, index in self._removed if where == [file, name]}:
                 text = remove_entries(text, name, gone)
-            new = [
-                entry.model_dump(exclude_defaults=True) if with_reasons else entry.case
-                for entry in self._additions.get((file, name), {}).values()
-            ]
-            if new:
-                text = add_entries(text, name, new)
+            if new := self._added.get((file, name)):
+                objects = self._takes_objects(file)
+                dumped = [x.model_dump(exclude_defaults=True) if objects else x.case for x in new]
+                text = add_entries(text, name, dumped)
         parse_json5(text.removeprefix("\ufeff"), file)
-        return FileEdit(file, before, text)
+        return FileEdit(self._paths[file], before, text)
+
+
+def _refuse_bundled_config(test: ListedTest) -> None:
+    if test.config.path.parent == bundle_root() / "configs" and not test.is_bundled:
+        raise _ConflictError(
+            "a bundled config lists only bundled cases; copy it without its lists, "
+            "and give the copy with --config-files"
+        )
+
+
+def _needs(other: ListedTest, listing: Listing, test: ListedTest) -> bool:
+    """Tell whether `other` must keep an entry that `test` has disproved."""
+    if other.record and not in_force([listing], other.record.stack):
+        return False
+    if other.record:
+        alone = other.judge([listing])
+        if alone.disproved or alone.outcome is Outcome.EXPECTED_FAILURE:
+            return not alone.disproved
+    if other.folder != test.folder:
+        return True
+    # A case's tests share their compile, and splats compare nothing.
+    shares_evidence = listing.list_name is ListName.COMPILE_FAILURES or other.variant == "splats"
+    return not shares_evidence and other.variant != test.variant
+
+
+def _harms(listing: Listing, other: ListedTest, test: ListedTest, meant: _Meant) -> bool:
+    """Tell whether an entry that is made for `test` would be wrong for `other`."""
+    if other.record:
+        alone = other.judge([listing])
+        if alone.disproved or alone.outcome is Outcome.EXPECTED_FAILURE:
+            return bool(alone.disproved)
+    # The run says nothing of the entry for it. Configs that share a file share its entries.
+    return not (other.paths == test.paths or meant(other))
+
+
+def _entry_for(record: Record, failure: Failure, moved: ListEntry | None) -> ListEntry:
+    errors = [out.relative_l2 for out in record.outputs if out.relative_l2 and not out.matches]
+    reason = failure.cause + (f" (relative L2 error {max(errors):.2g})" if errors else "")
+    if moved and moved.reason:
+        reason += f"; listed before as: {moved.reason}"
+    notes = {"kind": failure.kind.value, "reason": reason, "match": None}
+    return (moved or ListEntry(case=record.case)).model_copy(update=notes)
+
+
+def _text_of(file: Path) -> str:
+    return read_bytes(file).decode()  # Keeps a byte-order mark and the line ends.
+
+
+def _takes_objects(file: Path) -> bool:
+    """A file of plain names may still be read by another harness, which knows nothing else."""
+    data = parse_json5(_text_of(file).removeprefix("\ufeff"), file)
+    entries = (entry for name in ListName for entry in data.get(name, ()))
+    return "file_format" in data or any(isinstance(entry, dict) for entry in entries)

@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from mlassay.system.cache import Cache
+from mlassay.system.files import read_text
 from mlassay.system.machine import cpu_identity
 
 RETIRED = {
@@ -29,6 +32,8 @@ class ResolvedFlags:
     files: list[Path]
     missing: dict[str, str]
     """By flag, the file that was not found. Such a flag is left out of `flags`."""
+    folder: Path | None = None
+    """The case's, in which the compiler looks for a name that was not recognised as a file's."""
 
     @property
     def host_cpu(self) -> tuple[str, str] | None:
@@ -44,15 +49,53 @@ class ResolvedFlags:
             digests = [f"{file.relative_to(path)}:{cache.file_digest(file)}" for file in inside]
             content = " ".join(digests) if path.is_dir() else cache.file_digest(path)
             flags = [flag.replace(str(path), f"<{content}>") for flag in flags]
-        return flags
+        return flags + [cache.file_digest(path) for path in self._other_inputs()]
+
+    def _other_inputs(self) -> list[Path]:
+        """Return the files that any word names, in any syntax, also within a response file."""
+        found: list[Path] = []
+        unread = [flag for flag in self.flags if not _NAMES_AN_OUTPUT.search(_name_of(flag))]
+        for flag in unread:  # It grows by the content of response files.
+            for word in _words_of(flag):
+                path = (self.folder or Path()) / word
+                if os.path.isfile(path) and path not in found:  # noqa: PTH113
+                    found.append(path)
+                    if flag == f"@{word}":
+                        unread += read_text(path).split()
+        return [path for path in found if path not in self.files]
+
+    @contextmanager
+    def workplace(self, source: Path, folder: Path) -> Iterator[Path]:
+        """Yield a working folder that reads as the source's own, and takes what flags write.
+
+        Afterwards it holds only what was written, or is gone if that was nothing.
+        """
+        outputs = {
+            Path(word).parts[0]
+            for flag in self.flags
+            if _NAMES_AN_OUTPUT.search(_name_of(flag))
+            for word in _words_of(flag)
+            if Path(word).parts
+        }
+        neighbours = [p for p in source.parent.iterdir() if p == source or p.name not in outputs]
+        folder.mkdir()
+        for path in neighbours:
+            (folder / path.name).symlink_to(path)
+        try:
+            yield folder
+        finally:
+            for path in neighbours:
+                (folder / path.name).unlink(missing_ok=True)
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def resolve_flags(flags: Iterable[str], folders: Sequence[Path]) -> ResolvedFlags:
     """Look each named file up in `folders`, in order."""
-    resolved = ResolvedFlags([], [], {})
-    for flag in flags:
+    resolved = ResolvedFlags([], [], {}, folders[-1] if folders else None)
+    for previous, flag in pairwise(["", *flags]):
         try:
-            resolved.flags.append(_resolve(flag, folders, resolved.files))
+            resolved.flags.append(_resolve(flag, previous, folders, resolved.files))
         except FileNotFoundError as absent:
             resolved.missing[flag] = str(absent)
     return resolved
@@ -67,10 +110,24 @@ def retirement_notes(flags: Iterable[str], diagnostics: str) -> list[str]:
     ]
 
 
-def _resolve(flag: str, folders: Sequence[Path], files: list[Path]) -> str:
+def _name_of(flag: str) -> str:
+    return flag.partition("=")[0] if flag.startswith("-") else ""
+
+
+def _words_of(flag: str) -> list[str]:
+    """Split a flag's value at each level of syntax, since a path may hold a space or a comma."""
+    value = flag.removeprefix(_name_of(flag)).lstrip("=@")
+    splits = (re.split(separators, value) for separators in ("[=,]", r"""[\s=,@:;{}()"']"""))
+    words = [value, *(word for split in splits for word in split)]
+    return list(dict.fromkeys(filter(None, (word.strip("\"'") for word in words))))
+
+
+def _resolve(flag: str, previous: str, folders: Sequence[Path], files: list[Path]) -> str:
     flag = flag.replace(f"${{{_PATH_VARIABLE}}}", os.environ.get(_PATH_VARIABLE, "."))
     name, equals, value = flag.partition("@" if flag.startswith("@") else "=")
-    if _NAMES_AN_OUTPUT.search(name):
+    if not flag.startswith(("-", "@")):  # The value of the flag before it.
+        name, equals, value = "", "", flag
+    if _NAMES_AN_OUTPUT.search(name if equals else _name_of(flag) or previous):
         return flag
 
     def find(text: str) -> Path | None:

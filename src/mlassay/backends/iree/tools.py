@@ -1,13 +1,14 @@
 """Finding IREE's binaries, and telling one build of them from another."""
 
-import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from mlassay.backends.faults import OUTSIDE_SIGNALS
 from mlassay.system.cache import Cache
 from mlassay.system.command import Command
 from mlassay.system.errors import UnfitError
@@ -24,6 +25,9 @@ _COMPILER_PARTS = (
     "iree-lld",
     "iree_platform_libs/*/*",
 )
+# glibc's loader prints these with LD_DEBUG=libs, also for the processes that a wrapper starts.
+_LOADED_FILE = re.compile(r"^\s*\d+:\s+(?:calling init|initialize program): (/.+)$", re.MULTILINE)
+_SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/bin", "/usr/bin")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class Build:
     version: str | None
     commit: str | None
     digests: tuple[str, ...]
+    """Of its own files. They are the same on every machine that has this build."""
+    system_digests: tuple[str, ...] = ()
+    """Of the machine's libraries that it loads, which can change what it computes too."""
 
 
 @cache
@@ -53,21 +60,31 @@ def find_tool(name: str, bin_dir: Path | None) -> Path:
     raise UnfitError(remedy)
 
 
-def compiler_build(compiler: Path, store: Cache) -> Build:
-    """Identify the compiler by content: two builds of one commit may differ."""
+def compiler_build(
+    compiler: Path, store: Cache, environment: Mapping[str, str] | None = None
+) -> Build:
+    """Identify the compiler by the content of all that it loads: two builds of a commit differ."""
+    tracing = {**(environment or {}), "LD_DEBUG": "libs"}
+    done = run_tool(Command([str(compiler), "--version"], None, tracing), timeout=60)
+    if done.timed_out or done.signal_name in OUTSIDE_SIGNALS:
+        raise UnfitError(f"{compiler} --version was stopped before it could answer")
+    found = re.search(r"IREE compiler version (\d\S*)(?: @ (\w+))?", done.stdout)
     folder = compiler.resolve().parent
     parts = [path for pattern in _COMPILER_PARTS for path in sorted(folder.glob(pattern))]
-    digests = tuple(store.file_digest(path) for path in [compiler, *parts] if path.is_file())
+    own = [compiler, *parts]
+    loaded = {Path(name).resolve() for name in _LOADED_FILE.findall(done.stderr)}
+    others = loaded - {path.resolve() for path in own}
+    system = {path for path in others if any(map(path.is_relative_to, _SYSTEM_FOLDERS))}
 
-    def ask(entry: Path) -> None:
-        (entry / "version.json").write_text(json.dumps(_reported_version(compiler)))
+    def digests(paths: Iterable[Path]) -> list[str]:
+        return [store.file_digest(path) for path in paths if path.is_file()]
 
-    if parts:
-        answer = store.entry("tools", digests, ask).folder / "version.json"
-        version, commit = json.loads(answer.read_text())
-    else:  # It may be a wrapper, which stays the same when the compiler behind it changes.
-        version, commit = _reported_version(compiler)
-    return Build(version, commit, digests)
+    return Build(
+        found[1] if found else None,
+        found[2] if found else None,
+        (*digests(own), *sorted(digests(others - system))),
+        tuple(sorted(digests(system))),
+    )
 
 
 def runtime_build(runtime: Path, store: Cache) -> Build:
@@ -80,9 +97,3 @@ def runtime_build(runtime: Path, store: Cache) -> Build:
         commit[1] if commit else None,
         (store.file_digest(runtime),),
     )
-
-
-def _reported_version(compiler: Path) -> tuple[str | None, str | None]:
-    done = run_tool(Command([str(compiler), "--version"]), timeout=60)
-    found = re.search(r"IREE compiler version (\d\S*)(?: @ (\w+))?", done.stdout)
-    return (found[1], found[2]) if found else (None, None)
