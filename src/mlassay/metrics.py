@@ -4,15 +4,18 @@ To add a metric, add a row to `METRICS`, and have a back end put its figure into
 `Program.metrics` under the row's name.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+
+from mlassay.kernels import Kernel
 
 
 class Unit(StrEnum):
     COUNT = "count"
     BYTES = "bytes"
     MILLISECONDS = "ms"
+    SECONDS = "s"
 
 
 class Direction(StrEnum):
@@ -32,22 +35,103 @@ class Metric:
     """The share by which it may get worse before that counts as a regression."""
     sampled: bool = False
     """It is noisy, so it is measured many times and judged by statistics."""
+    compile_cost: bool = False
+    """It is noisy and depends on the compiling host. A compile from the cache has no figure."""
+    floor: float = 0.0
+    """A change of no more than this, in its unit, never counts."""
+    heading: str = ""
+    """Its column's name, if that is not its label."""
+    of_kernel: Callable[[Kernel], int | None] | None = None
+    """One kernel's part in it, by which a report names the kernels behind a change."""
+    per_kernel: bool = False
+    """It is the sum of its kernels' parts, and a kernel that gets worse is a regression itself."""
+
+    @property
+    def title(self) -> str:
+        return self.heading or self.label.replace("-", " ").capitalize()
 
 
 TIME = Metric("ms", "time", Unit.MILLISECONDS, slack=0.03, sampled=True)
-DISPATCHES = Metric("dispatch_count", "dispatches", Unit.COUNT)
+DISPATCHES = Metric(
+    "dispatch_count", "dispatches", Unit.COUNT, of_kernel=lambda kernel: kernel.launches
+)
 # A binary holds names and padding, which move a little with every release.
-SIZE = Metric("binary_bytes", "size", Unit.BYTES, slack=0.02)
+SIZE = Metric(
+    "binary_bytes",
+    "size",
+    Unit.BYTES,
+    slack=0.02,
+    heading="Binary size",
+    of_kernel=lambda kernel: kernel.code_bytes,
+)
+# Some stacks keep the weights in the binary and some beside it. This one is alike for all.
+SIZE_WITH_WEIGHTS = Metric("bytes_with_weights", "size-with-weights", Unit.BYTES, slack=0.02)
+SPILLS = Metric(
+    "spilled_registers",
+    "spills",
+    Unit.COUNT,
+    of_kernel=lambda kernel: kernel.vector_spills,
+    per_kernel=True,
+)
+WITHOUT_MATRIX_CORES = Metric(
+    "kernels_without_matrix_cores",
+    "without-matrix-cores",
+    Unit.COUNT,
+    of_kernel=lambda kernel: kernel.lacks_matrix_cores,
+    per_kernel=True,
+)
+COMPILE_TIME = Metric(
+    "compile_cpu_seconds",
+    "compile-time",
+    Unit.SECONDS,
+    slack=0.25,
+    compile_cost=True,
+    floor=0.25,
+    heading="Compile CPU time",
+)
+COMPILE_MEMORY = Metric(
+    "compile_peak_bytes",
+    "compile-memory",
+    Unit.BYTES,
+    slack=0.25,
+    compile_cost=True,
+    floor=32 << 20,
+)
 
-METRICS = [TIME, DISPATCHES, SIZE]
+METRICS = [
+    TIME,
+    DISPATCHES,
+    SIZE,
+    SIZE_WITH_WEIGHTS,
+    SPILLS,
+    WITHOUT_MATRIX_CORES,
+    COMPILE_TIME,
+    COMPILE_MEMORY,
+]
 
 Figures = Mapping[str, float]
 """What was measured, by the metrics' names."""
 
 
-def exact_metrics() -> list[Metric]:
-    """Return the metrics for which one measurement is enough."""
+def program_metrics() -> list[Metric]:
+    """Return the metrics that a compile gives, without running anything."""
     return [metric for metric in METRICS if not metric.sampled]
+
+
+def exact_metrics() -> list[Metric]:
+    """Return the metrics that come out the same on every machine, every time."""
+    return [metric for metric in program_metrics() if not metric.compile_cost]
+
+
+def kernel_figures(kernels: Sequence[Kernel]) -> dict[str, float]:
+    """Sum the metrics that are judged kernel by kernel, if every kernel has its part."""
+    figures: dict[str, float] = {}
+    for metric in METRICS:
+        if metric.per_kernel and metric.of_kernel and kernels:
+            parts = list(map(metric.of_kernel, kernels))
+            if None not in parts:
+                figures[metric.name] = sum(filter(None, parts))
+    return figures
 
 
 @dataclass(frozen=True)
@@ -57,13 +141,18 @@ class MetricChange:
     new: float
 
     def exceeds(self, slack: float) -> bool:
-        """Tell whether it moved, in either direction, by more than this share."""
-        return abs(self.new - self.old) > slack * abs(self.old)
+        """Tell whether it moved, in either direction, by more than this share and the floor."""
+        return abs(self.new - self.old) > max(slack * abs(self.old), self.metric.floor)
+
+    @property
+    def worsened(self) -> bool:
+        if self.metric.worse is Direction.HIGHER:
+            return self.new > self.old
+        return self.new < self.old
 
     @property
     def is_regression(self) -> bool:
-        worsened = (self.new > self.old) == (self.metric.worse is Direction.HIGHER)
-        return worsened and self.exceeds(self.metric.slack)
+        return self.worsened and self.exceeds(self.metric.slack)
 
 
 def changes_between(old: Figures, new: Figures) -> Iterator[MetricChange]:

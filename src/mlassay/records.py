@@ -10,6 +10,7 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from mlassay.kernels import Kernel
 from mlassay.metrics import METRICS, Figures
 from mlassay.system.errors import BadFileError
 from mlassay.system.files import MIB, decode_text, read_bytes, write_atomically
@@ -120,6 +121,9 @@ class Step(Stored):
     seconds: float
     peak_memory_bytes: int | None = None
     cached: bool = False
+    cpu_seconds: float | None = None
+    passes: dict[str, float] = {}
+    """The seconds of a compiler's slowest passes."""
 
 
 class OutputError(Stored):
@@ -195,6 +199,7 @@ class Record(Measured):
     dispatch_count: int | None = None
     binary_bytes: int | None = None
     metrics: dict[str, int | float] = {}
+    kernels: list[Kernel] = []
     binary_sha256: str | None = None
     compile_flags: list[str] = []
     run_flags: list[str] = []

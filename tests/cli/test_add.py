@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from mlassay.cases.case_json import read_case_folder
 from mlassay.cli.main import main
 from mlassay.export.case_folder import read_case
+from mlassay.spec.suite import Suite
 from mlassay.tensors.values import made_input
 from onnx_samples import BIAS, WEIGHT, WORDS, save_embedding, save_linear, save_model
 
@@ -47,6 +49,17 @@ def test_a_model_with_external_data_is_verified_at_each_batch_size(add, folder, 
     (folder / "weights.bin").write_bytes(data)
     changed = mlassay("run", folder)
     assert [record.failure.cause for record in changed.results.records] == ["wrong numbers"] * 2
+
+
+def test_a_varied_length_is_not_taken_for_the_batch(add, folder, tmp_path):
+    model = save_embedding(tmp_path / "m.onnx")
+    assert add(model, "--dim", "batch=2", "--dim", "tokens=8,16") == ""
+    cases = read_case_folder(folder, Suite(folder))
+    assert [(case.variant, case.batch_size) for case in cases] == [
+        ("tokens_8", 2),
+        ("tokens_16", 2),
+    ]
+    assert cases[0].document.dynamic_shapes  # Each is still fixed to its size.
 
 
 def test_token_ids_stay_inside_their_table_and_the_mask_has_padding(add, folder, tmp_path):

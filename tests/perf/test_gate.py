@@ -3,6 +3,7 @@ import pytest
 from mlassay.perf.baselines import Baselines
 from mlassay.perf.changes import Rules
 from mlassay.perf.gate import check_all
+from mlassay.records import Outcome, SkipKind
 from mlassay.report.benchmarks import is_red, render_benchmarks
 from mlassay.system.errors import BadFileError
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of
@@ -46,6 +47,14 @@ def test_counts_made_without_a_device_gate_a_run_on_one_but_not_its_time(tmp_pat
     assert Baselines(tmp_path).update([compiled]) == [tmp_path / "cpu/compile-only.json"]
     assert gate(tmp_path, newer(dispatch_count=11))[0]
     assert "⚪ 1 benchmark: 1 no baseline" in gate(tmp_path, newer())[1]
+
+
+def test_a_case_that_the_config_cannot_read_is_counted_and_leaves_the_tick(tmp_path):
+    Baselines(tmp_path).update([BASE])
+    skip = {"outcome": Outcome.SKIPPED, "skip_kind": SkipKind.UNSUITED, "binary_bytes": None}
+    run = run_of(newer(), benchmark("pipeline", **skip))
+    heading = next(render_benchmarks(run, check_all(run.benchmarks, Baselines(tmp_path), Rules())))
+    assert heading == "## ✅ 2 benchmarks: 1 within baseline, 1 not for this config"
 
 
 def test_an_update_keeps_other_cases_and_takes_nothing_from_a_failure(tmp_path):

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job, Program
 from mlassay.documents.reading import read_document
+from mlassay.kernels import Kernel
 from mlassay.records import Failure, Step
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import BadFileError, UnfitError
@@ -37,6 +38,9 @@ class _Compiled(BaseModel):
     """In link order, each file's name and checksum."""
     dispatch_count: int | None = None
     metrics: dict[str, int | float] = {}
+    kernels: tuple[Kernel, ...] = ()
+    kernel_benchmarks: dict[str, str] = {}
+    """By each file's checksum, what the names of its kernels begin with."""
     steps: list[Step]
     warnings: list[str]
     failure: Failure | None = None
@@ -72,12 +76,20 @@ class Bundle:
         except StageError as error:
             note(failure=error.failure)
             raise
-        modules = {}
+        modules, benchmarks = {}, {}
         for file, digest in zip(program.files, program.digests, strict=True):
             modules[name := f"{digest[:32]}{file.suffix}"] = digest
-            draft = shutil.copyfile(file, self._folder / f".{uuid.uuid4().hex}")
-            draft.replace(self._folder / name)
-        note(modules=modules, dispatch_count=program.dispatch_count, metrics=program.metrics)
+            self._copy(file, self._folder / name)
+        for file, prefix in program.kernel_benchmarks.items():
+            benchmarks[digest := job.cache.file_digest(file)] = prefix
+            self._copy(file, self._benchmark_file(digest))
+        note(
+            modules=modules,
+            dispatch_count=program.dispatch_count,
+            metrics=program.metrics,
+            kernels=program.kernels,
+            kernel_benchmarks=benchmarks,
+        )
         return program
 
     def load(self, job: Job, key: Any) -> Program:
@@ -89,15 +101,28 @@ class Bundle:
         compiled = read_document(self._notes_file(key), _Compiled)
         job.steps += [step.model_copy(update={"cached": True}) for step in compiled.steps]
         job.warnings += compiled.warnings
+        job.compiled_earlier = True
         if compiled.failure:
             raise StageError(compiled.failure)
         files = {self._folder / name: digest for name, digest in compiled.modules.items()}
-        for file, digest in files.items():
+        benchmarks = {self._benchmark_file(digest): digest for digest in compiled.kernel_benchmarks}
+        for file, digest in (files | benchmarks).items():
             if not file.is_file() or job.cache.file_digest(file) != digest:
                 raise BadFileError(f"{file} is missing or damaged; copy the bundle again")
         return Program(
-            tuple(files), tuple(files.values()), compiled.dispatch_count, compiled.metrics
+            tuple(files),
+            tuple(files.values()),
+            compiled.dispatch_count,
+            compiled.metrics,
+            compiled.kernels,
+            {file: compiled.kernel_benchmarks[digest] for file, digest in benchmarks.items()},
         )
+
+    def _copy(self, file: Path, destination: Path) -> None:
+        shutil.copyfile(file, self._folder / f".{uuid.uuid4().hex}").replace(destination)
+
+    def _benchmark_file(self, digest: str) -> Path:
+        return self._folder / f"{digest[:32]}.kernels"
 
     def _notes_file(self, key: Any) -> Path:
         return self._folder / "programs" / f"{digest_of(key)[:32]}.json"

@@ -17,6 +17,13 @@ from mlassay.system.entry_points import BACKENDS, registered
 from mlassay.system.errors import UnfitError
 from mlassay.system.options import Option
 
+TIME_KERNELS = Option(
+    "--time-kernels",
+    action="store_true",
+    help="compile a benchmark of each kernel, for stacks that cannot profile their GPU kernels",
+)
+"""A back end that needs more than its usual timing to time kernels lists this in its `options`."""
+
 
 @dataclass(frozen=True)
 class Toolchains:

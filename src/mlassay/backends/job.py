@@ -11,7 +11,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from mlassay.backends.faults import StageError, common_fault, stage_error
-from mlassay.metrics import DISPATCHES, SIZE, Figures
+from mlassay.kernels import Kernel
+from mlassay.metrics import (
+    COMPILE_MEMORY,
+    COMPILE_TIME,
+    DISPATCHES,
+    SIZE,
+    SIZE_WITH_WEIGHTS,
+    Figures,
+    kernel_figures,
+)
 from mlassay.records import Failure, FailureKind, Stage, Step
 from mlassay.spec.cases import Case, FileFinder, OnnxModel
 from mlassay.system.cache import Cache, CacheEntry, digest_of
@@ -35,10 +44,17 @@ class Program:
     dispatch_count: int | None = None
     metrics: Figures = field(default_factory=dict)
     """What else was measured of it, by the names in the table of metrics."""
+    kernels: tuple[Kernel, ...] = ()
+    kernel_benchmarks: Mapping[Path, str] = field(default_factory=dict)
+    """Modules that launch its kernels alone, each with what those kernels' names begin with."""
+    external_weight_bytes: int | None = 0
+    """Of the weights that it loads from elsewhere than `files`. None if that is not known."""
 
     @property
     def figures(self) -> Figures:
-        figures = {SIZE.name: self.size, **self.metrics}
+        figures = {SIZE.name: self.size, **kernel_figures(self.kernels), **self.metrics}
+        if self.external_weight_bytes is not None:
+            figures[SIZE_WITH_WEIGHTS.name] = self.size + self.external_weight_bytes
         if self.dispatch_count is not None:
             figures[DISPATCHES.name] = self.dispatch_count
         return figures
@@ -58,6 +74,8 @@ class _Notes(BaseModel):
     steps: list[Step]
     warnings: list[str]
     failure: Failure | None
+    run: str = ""
+    """The name of the run that made it."""
 
 
 @dataclass
@@ -81,6 +99,19 @@ class Job:
     requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)
     """What was asked of a worker, and the cache entry that came of it, for a reproducer."""
     _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)
+    compiled_earlier: bool = False
+    """Some of its compiling was done by another run, perhaps on another host."""
+
+    @property
+    def compile_cost(self) -> Figures:
+        """What its compiling tools used, if this run measured all of that."""
+        tools = [step for step in self.steps if step.stage is Stage.COMPILE and step.cpu_seconds]
+        if self.compiled_earlier or not tools:
+            return {}
+        cost = {COMPILE_TIME.name: round(sum(step.cpu_seconds or 0 for step in tools), 3)}
+        if peak := max(step.peak_memory_bytes or 0 for step in tools):
+            cost[COMPILE_MEMORY.name] = peak
+        return cost
 
     @cached_property
     def files(self) -> FileFinder:
@@ -119,9 +150,14 @@ class Job:
         done = run_tool(command, self.seconds_left)
         if self.seconds_left is not None:
             self.seconds_left -= done.seconds
-        memory = done.peak_memory_bytes
         self.steps.append(
-            Step(stage=self.stage, name=name, seconds=done.seconds, peak_memory_bytes=memory)
+            Step(
+                stage=self.stage,
+                name=name,
+                seconds=done.seconds,
+                cpu_seconds=done.cpu_seconds,
+                peak_memory_bytes=done.peak_memory_bytes,
+            )
         )
         if done.exit_code and kills_for_memory() > earlier_kills:  # Perhaps of a child of the tool.
             cause = f"{name} failed while processes were killed for lack of memory"
@@ -157,7 +193,10 @@ class Job:
                     raise
                 failure = error.failure
             notes = _Notes(
-                steps=self.steps[steps:], warnings=self.warnings[warnings:], failure=failure
+                steps=self.steps[steps:],
+                warnings=self.warnings[warnings:],
+                failure=failure,
+                run=self.work_root.name,
             )
             (folder / _NOTES_FILE).write_text(notes.model_dump_json())
 
@@ -167,6 +206,8 @@ class Job:
         if entry.reused:
             self.steps += [step.model_copy(update={"cached": True}) for step in notes.steps]
             self.warnings += notes.warnings
+            if notes.run != self.work_root.name:
+                self.compiled_earlier |= any(step.stage is Stage.COMPILE for step in notes.steps)
         if (remote := self.compile_cache.remote) and remote.problem and not entry.reused:
             self.warnings.append(remote.problem)
         if notes.failure:

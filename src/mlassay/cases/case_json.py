@@ -8,6 +8,7 @@ from typing import ClassVar, Self, TypeVar
 from mlassay.cases.flag_files import is_case_list
 from mlassay.documents.reading import did_you_mean, read_document
 from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import DTYPES, byte_count
 from mlassay.spec.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
 from mlassay.spec.cases import (
     Argument,
@@ -118,6 +119,16 @@ class JsonCase(Case):
             files,
             keep_dynamic=bool(self.document.data_sets) and not self.document.dynamic_shapes,
         )
+
+    def external_weight_bytes(self, files: FileFinder) -> int | None:
+        if not self.modules:
+            weights = self.onnx_model(files).weights
+            source = weights.source if weights else None
+            return source.stat().st_size if isinstance(source, Path) else 0
+        paths = map(files.locate, self.document.parameters.values())
+        manifests = [read_document(path, ParameterManifest) for path in paths]
+        parameters = [parameter for manifest in manifests for parameter in manifest.parameters]
+        return sum(byte_count(p.shape, DTYPES[p.dtype]) for p in parameters)
 
     def onnx_form(self) -> Self:
         document = self.document.model_copy(update={"modules": (), "function": None})

@@ -1,20 +1,23 @@
 """Verify cases, time them with each stack's own timer, and hold them against their baselines.
 
-With --against-*, each case is timed in turns with an old config or an old compiler, and the two
-are compared with each other instead. The exit code is 1 for a failure or a regression.
+With --against-*, each case is compiled and timed in turns with an old config or an old compiler,
+and the two are compared with each other instead.
+The exit code is 1 for a failure or a regression.
 """
 
 import argparse
 import sys
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from mlassay.backends.interface import Toolchains, installed_backends
+from mlassay.backends.interface import TIME_KERNELS
 from mlassay.cases.walk import find_cases, locate
-from mlassay.cli import perf_common
+from mlassay.cli import old_side, perf_common
 from mlassay.perf.baselines import Baselines
-from mlassay.perf.benchmarking import Side, benchmark_all, choose_cases
-from mlassay.perf.comparison import compare_runs
+from mlassay.perf.benchmarking import benchmark_all, choose_cases
+from mlassay.perf.changes import Rules
+from mlassay.perf.comparison import compare_runs, programs_of
 from mlassay.perf.gate import check_all
 from mlassay.perf.results import Benchmark, BenchmarkRun
 from mlassay.perf.sampling import SamplingBudget
@@ -24,13 +27,13 @@ from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
-from mlassay.report import wording
+from mlassay.report import programs, wording
 from mlassay.report.comparison import render_comparison, verdict_of
-from mlassay.spec.config import find_config, load_config, load_configs
+from mlassay.spec.config import load_configs
 from mlassay.system.errors import UnfitError
 from mlassay.system.files import check_writable
 from mlassay.system.machine import bundle_root
-from mlassay.system.options import Option, full_path
+from mlassay.system.options import full_path
 from mlassay.system.progress import Progress
 
 _BASELINES = Path("benchmarks/baselines")
@@ -62,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--update-baseline", action="store_true", help="make this run the baseline")
 
     add = parser.add_argument_group("the old side of an interleaved comparison").add_argument
-    add("--against-config", metavar="CONFIG")
-    for old_build in _old_builds().values():
-        old_build.add_to(add)
+    old_side.add_arguments(add)
     add("--against-results-file", type=path, metavar="FILE", help="write its figures and samples")
 
 
@@ -74,7 +75,11 @@ def run(args: argparse.Namespace) -> int:
     workspace = Workspace(run_options(args), Progress(sys.stderr))
     workspace.check_writable()
     new = [Target(config, workspace) for config in load_configs(args.config_files)]
-    old = _old_side(args, new)
+    old = old_side.targets(args, new)
+    if old and args.update_baseline:
+        raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
+    if args.against_results_file and not old:
+        raise UnfitError("--against-results-file needs an old config or compiler: see --help")
     sides = [old, new] if old else [new]
     cases = choose_cases(find_cases(args.paths, workspace.cache), args.weights, full=args.full)
     baselines = Baselines(args.baselines or _default_baselines())
@@ -83,7 +88,8 @@ def run(args: argparse.Namespace) -> int:
             target.probe(cases)
     if args.strict_checks:
         check_lists(new, cases, args.paths)
-    runs = benchmark_all(sides, cases, SamplingBudget(args.budget, args.precision), _announce)
+    budget = SamplingBudget(args.budget, args.precision)
+    runs = benchmark_all(sides, cases, budget, _announce, partial(_cost_regressed, baselines))
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
         if path:
@@ -92,35 +98,12 @@ def run(args: argparse.Namespace) -> int:
     return _INTERRUPTED if runs[0].incomplete else code
 
 
-def _old_builds() -> dict[Option, Option]:
-    """For each option that names a build, return its twin for the old side."""
-    options = filter(None, (backend.build_option for backend in installed_backends().values()))
-    return {
-        option: Option(f"--against{option.flag[1:]}", type=full_path, metavar="DIR")
-        for option in options
-    }
-
-
-def _old_side(args: argparse.Namespace, new: Side) -> Side:
-    builds = {option: old.value_in(args) for option, old in _old_builds().items()}
-    if not (args.against_config or any(builds.values())):
-        if args.against_results_file:
-            raise UnfitError("--against-results-file needs an old config or compiler: see --help")
-        return []
-    if args.update_baseline or args.skip_all_runs:
-        raise UnfitError("--against-* compares times: drop --update-baseline and --skip-all-runs")
-    if args.against_config and len(new) > 1:
-        raise UnfitError("--against-config is held against one config, not several")
-    toolchains = Toolchains(new[0].workspace.options.toolchains.options)
-    for option, folder in builds.items():
-        if folder:
-            toolchains = toolchains.with_value(option, folder)
-    workspace = Workspace(
-        replace(new[0].workspace.options, toolchains=toolchains), Progress(sys.stderr)
-    )
-    if args.against_config:
-        return [Target(load_config(find_config(args.against_config)), workspace)]
-    return [Target(target.config, workspace) for target in new]
+def _cost_regressed(baselines: Baselines, benchmarks: Sequence[Benchmark]) -> bool:
+    """`benchmarks` are one case's: the old and the new side's, or one for the baseline to judge."""
+    if len(benchmarks) == 1:
+        return check_all(benchmarks, baselines, Rules())[0].program.cost_regressed
+    program = programs_of(*benchmarks)
+    return program is not None and program.cost_regressed
 
 
 def _default_baselines() -> Path:
@@ -151,6 +134,11 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     ]
     parts = [f"{record.label}: {wording.failure_text(record)}" for record in failed]
     parts += [table.aligned() for table in report.tables(checks)]
+    for check in checks:
+        label = check.benchmark.record.label
+        parts += [f"{label}: {text}" for text in programs.regressions_text(check.program)]
+    for benchmark in run.benchmarks if TIME_KERNELS.value_in(args) else ():
+        parts += report.kernel_times_text(benchmark)
     print("\n\n".join([*parts, report.verdict_line(run, checks)]))
     perf_common.publish(
         args, report.verdict_of(run, checks), list(report.render_benchmarks(run, checks))

@@ -20,7 +20,7 @@ from mlassay.report.wording import failure_text
 from mlassay.spec.config import Config, load_configs
 from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.system.options import full_path
-from mlassay.triage.flags import bisect_flags
+from mlassay.triage.flags import bisect_flags, bisect_flags_by
 from mlassay.triage.measures import Measure, UnjudgedError
 from mlassay.triage.pip_releases import install_release, releases_between
 from mlassay.triage.releases import Candidate, Examiner, bisect_releases
@@ -56,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_measure(step)
 
-    add_search("flags", _flags, "Of two configs, find the differences that make one fail.")
+    summary = "Of two configs, find the differences that make one fail, or make a metric worse."
+    _add_measure(add_search("flags", _flags, summary))
 
     layers = add_search("layers", _layers, "Cut the failing nodes out of an ONNX case.")
     layers.add_argument("--reference", metavar="CASE", help="the same model with the right weights")
@@ -81,12 +82,15 @@ def _add_measure(parser: argparse.ArgumentParser) -> None:
     perf_common.add_budget(add, "for timing each side")
 
 
-def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:
+def _measure(args: argparse.Namespace, trials: Trials) -> Measure:
     metric = next((metric for metric in METRICS if metric.label == args.by), None)
     measure = Measure(metric, args.threshold, SamplingBudget(args.budget))
-    if not measure.needs_runs:
-        trials.compile_only()
-    return Examiner(trials, config, measure)
+    measure.prepare(trials)
+    return measure
+
+
+def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:
+    return Examiner(trials, config, _measure(args, trials))
 
 
 def _releases(args: argparse.Namespace) -> int:
@@ -95,6 +99,8 @@ def _releases(args: argparse.Namespace) -> int:
     def body(trials: Trials) -> int:
         found = bisect_releases(_examiner(args, trials, config), _candidates(args, config, trials))
         noun = "build" if args.builds else "release"
+        for cause in found.causes:
+            say(f"\n{cause}\n")
         say(f"Last {noun} like the first: {found.last_same}")
         if found.skipped:
             say(f"The change may also be in what was skipped: {', '.join(found.skipped)}")
@@ -168,7 +174,16 @@ def _flags(args: argparse.Namespace) -> int:
         say(f"To make {found.passing.name} fail:", *found.changes, sep="\n  ")
         return 0
 
-    return search(args, case_named(args.case, args), "flags", body)
+    def by_metric(trials: Trials) -> int:
+        found = bisect_flags_by(trials, configs, _measure(args, trials))
+        verb = "decides" if len(found.changes) == 1 else "together decide"
+        say("", *found.causes, sep="\n")
+        say(f"{len(found.changes)} of {found.differences} differences {verb} it.", end=" ")
+        say(f"To make {found.better.name} worse in {args.by}:", *found.changes, sep="\n  ")
+        return 0
+
+    searched = body if args.by == _OUTCOME else by_metric
+    return search(args, case_named(args.case, args), "flags", searched)
 
 
 def _layers(args: argparse.Namespace) -> int:

@@ -23,6 +23,7 @@ COMMANDS = {
     "export": "Remake the bundled cases, or pin real weights to SDXL.",
     "bench": "Verify and time cases, and hold them against their baselines.",
     "compare": "Compare two benchmark runs.",
+    "kernels": "List a case's kernels, or those that differ from another config's or compiler's.",
     "history": "Track benchmark runs over time, and find regressions.",
     "bisect": "Find the release, the flags or the layer that makes a case fail.",
     "repro": "Write a folder and a bug report that reproduce a failure without mlassay.",

@@ -9,12 +9,16 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from mlassay.kernels import Kernel
+from mlassay.metrics import COMPILE_TIME
 from mlassay.perf.changes import fingerprint_of
+from mlassay.perf.programs import ProgramFacts
 from mlassay.perf.results import Benchmark, Milliseconds, hardware_of
 from mlassay.records import Measured, Record, Stored, read_stored
 from mlassay.system.files import write_atomically
 
 _NO_HARDWARE = "compile-only"
+_KERNEL = re.compile(r"(?<=\n {8})\{\n.*?\n {8}\}", re.DOTALL)  # Only kernels lie this deep.
 _REMEDY = "restore it, or delete it and run 'mlassay bench --update-baseline'"
 
 
@@ -28,6 +32,14 @@ class Baseline(Measured):
     fingerprint: str | None = None
     batch_size: PositiveInt = 1
     process_medians_ms: list[Milliseconds] = []
+    compile_host: str | None = None
+    """The hardware on which the compile cost was measured."""
+    pass_seconds: dict[str, float] = {}
+    kernels: list[Kernel] = []
+
+    @property
+    def program(self) -> ProgramFacts:
+        return ProgramFacts(self.figures, self.kernels, self.pass_seconds, self.compile_host)
 
 
 class BaselineFile(Stored):
@@ -62,7 +74,7 @@ class Baselines:
             fresh = {_key(b.record, hardware): _baseline_of(b) for b in group}
             file.hardware, file.cases = hardware, dict(sorted((file.cases | fresh).items()))
             text = file.model_dump_json(indent=2, exclude_defaults=True)
-            write_atomically(self._path(config, hardware), f"{text}\n")
+            write_atomically(self._path(config, hardware), f"{_kernels_on_one_line(text)}\n")
         return [self._path(*key) for key in groups]
 
     def _path(self, config: str, hardware: str | None) -> Path:
@@ -93,6 +105,7 @@ def _key(record: Record, hardware: str | None) -> str:
 
 def _baseline_of(benchmark: Benchmark) -> Baseline:
     record, stack = benchmark.record, benchmark.record.stack
+    program = ProgramFacts.of(record)
     baseline = Baseline(
         recorded=record.started.date(),
         compiler_version=stack.compiler_version if stack else None,
@@ -100,9 +113,17 @@ def _baseline_of(benchmark: Benchmark) -> Baseline:
         fingerprint=fingerprint_of(record) if benchmark.samples_ms else None,
         batch_size=benchmark.batch_size,
         process_medians_ms=[float(f"{time:.6g}") for time in benchmark.process_medians],
+        compile_host=program.host if COMPILE_TIME.name in program.figures else None,
+        pass_seconds=dict(program.passes),
+        kernels=record.kernels,
     )
     baseline.set_figures(record.figures)
     return baseline
+
+
+def _kernels_on_one_line(text: str) -> str:
+    """So that a review of a new baseline shows one changed line for each changed kernel."""
+    return _KERNEL.sub(lambda kernel: re.sub(r"\n +", "", kernel[0]), text)
 
 
 def _file_name(name: str) -> str:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
+from mlassay.perf.compile_cost import confirm_compile_cost
 from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.perf.sampling import BenchmarkSubject, SamplingBudget, time_subjects
 from mlassay.pipeline.target import Target
@@ -37,24 +39,26 @@ def benchmark_all(
     cases: Sequence[Case],
     budget: SamplingBudget,
     announce: Callable[[Benchmark], None],
+    cost_regressed: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
 ) -> list[BenchmarkRun]:
-    """Return a run for each side. An interrupt ends them early, with what they have."""
-    turns = [
-        (targets, case)
-        for targets in zip(*sides, strict=True)
-        for case in cases
-        if all(target.takes(case) for target in targets)
-    ]
+    """Return a run for each side. An interrupt ends them early, with what they have.
+
+    `cost_regressed` tells from one case's benchmarks whether its compile cost needs confirming.
+    """
+    turns = [(targets, case) for targets in zip(*sides, strict=True) for case in cases]
     for targets in zip(*sides, strict=True):
-        if not any(taken == targets for taken, _ in turns):
+        if not any(all(target.takes(case) for target in targets) for case in cases):
             names = " and ".join(dict.fromkeys(target.config.name for target in targets))
             raise UnfitError(f"none of these cases has a form that {names} can read")
     started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
     done: list[list[Benchmark]] = []
     try:
         for targets, case in turns:
-            done.append(benchmark_case(targets, case, budget))
-            for benchmark in done[-1]:
+            benchmarks = benchmark_case(targets, case, budget)
+            compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
+            confirm_compile_cost(case, compiled, partial(cost_regressed, benchmarks))
+            done.append(benchmarks)
+            for benchmark in benchmarks:
                 announce(benchmark)
     except KeyboardInterrupt:
         incomplete = f"Interrupted after {len(done):,} of {len(turns):,} benchmarks."

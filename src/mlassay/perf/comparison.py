@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
+from mlassay.kernels import match_kernels
 from mlassay.perf.changes import Change, Rules, Times, fingerprint_of, judge
+from mlassay.perf.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.perf.statistics import Effect
 
@@ -15,6 +18,7 @@ class Gap(StrEnum):
     MISSING = "missing"
     ADDED = "added"
     UNTIMED = "not timed"
+    COMPILED = "compiled only"
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,18 @@ class ComparedBenchmark:
     verdict: Change | Gap
     effect: Effect | None = None
 
+    @cached_property
+    def program(self) -> ProgramComparison | None:
+        return programs_of(self.old, self.new) if self.old and self.new else None
+
     def kernel_changes(self) -> list[KernelChange]:
-        """Return the largest changes first. A renamed kernel shows as one gone and one new."""
+        """Return the largest changes in time first. A kernel goes by its new name."""
         if not (self.old and self.new and self.old.kernels_ms and self.new.kernels_ms):
             return []
-        old, new = self.old.kernels_ms, self.new.kernels_ms
+        pairs = match_kernels(self.old.record.kernels, self.new.record.kernels)
+        renamed = {pair.old.name: pair.new.name for pair in pairs if pair.old and pair.new}
+        old = {renamed.get(name, name): ms for name, ms in self.old.kernels_ms.items()}
+        new = self.new.kernels_ms
         changes = [KernelChange(name, old.get(name), new.get(name)) for name in old | new]
         return sorted(changes, key=lambda change: -abs(change.added_ms))
 
@@ -55,13 +66,17 @@ class RunComparison:
     @property
     def red(self) -> bool:
         bad = any(row.verdict in (Change.SLOWER, Gap.FAILED) for row in self.rows)
-        return bad or self.new.incomplete is not None
+        return bad or bool(self.worse_programs) or self.new.incomplete is not None
+
+    @property
+    def worse_programs(self) -> list[ComparedBenchmark]:
+        return [row for row in self.rows if row.program and row.program.red]
 
     @property
     def compared(self) -> bool:
-        """Whether any row had two times from the same hardware."""
+        """Whether any row had two times from the same hardware, or was only to compile."""
         verdicts = {row.verdict for row in self.rows}
-        return bool(verdicts & (set(Change) - {Change.OTHER_HARDWARE}))
+        return bool(verdicts & ({*Change, Gap.COMPILED} - {Change.OTHER_HARDWARE}))
 
 
 def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> RunComparison:
@@ -81,6 +96,18 @@ def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> RunCompa
         if gap
     ]
     return RunComparison(old, new, rules, sorted(rows, key=lambda row: row.name))
+
+
+def programs_of(old: Benchmark, new: Benchmark) -> ProgramComparison | None:
+    """Return None unless both compiled, with one back end: stacks count different things."""
+    records = old.record, new.record
+    backends = {record.stack.backend for record in records if record.stack}
+    if len(backends) > 1 or any(record.binary_bytes is None for record in records):
+        return None
+    found = compare_programs(*map(ProgramFacts.of, records))
+    if old.record.config != new.record.config:  # Another target may simply give fewer figures.
+        found.lost = []
+    return found
 
 
 def times_of(benchmark: Benchmark) -> Times:
@@ -104,4 +131,7 @@ def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:
         return None
     if had or new is None:
         return Gap.MISSING
-    return Gap.ADDED if has or old is None else Gap.UNTIMED
+    if has or old is None:
+        return Gap.ADDED
+    only_compiled = not (old.record.run_requested or new.record.run_requested)
+    return Gap.COMPILED if only_compiled and programs_of(old, new) else Gap.UNTIMED

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from mlassay.metrics import MetricChange, changes_between
 from mlassay.perf.baselines import Baseline, Baselines, can_be_baseline
 from mlassay.perf.changes import Change, Judgement, Rules, Times, judge
 from mlassay.perf.comparison import times_of
+from mlassay.perf.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.perf.results import Benchmark, hardware_of
 
 
@@ -17,21 +18,16 @@ class Check:
     time: Judgement | None = None
     """None unless both have times."""
 
-    @property
-    def changes(self) -> list[MetricChange]:
-        """The exact metrics that differ from the baseline's."""
-        old = self.baseline.figures if self.baseline else {}
-        return list(changes_between(old, self.benchmark.record.figures))
-
-    @property
-    def program_regressed(self) -> bool:
-        return any(change.is_regression for change in self.changes)
+    @cached_property
+    def program(self) -> ProgramComparison:
+        if self.baseline is None:
+            return ProgramComparison()
+        return compare_programs(self.baseline.program, ProgramFacts.of(self.benchmark.record))
 
     @property
     def regressed(self) -> bool:
-        return self.program_regressed or (
-            self.time is not None and self.time.change is Change.SLOWER
-        )
+        slower = self.time is not None and self.time.change is Change.SLOWER
+        return slower or bool(self.program.regressions)
 
     @property
     def lacks_baseline(self) -> bool:

@@ -50,6 +50,7 @@ class Benchmark(Stored):
     peak_memory_bytes: int | None = None
     """Of the timed process, on the host."""
     kernels_ms: dict[str, float] = {}
+    """Each kernel's time in one call, over all its launches."""
     pairing: str | None = None
     """Shared with the benchmark with which this one took turns."""
 
@@ -101,11 +102,16 @@ class _Labelled(BaseModel):
     file_format: str
 
 
+def host_of(record: Record) -> str | None:
+    """Name what decides a compile's cost."""
+    return f"{record.runner.cpu}, {record.runner.cores} cores" if record.runner else None
+
+
 def hardware_of(record: Record) -> str | None:
     """Name what decides a time: the device, and the host that drives it. None if nothing ran."""
     if not (record.stack and record.stack.device and record.runner):
         return None
-    host = f"{record.runner.cpu}, {record.runner.cores} cores"
+    host = host_of(record)
     return host if record.stack.device == record.runner.cpu else f"{record.stack.device} on {host}"
 
 

@@ -225,4 +225,5 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.binary_sha256 = program.sha256
-        record.set_figures(program.figures)
+        record.kernels = list(program.kernels)
+        record.set_figures({**program.figures, **job.compile_cost})

@@ -9,16 +9,18 @@ from mlassay.perf.baselines import can_be_baseline
 from mlassay.perf.changes import Change
 from mlassay.perf.gate import Check
 from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
-from mlassay.records import Outcome, Stage
+from mlassay.records import Outcome, SkipKind, Stage
+from mlassay.report import kernels, programs, wording
 from mlassay.report import markdown as md
-from mlassay.report import wording
 from mlassay.report.markdown import Table
 from mlassay.report.verdicts import Status, Verdict
 
 _KERNELS_SHOWN = 10
 _HELD = "within baseline"
-_RED = ("failed", "regressed")
-_STANDINGS = (*_RED, Change.NOISY, "no baseline", "not timed", "unchecked", _HELD)
+_UNSUITED = "not for this config"
+_LOST = "with a figure missing"
+_RED = ("failed", _LOST, "regressed")
+_STANDINGS = (*_RED, Change.NOISY, "no baseline", "not timed", "unchecked", _HELD, _UNSUITED)
 
 
 def is_red(run: BenchmarkRun, checks: Sequence[Check]) -> bool:
@@ -36,7 +38,7 @@ def verdict_of(run: BenchmarkRun, checks: Sequence[Check]) -> Verdict:
     status = Status.INCONCLUSIVE
     if is_red(run, checks):
         status = Status.RED
-    elif checks and all(_standing(check) == _HELD for check in checks):
+    elif set(map(_standing, checks)) - {_UNSUITED} == {_HELD}:
         status = Status.GREEN
     return Verdict(status=status, line=verdict_line(run, checks))
 
@@ -47,6 +49,9 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     if run.incomplete:
         yield md.code_block(run.incomplete)
     yield from (table.markdown() for table in tables(checks))
+    for check in checks:
+        if parts := programs.regressions_markdown(check.program):
+            yield "\n\n".join([f"### {md.text(check.benchmark.record.label)}", *parts])
     for record in (b.record for b in run.benchmarks if not b.record.outcome.green):
         title = f"{record.label}: {wording.headline(record)[:300]}"
         yield md.folded(title, md.code_block(wording.failure_text(record)))
@@ -74,16 +79,28 @@ def tables(checks: Sequence[Check]) -> Iterator[Table]:
     records = [(check, check.benchmark.record) for check in checks]
     if built := [check for check, r in records if r.binary_bytes or not r.run_requested]:
         metrics = wording.metrics_of(record for _, record in records)
-        figures = ["Compile", *(metric.label.capitalize() for metric in metrics)]
-        rows = [_program_row(check, metrics) for check in built]
+        stages = wording.building_stages(record for _, record in records)
+        figures = [*map(str.capitalize, stages), *(metric.title for metric in metrics)]
+        rows = [_program_row(check, stages, metrics) for check in built]
         yield Table(
             ["Case", "Config", *figures, "Against baseline"], rows, range(2, 2 + len(figures))
         )
 
 
+def kernel_times_text(benchmark: Benchmark) -> list[str]:
+    if not (benchmark.kernels_ms and benchmark.latency):
+        return []
+    table = kernels.times_table(benchmark, _KERNELS_SHOWN)
+    return [f"{benchmark.record.label}: {kernels.times_overview(benchmark)}", table.aligned()]
+
+
 def _standing(check: Check) -> str:
     if not check.benchmark.record.outcome.green:
         return "failed"
+    if check.benchmark.record.skip_kind is SkipKind.UNSUITED:
+        return _UNSUITED
+    if check.program.lost:
+        return _LOST
     if check.regressed:
         return "regressed"
     if not can_be_baseline(check.benchmark):
@@ -122,16 +139,15 @@ def _time_verdict(check: Check) -> str:
     return f"{verdict}: {wording.effect_text(effect)}" if effect else verdict
 
 
-def _program_row(check: Check, metrics: Sequence[Metric]) -> list[str]:
-    benchmark, record = check.benchmark, check.benchmark.record
+def _program_row(check: Check, stages: Sequence[Stage], metrics: Sequence[Metric]) -> list[str]:
+    record = check.benchmark.record
     if record.binary_bytes is None:
-        return [record.name, record.config, "", *[""] * len(metrics), wording.status_word(record)]
-    cached = any(step.cached for step in record.steps if step.stage is Stage.COMPILE)
-    seconds = benchmark.compile_seconds
+        blanks = [""] * (len(stages) + len(metrics))
+        return [record.name, record.config, *blanks, wording.status_word(record)]
     return [
         record.name,
         record.config,
-        f"{wording.seconds_text(seconds)}{' (cached)' if cached else ''}" if seconds else "",
+        *wording.stage_cells(record, stages),
         *wording.figure_cells(record, metrics),
         _program_verdict(check),
     ]
@@ -141,10 +157,9 @@ def _program_verdict(check: Check) -> str:
     if check.baseline is None:
         return "no baseline" if can_be_baseline(check.benchmark) else "not compared"
     compiler = wording.build_text(check.baseline.compiler_version, check.baseline.compiler_commit)
-    if not check.changes:
-        return f"same as with {compiler}"
-    mark = "❌ " if check.program_regressed else ""
-    return f"{mark}{', '.join(map(wording.change_text, check.changes))} since {compiler}"
+    changes = programs.changes_text(check.program)
+    verdict = f"{changes} since {compiler}" if changes else f"same as with {compiler}"
+    return "; ".join([verdict, *programs.caveats(check.program, "the baseline")])
 
 
 def _stacks(run: BenchmarkRun) -> Table:
@@ -172,10 +187,9 @@ def _details(benchmark: Benchmark) -> str:
         "Command": benchmark.command,
     }
     parts = [md.code_block("\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact))]
-    if total := sum(benchmark.kernels_ms.values()):
-        slowest = sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])
-        rows = [[n, wording.ms_text(ms), f"{ms / total:.1%}"] for n, ms in slowest[:_KERNELS_SHOWN]]
-        parts.append(Table(["Slowest kernels", "Time", "Share"], rows, (1, 2)).markdown())
+    if benchmark.kernels_ms and benchmark.latency:
+        parts.append(kernels.times_table(benchmark, _KERNELS_SHOWN).markdown())
+        parts.append(kernels.times_overview(benchmark))
     return md.folded(record.label, "\n\n".join(parts))
 
 

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mlassay.metrics import changes_between
 from mlassay.perf.changes import Change
 from mlassay.perf.comparison import ComparedBenchmark, Gap, RunComparison
-from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
+from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of, host_of
 from mlassay.report import markdown as md
-from mlassay.report import wording
+from mlassay.report import programs, wording
 from mlassay.report.markdown import Table
 from mlassay.report.verdicts import Status, Verdict
 
@@ -26,6 +25,7 @@ _MARKS: dict[Change | Gap, str] = {
     Change.FASTER: "🔆",
     Change.SAME: "✅",
     Change.IDENTICAL: "✅",
+    Gap.COMPILED: "⚙️",
 }
 _DOUBTS = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
 
@@ -35,7 +35,9 @@ def verdict_of(comparison: RunComparison) -> Verdict:
     if comparison.new.incomplete:
         status, start = Status.RED, "The new run is unfinished"
     elif comparison.red:
-        status, start = Status.RED, "Regression" if counts[Change.SLOWER] else "Failure"
+        regressed = any(row.program and row.program.regressions for row in comparison.rows)
+        status = Status.RED
+        start = "Regression" if counts[Change.SLOWER] or regressed else "Failure"
     elif not comparison.compared:
         status, start = Status.INCONCLUSIVE, "Nothing was compared"
     elif any(counts[doubt] for doubt in _DOUBTS):
@@ -43,6 +45,8 @@ def verdict_of(comparison: RunComparison) -> Verdict:
     else:
         status, start = Status.GREEN, "No regression"
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
+    if worse := comparison.worse_programs:
+        parts.insert(0, f"{len(worse):,} worse as compiled")
     return Verdict(status=status, line=f"{start}: {', '.join(parts) or 'no rows'}")
 
 
@@ -50,14 +54,24 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
     """Yield the Markdown sections, the most needed first."""
     rows = comparison.rows
     yield verdict_of(comparison).heading
-    yield Table(_HEADER, list(map(_cells, rows)), range(1, 6)).markdown()
-    yield _method(comparison)
+    if timed := [row for row in rows if row.verdict is not Gap.COMPILED]:
+        yield Table(_HEADER, list(map(_cells, timed)), range(1, 6)).markdown()
+    if any(row.effect for row in rows):
+        yield _method(comparison)
+    if compiled := [row for row in rows if row.program]:
+        yield _programs(compiled).markdown()
     sides = [_side("new", comparison.new), _side("old", comparison.old)]
-    yield Table(["Run", "Commit", "Compiler", "Config", "Hardware", "Started"], sides).markdown()
+    header = ["Run", "Commit", "Compiler", "Config", "Hardware", "Runner", "Started"]
+    yield Table(header, sides).markdown()
+    if (new := _runners(comparison.new)) != (old := _runners(comparison.old)):
+        yield md.text(
+            f"The new run was on {new}, and the old on {old}. Two runners can differ in speed "
+            "even if their hardware is alike."
+        )
     if failed := [row for row in rows if row.new and row.verdict is Gap.FAILED]:
         yield "### Accuracy and other failures"
         yield from map(_failure, failed)
-    yield from filter(None, (_slowdown(row) for row in rows if row.verdict is Change.SLOWER))
+    yield from filter(None, map(_causes, rows))
 
 
 def _cells(row: ComparedBenchmark) -> list[str]:
@@ -93,6 +107,29 @@ def _verdict(row: ComparedBenchmark) -> str:
     return f"{_MARKS[row.verdict]} {said}"
 
 
+def _programs(rows: list[ComparedBenchmark]) -> Table:
+    """Show each figure of the compiled programs, with the old one where that differs."""
+    records = [side.record for row in rows for side in (row.new, row.old) if side]
+    metrics, stages = wording.metrics_of(records), wording.building_stages(records)
+    header = ["Program", *map(str.capitalize, stages), *(metric.title for metric in metrics)]
+
+    def cells(row: ComparedBenchmark) -> list[str]:
+        assert row.program is not None
+        new, old = (
+            [*wording.stage_cells(side.record, stages), *wording.figure_cells(side.record, metrics)]
+            for side in (row.new, row.old)
+            if side
+        )
+        figures = [
+            now if now == before or not (now and before) else f"{now}, was {before}"
+            for now, before in zip(new, old, strict=True)
+        ]
+        changes = programs.changes_text(row.program) or "same"
+        return [row.name, *figures, "; ".join([changes, *programs.caveats(row.program, "old run")])]
+
+    return Table([*header, "Compare"], list(map(cells, rows)), range(1, len(header)))
+
+
 def _method(comparison: RunComparison) -> str:
     paired = any(
         row.old and row.new and row.old.pairing and row.old.pairing == row.new.pairing
@@ -117,10 +154,15 @@ def _side(name: str, run: BenchmarkRun) -> list[str]:
         [commit[:10] for commit in commits if commit],
         [wording.compiler_text(record) for record in records],
         [record.config for record in records],
-        [hardware for hardware in map(hardware_of, records) if hardware],
+        list(filter(None, (hardware_of(record) or host_of(record) for record in records))),
+        [_runners(run)],
     ]
     started = f"{run.started:%Y-%m-%d %H:%M} UTC{' (unfinished)' if run.incomplete else ''}"
     return [name, *("; ".join(dict.fromkeys(column)) for column in columns), started]
+
+
+def _runners(run: BenchmarkRun) -> str:
+    return "; ".join(sorted({b.record.runner.name for b in run.benchmarks if b.record.runner}))
 
 
 def _failure(row: ComparedBenchmark) -> str:
@@ -130,14 +172,10 @@ def _failure(row: ComparedBenchmark) -> str:
     return md.folded(title, md.code_block(wording.failure_text(record)))
 
 
-def _slowdown(row: ComparedBenchmark) -> str:
-    assert row.old is not None
-    assert row.new is not None
-    parts = []
-    for moved in changes_between(row.old.record.figures, row.new.record.figures):
-        old, new = (wording.figure_text(moved.metric, value) for value in (moved.old, moved.new))
-        parts.append(f"{moved.metric.label.capitalize()}: {new}, and {old} before.")
-    if changes := row.kernel_changes()[:_KERNELS_SHOWN]:
+def _causes(row: ComparedBenchmark) -> str:
+    """Name the kernels and passes behind a red row."""
+    parts = programs.regressions_markdown(row.program) if row.program else []
+    if row.verdict is Change.SLOWER and (changes := row.kernel_changes()[:_KERNELS_SHOWN]):
         cells = [
             [
                 change.name,

@@ -125,10 +125,11 @@ def _measurements(records: list[Record], limit: int) -> Iterator[str]:
     compiled = [record for record in records if record.binary_bytes is not None]
     if compiled:
         metrics = wording.metrics_of(compiled)
-        labels = [metric.label.capitalize() for metric in metrics]
-        header = ["Case", "Config", *labels, "Compile", "Run", "Relative L2 error"]
+        stages = [*wording.building_stages(compiled), Stage.RUN]
+        titles = [*(metric.title for metric in metrics), *map(str.capitalize, stages)]
+        header = ["Case", "Config", *titles, "Relative L2 error"]
         rows = [
-            [md.text(record.name), md.text(record.config), *_figures(record, metrics)]
+            [md.text(record.name), md.text(record.config), *_figures(record, metrics, stages)]
             for record in compiled[:limit]
         ]
         body = [
@@ -138,22 +139,13 @@ def _measurements(records: list[Record], limit: int) -> Iterator[str]:
         yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
 
 
-def _figures(record: Record, metrics: Sequence[Metric]) -> list[str]:
+def _figures(record: Record, metrics: Sequence[Metric], stages: Sequence[Stage]) -> list[str]:
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
     return [
         *wording.figure_cells(record, metrics),
-        _stage_time(record, Stage.COMPILE),
-        _stage_time(record, Stage.RUN),
+        *wording.stage_cells(record, stages),
         f"{max(errors):.1e}" if errors else "",
     ]
-
-
-def _stage_time(record: Record, stage: Stage) -> str:
-    steps = [step for step in record.steps if step.stage is stage]
-    if not steps:
-        return ""
-    cached = " (cached)" if all(step.cached for step in steps) else ""
-    return wording.seconds_text(sum(step.seconds for step in steps)) + cached
 
 
 def _provenance(results: Results) -> str:

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from mlassay.metrics import Metric, MetricChange, Unit, exact_metrics
+from mlassay.metrics import Metric, MetricChange, Unit, program_metrics
 from mlassay.perf.statistics import Effect
-from mlassay.records import Extent, Outcome, Record, Results
+from mlassay.records import Extent, Outcome, Record, Results, Stage
 
 _PLURALS = {
     Outcome.ERROR: "errors",
@@ -161,6 +161,8 @@ def figure_text(metric: Metric, value: float | None) -> str:
         return size_text(round(value))
     if metric.unit is Unit.MILLISECONDS:
         return ms_text(value)
+    if metric.unit is Unit.SECONDS:
+        return seconds_text(value)
     return f"{value:,.0f}"
 
 
@@ -172,9 +174,25 @@ def change_text(change: MetricChange) -> str:
 
 
 def metrics_of(records: Iterable[Record]) -> list[Metric]:
-    """Return the exact metrics that any of the records has, as the columns of a table."""
+    """Return the metrics that any of the records has, as the columns of a table."""
     names = {name for record in records for name in record.figures}
-    return [metric for metric in exact_metrics() if metric.name in names]
+    return [metric for metric in program_metrics() if metric.name in names]
+
+
+def building_stages(records: Iterable[Record]) -> list[Stage]:
+    """Return the stages that built the records' programs, as the columns of a table."""
+    quantized = any(step.stage is Stage.QUANTIZE for record in records for step in record.steps)
+    return [Stage.QUANTIZE, Stage.COMPILE] if quantized else [Stage.COMPILE]
+
+
+def stage_cells(record: Record, stages: Iterable[Stage]) -> list[str]:
+    """Return the time that each stage took. A cached one shows the time that it took then."""
+    cells = []
+    for stage in stages:
+        steps = [step for step in record.steps if step.stage is stage]
+        cached = " (cached)" if any(step.cached for step in steps) else ""
+        cells.append(seconds_text(sum(step.seconds for step in steps)) + cached if steps else "")
+    return cells
 
 
 def figure_cells(record: Record, metrics: Iterable[Metric]) -> list[str]:

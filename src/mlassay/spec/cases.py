@@ -96,6 +96,10 @@ class Case:
         path = files.locate(str(self.onnx))
         return OnnxModel(path, files.cache.file_digest(path))
 
+    def external_weight_bytes(self, files: "FileFinder") -> int | None:
+        """Return the size of the weights that its MLIR takes as parameters, if the format knows."""
+        return None
+
     def onnx_form(self) -> Self:
         """Return the case without its MLIR, so that every stack reads its ONNX model."""
         return replace(self, modules=())

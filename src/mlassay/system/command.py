@@ -1,12 +1,14 @@
 """A tool to run, and what came of running it."""
 
+import os
 import shlex
 import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from resource import struct_rusage
+from typing import NamedTuple, Self
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,19 @@ class Command:
         return f"(cd {shlex.quote(str(self.cwd))} && {line})" if self.cwd else line
 
 
+class Ending(NamedTuple):
+    """What the kernel reports of a process that has ended."""
+
+    exit_code: int
+    max_rss: int
+    cpu_seconds: float
+
+    @classmethod
+    def of(cls, status: int, usage: struct_rusage) -> Self:
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return cls(os.waitstatus_to_exitcode(status), usage.ru_maxrss, cpu_seconds)
+
+
 @dataclass(frozen=True)
 class Completed:
     exit_code: int
@@ -44,6 +59,8 @@ class Completed:
     seconds: float
     peak_memory_bytes: int | None
     timed_out: bool
+    cpu_seconds: float = 0.0
+    """Of all its threads, and of the children that it waited for."""
 
     @property
     def signal_name(self) -> str | None:

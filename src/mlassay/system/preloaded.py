@@ -20,11 +20,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlassay.system.command import Command
+from mlassay.system.command import Command, Ending
 from mlassay.system.guardian import guarded
 
-_NUMBERS = struct.Struct("qq")
-_LOST = (-signal.SIGKILL, 0)
+_NUMBERS = struct.Struct("qqd")
+"""An `Ending`, or else one number and two zeros."""
+_LOST = Ending(-signal.SIGKILL, 0, 0)
 
 
 class _Server:
@@ -45,7 +46,7 @@ class _Server:
             )
         atexit.register(self.close)
 
-    def receive(self) -> tuple[int, int] | None:
+    def receive(self) -> tuple[int, int, float] | None:
         data = self.socket.recv(_NUMBERS.size, socket.MSG_WAITALL)
         return _NUMBERS.unpack(data) if data else None
 
@@ -59,10 +60,10 @@ class Forked:
     def __init__(self, server: _Server, pid: int) -> None:
         self._server, self.pid = server, pid
 
-    def poll(self) -> tuple[int, int] | None:
+    def poll(self) -> Ending | None:
         if not select.select([self._server.socket], [], [], 0)[0]:
             return None
-        return self._server.receive() or _LOST
+        return Ending(*(self._server.receive() or _LOST))
 
 
 _servers: dict[tuple[Any, ...], _Server] = {}
@@ -79,7 +80,7 @@ def fork_preloaded(
         _servers[key] = _Server(python, command.preload, command.environment)
     server = _servers[key]
     request = json.dumps([module_argv, str(Path.cwd() / (command.cwd or "")), environment]).encode()
-    socket.send_fds(server.socket, [_NUMBERS.pack(len(request), 0)], [stdout, stderr])
+    socket.send_fds(server.socket, [_NUMBERS.pack(len(request), 0, 0)], [stdout, stderr])
     server.socket.sendall(request)
     if (reply := server.receive()) is None:
         raise OSError(f"importing {', '.join(command.preload)} ended the process")
@@ -99,13 +100,13 @@ def _serve(preload: list[str]) -> None:
         if not (pid := os.fork()):
             os.setsid()
             # Sent from here, so that the harness never signals a group that does not exist yet.
-            connection.sendall(_NUMBERS.pack(os.getpid(), 0))
+            connection.sendall(_NUMBERS.pack(os.getpid(), 0, 0))
             connection.close()
             _become_tool(*json.loads(request), streams=streams)
         for stream in streams:
             os.close(stream)
         _, status, usage = os.wait4(pid, 0)
-        connection.sendall(_NUMBERS.pack(os.waitstatus_to_exitcode(status), usage.ru_maxrss))
+        connection.sendall(_NUMBERS.pack(*Ending.of(status, usage)))
 
 
 def _become_tool(

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import psutil
 
-from mlassay.system.command import Command, Completed
+from mlassay.system.command import Command, Completed, Ending
 from mlassay.system.errors import UnfitError
 from mlassay.system.guardian import guarded
 from mlassay.system.preloaded import fork_preloaded
@@ -33,8 +33,8 @@ class Child(Protocol):
 
     pid: int
 
-    def poll(self) -> tuple[int, int] | None:
-        """Return the exit code and `ru_maxrss` once it has ended."""
+    def poll(self) -> Ending | None:
+        """Return None while it runs."""
 
 
 def run_tool(command: Command, timeout: float | None = None) -> Completed:
@@ -49,9 +49,12 @@ def run_tool(command: Command, timeout: float | None = None) -> Completed:
             watch.until(None if timeout is None else started + timeout)
             seconds, timed_out = time.monotonic() - started, watch.ending is None
         finally:
-            exit_code = watch.end_tree(mark)
+            ending = watch.end_tree(mark)
     stdout, stderr = (stream.text() for stream in streams)
-    return Completed(exit_code, stdout, stderr, seconds, watch.peak_memory(), timed_out)
+    memory = watch.peak_memory()
+    return Completed(
+        ending.exit_code, stdout, stderr, seconds, memory, timed_out, ending.cpu_seconds
+    )
 
 
 def _start(command: Command, environment: dict[str, str], stdout: int, stderr: int) -> Child:
@@ -81,12 +84,13 @@ class _Spawned:
         )
         self.pid = self._process.pid
 
-    def poll(self) -> tuple[int, int] | None:
+    def poll(self) -> Ending | None:
         pid, status, usage = os.wait4(self.pid, os.WNOHANG)
         if not pid:
             return None
-        self._process.returncode = os.waitstatus_to_exitcode(status)
-        return self._process.returncode, usage.ru_maxrss
+        ending = Ending.of(status, usage)
+        self._process.returncode = ending.exit_code
+        return ending
 
 
 class _Stream:
@@ -114,7 +118,7 @@ class _Stream:
 
 class _Watch:
     def __init__(self, child: Child, streams: tuple[_Stream, ...]) -> None:
-        self.ending: tuple[int, int] | None = None
+        self.ending: Ending | None = None
         self._child = child
         self._sampled_peak: int | None = None
         self._selector = selectors.PollSelector()
@@ -131,9 +135,9 @@ class _Watch:
                 self._sample_memory()
             self.ending = self._child.poll()
 
-    def end_tree(self, mark: str) -> int:
-        """Kill what is left of the tool, read what it still wrote, and return its exit code."""
-        suspect = self.ending is None or self.ending[0] < 0
+    def end_tree(self, mark: str) -> Ending:
+        """Kill what is left of the tool, read what it still wrote, and return how it ended."""
+        suspect = self.ending is None or self.ending.exit_code < 0
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)
         drained_by = time.monotonic() + _POLL_SECONDS
@@ -144,13 +148,13 @@ class _Watch:
         while self.ending is None:
             time.sleep(0.001)
             self.ending = self._child.poll()
-        return self.ending[0]
+        return self.ending
 
     def peak_memory(self) -> int | None:
         # A child's ru_maxrss starts at its parent's, so it tells nothing of a smaller child.
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        if self.ending is not None and self.ending[1] > own:
-            return self.ending[1] * _MAXRSS_UNIT
+        if self.ending is not None and self.ending.max_rss > own:
+            return self.ending.max_rss * _MAXRSS_UNIT
         return self._sampled_peak
 
     def _read(self, timeout: float) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the differences between two configs that make a case fail."""
+"""Finding the differences between two configs that make a case fail, or make a metric worse."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlassay.records import Failure, FailureKind, Stage
 from mlassay.spec.config import Config
 from mlassay.system.errors import BadFileError, NoDeviceError, UnfitError
+from mlassay.triage.measures import Measure, Sample, UnjudgedError
 from mlassay.triage.reduction import minimize
 from mlassay.triage.settings import Key, Settings, settings_of, spell, with_settings
 from mlassay.triage.trials import NothingFoundError, Trials, same_failure
@@ -21,6 +22,16 @@ class DecidingFlags:
     differences: int
 
 
+@dataclass(frozen=True)
+class WorseningFlags:
+    better: Config
+    changes: list[str]
+    """Made to the better config, they are a minimal set that makes the metric worse."""
+    differences: int
+    causes: list[str]
+    """The kernels or passes that those changes alone make worse."""
+
+
 def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
     passing, failing, failure = _tell_apart(trials, configs)
     good, bad = (settings_of(config, trials.case) for config in (passing, failing))
@@ -29,9 +40,7 @@ def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
         trials.compile_only()
 
     def fails(keys: tuple[Key, ...]) -> bool:
-        chosen = {key: (bad if key in keys else good).get(key) for key in bad | good}
-        mixed = {key: value for key, value in chosen.items() if value is not None}
-        found = _failure_with(trials, failing, mixed)
+        found = _failure_with(trials, failing, _mixed(good, bad, keys))
         trials.say(f"  with {len(keys)} of {len(differences)} differences: {_verdict(found)}")
         return same_failure(found, failure)
 
@@ -45,12 +54,67 @@ def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
     return DecidingFlags(passing, failure, changes, len(differences))
 
 
-def _tell_apart(trials: Trials, configs: Sequence[Config]) -> tuple[Config, Config, Failure]:
-    """Return the one that passes, the one that fails, and its failure."""
+def bisect_flags_by(trials: Trials, configs: Sequence[Config], measure: Measure) -> WorseningFlags:
+    """A mix of the two that does not compile, or cannot be judged, counts as no worse."""
+    (better, best), (worse, worst) = _rank(trials, configs, measure)
+    good, bad = (settings_of(config, trials.case) for config in (better, worse))
+    differences = [key for key in bad | good if good.get(key) != bad.get(key)]
+    samples = {tuple(differences): worst}
+
+    def worsens(keys: tuple[Key, ...]) -> bool:
+        start = f"  with {len(keys)} of {len(differences)} differences"
+        try:
+            target = trials.target(with_settings(worse, _mixed(good, bad, keys)))
+            samples[keys] = measure.take(trials, target)
+            reading = measure.compare(trials, best, samples[keys])
+        except (UnfitError, BadFileError, UnjudgedError) as why:
+            trials.say(f"{start}: skipped: {str(why).splitlines()[0]}")
+            return False
+        trials.say(f"{start}: {reading.text}")
+        return reading.worse
+
+    if not differences:
+        raise NothingFoundError("No flag decides it: the two configs have the same settings.")
+    deciding = minimize(differences, worsens)
+    changes = [_change(key, good, bad) for key in deciding]
+    causes = measure.causes(best.record, samples[deciding].record)
+    return WorseningFlags(better, changes, len(differences), causes)
+
+
+def _rank(
+    trials: Trials, configs: Sequence[Config], measure: Measure
+) -> list[tuple[Config, Sample]]:
+    """Return the better config and then the worse, each with its sample."""
+    _check_pair(configs)
+    try:
+        one, other = (measure.take(trials, trials.first_target(config)) for config in configs)
+        reading = measure.compare(trials, one, other)
+    except UnjudgedError as why:
+        raise UnfitError(f"the two configs cannot be compared: {why}") from why
+    trials.say(f"{configs[0].name}: {measure.text(one.record)}")
+    trials.say(f"{configs[1].name}: {reading.text}")
+    if not reading.differs:
+        raise NothingFoundError("The two configs do not differ.")
+    ranked = [(configs[0], one), (configs[1], other)]
+    return ranked if reading.worse else ranked[::-1]
+
+
+def _mixed(good: Settings, bad: Settings, keys: tuple[Key, ...]) -> Settings:
+    """Return the good settings, with the bad ones for these keys."""
+    chosen = {key: (bad if key in keys else good).get(key) for key in bad | good}
+    return {key: value for key, value in chosen.items() if value is not None}
+
+
+def _check_pair(configs: Sequence[Config]) -> None:
     if len(configs) != 2:
-        raise UnfitError("give --config-files two configs: one that passes and one that fails")
+        raise UnfitError("give --config-files two configs: a good one and a bad one")
     if len({config.settings.backend for config in configs}) > 1:
         raise UnfitError("these configs are for different stacks, so their flags cannot be mixed")
+
+
+def _tell_apart(trials: Trials, configs: Sequence[Config]) -> tuple[Config, Config, Failure]:
+    """Return the one that passes, the one that fails, and its failure."""
+    _check_pair(configs)
     for config in configs:
         with suppress(UnfitError):  # A refusal is a failure to explain, and is met again below.
             trials.first_target(config)

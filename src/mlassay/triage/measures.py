@@ -1,6 +1,6 @@
 """What counts as a difference between two compilers: the outcome, or any of the metrics."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
 
@@ -8,9 +8,12 @@ from mlassay.metrics import TIME, Metric, MetricChange, Unit
 from mlassay.perf.benchmarking import benchmark_case
 from mlassay.perf.changes import DEFAULT_THRESHOLD, Change, Rules, judge
 from mlassay.perf.comparison import times_of
+from mlassay.perf.compile_cost import confirm_compile_cost
+from mlassay.perf.programs import ProgramFacts, compare_programs
 from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.target import Target
 from mlassay.records import Outcome, Record
+from mlassay.report import programs
 from mlassay.triage.trials import Trials, describe, identity_of, sound
 
 
@@ -21,6 +24,8 @@ class UnjudgedError(Exception):
 class Reading(BaseModel):
     differs: bool
     text: str
+    worse: bool = False
+    """It differs, and the new one's figure is the worse."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,13 @@ class Measure:
     def needs_runs(self) -> bool:
         return self.metric is None or self.metric.sampled
 
+    def prepare(self, trials: Trials) -> None:
+        """Have the trials do what this measure needs, and no more."""
+        if not self.needs_runs:
+            trials.compile_only()
+        if self.metric and self.metric.compile_cost:
+            trials.options = replace(trials.options, compile_cache=False)
+
     def take(self, trials: Trials, target: Target) -> Sample:
         record = trials.test(target)
         if record.outcome is Outcome.ERROR or (record.failure and self.metric):
@@ -55,7 +67,13 @@ class Measure:
         if self.metric is None or self.metric.sampled:
             return describe(record)
         unit = self.metric.label if self.metric.unit is Unit.COUNT else self.metric.unit
-        return f"{record.figures[self.metric.name]:,} {unit}"
+        return f"{round(record.figures[self.metric.name], 2):,} {unit}"
+
+    def causes(self, old: Record, new: Record) -> list[str]:
+        """Name the kernels or passes that make the new record's figure worse."""
+        found = compare_programs(ProgramFacts.of(old), ProgramFacts.of(new))
+        found.regressions = [r for r in found.regressions if r.change.metric is self.metric]
+        return programs.regressions_text(found)
 
     def compare(self, trials: Trials, old: Sample, new: Sample) -> Reading:
         if self.metric is TIME:
@@ -65,11 +83,19 @@ class Measure:
             # Not by the diagnostic, which releases reword.
             one, other = (s.record.failure for s in (old, new))
             differs = (one and (one.stage, one.kind)) != (other and (other.stage, other.kind))
-        else:
-            before, after = (sample.record.figures[self.metric.name] for sample in (old, new))
-            change = MetricChange(self.metric, before, after)
-            differs = change.exceeds(self.threshold or self.metric.slack)
-        return Reading(differs=differs, text=self.text(new.record))
+            return Reading(differs=differs, text=self.text(new.record))
+        if self.metric.compile_cost:
+            compiled = [(sample.target, sample.record) for sample in (old, new)]
+            confirm_compile_cost(trials.case, compiled, lambda: self._figures(old, new).differs)
+        return self._figures(old, new)
+
+    def _figures(self, old: Sample, new: Sample) -> Reading:
+        assert self.metric is not None
+        before, after = (sample.record.figures[self.metric.name] for sample in (old, new))
+        change = MetricChange(self.metric, before, after)
+        differs = change.exceeds(self.threshold or self.metric.slack)
+        worse = differs and change.worsened
+        return Reading(differs=differs, worse=worse, text=self.text(new.record))
 
     def _race(self, trials: Trials, old: Sample, new: Sample) -> Reading:
         """Time the two in turns, so that a machine that drifts during the search blames neither."""
@@ -82,4 +108,5 @@ class Measure:
         text = f"{found.change} ({found.effect.change:+.1%})" if found.effect else found.change
         if found.change in (Change.NOISY, Change.OTHER_HARDWARE):
             raise UnjudgedError(text)
-        return Reading(differs=found.change in (Change.SLOWER, Change.FASTER), text=text)
+        differs = found.change in (Change.SLOWER, Change.FASTER)
+        return Reading(differs=differs, worse=found.change is Change.SLOWER, text=text)

@@ -25,6 +25,8 @@ class Boundary:
     skipped: list[str]
     """Between the two. The change may be in any of them."""
     first_different: str
+    causes: Sequence[str] = ()
+    """The kernels or passes that are worse in it than in the first, where a metric is searched."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,13 @@ def bisect_releases(examiner: Examiner, candidates: Sequence[Candidate]) -> Boun
     say = examiner.trials.say
     _allow_for_no_device(examiner, candidates)
     start, base = _first_usable(examiner, candidates)
+    samples: dict[int, Sample] = {}
 
     def differs(index: int) -> bool | None:
         name = candidates[index].name
         try:
-            reading = examiner.against(base, _installed(candidates[index]))
+            samples[index] = examiner.sample(_installed(candidates[index]))
+            reading = examiner.measure.compare(examiner.trials, base, samples[index])
         except UnjudgedError as why:
             say(f"{name}: skipped: {why}")
             return None
@@ -68,7 +72,8 @@ def bisect_releases(examiner: Examiner, candidates: Sequence[Candidate]) -> Boun
     same, different = find_boundary(start, len(candidates), differs)
     names = [candidate.name for candidate in candidates]
     if different is not None:
-        return Boundary(names[same], names[same + 1 : different], names[different])
+        causes = examiner.measure.causes(base.record, samples[different].record)
+        return Boundary(names[same], names[same + 1 : different], names[different], causes)
     if same == start:
         raise UnfitError(f"nothing after {names[start]} could be judged; the reasons are above")
     raise NothingFoundError(f"{names[start]} and {names[same]} do not differ.")

@@ -1,11 +1,12 @@
 """IREE under one config."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
-from mlassay.backends.interface import Backend, Timing, Toolchains
+from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
 from mlassay.backends.iree import probe, reproducing, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import Compiler
@@ -31,7 +32,7 @@ _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test th
 
 class IreeBackend(Backend):
     section = IreeOptions
-    options = (_BIN_DIR,)
+    options = (_BIN_DIR, TIME_KERNELS)
     build_option = _BIN_DIR
     release_packages = ("iree-base-compiler", "iree-base-runtime")
     has_bundles = True
@@ -80,7 +81,13 @@ class IreeBackend(Backend):
         if flags.missing:
             raise BadFileError("\n".join(self._missing_files(flags)))
         sources = [job.files.locate(name) for name in case.modules or [str(case.onnx)]]
-        return self._program(job, sources, flags, is_onnx=not case.modules)
+        time_kernels = bool(self.toolchains.value_of(TIME_KERNELS))
+        program = self._program(
+            job, sources, flags, is_onnx=not case.modules, time_kernels=time_kernels
+        )
+        if time_kernels and self._bundle and program.kernels and not program.kernel_benchmarks:
+            raise UnfitError("the bundle has no kernel benchmarks: write it with --time-kernels")
+        return replace(program, external_weight_bytes=case.external_weight_bytes(job.files))
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         runtime = self.runtime(self._settings.flags_for(job.case))
@@ -142,7 +149,13 @@ class IreeBackend(Backend):
         return stack
 
     def _program(
-        self, job: Job, sources: list[Path], flags: ResolvedFlags, *, is_onnx: bool = False
+        self,
+        job: Job,
+        sources: list[Path],
+        flags: ResolvedFlags,
+        *,
+        is_onnx: bool = False,
+        time_kernels: bool = False,
     ) -> Program:
         def compile_now() -> Program:
             if self._compiler is None:
@@ -151,7 +164,7 @@ class IreeBackend(Backend):
                 self._compiler = Compiler(tool, build, self._environment)
             modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
             job.warnings += demotion_warnings(modules, flags)
-            return self._compiler.compile(job, modules, flags)
+            return self._compiler.compile(job, modules, flags, time_kernels=time_kernels)
 
         if not (bundle := self._bundle or self._new_bundle):
             return compile_now()

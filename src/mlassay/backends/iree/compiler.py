@@ -1,21 +1,28 @@
 """Compiling a case's sources with `iree-compile`, each one once."""
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from mlassay.backends.iree import kernel_benchmarks, pass_times
 from mlassay.backends.iree.compile_flags import ResolvedFlags
 from mlassay.backends.iree.diagnostics import compiler_errors
+from mlassay.backends.iree.kernel_facts import (
+    ModuleFacts,
+    read_statistics,
+    statistics_flags,
+    with_code_facts,
+)
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
-from mlassay.records import FailureKind
+from mlassay.records import FailureKind, Stage
 from mlassay.system.cache import CacheEntry
 from mlassay.system.command import Command
 
 MODULE_FILE = "module.vmfb"
-_STATISTICS_FILE = "statistics.json"
+_FACTS_FILE = "facts.v1.json"
+"""Part of the cache key. Raise its number when the facts are read differently."""
 _NO_THREADS = "--mlir-disable-threading"
 _LARGEST_UNTHREADED = 16 * 1024
 
@@ -30,47 +37,87 @@ class Compiler:
         }
         self._identity = [build.version, build.commit, build.digests, inherited | dict(environment)]
 
-    def compile(self, job: Job, sources: list[Path], flags: ResolvedFlags) -> Program:
-        entries = [self._compile_module(job, source, flags) for source in sources]
-        counts = [_dispatch_count(entry.folder / _STATISTICS_FILE) for entry in entries]
+    def compile(
+        self, job: Job, sources: list[Path], flags: ResolvedFlags, *, time_kernels: bool = False
+    ) -> Program:
+        """With `time_kernels`, also compile a benchmark of each kernel."""
+        entries, counts, kernels = [], [], []
+        benchmarks: dict[Path, str] = {}
+        for source in sources:
+            entries.append(self._compile_module(job, source, flags))
+            facts = ModuleFacts.model_validate_json((entries[-1].folder / _FACTS_FILE).read_bytes())
+            counts.append(facts.dispatch_count)
+            # Each module numbers its kernels from 0.
+            prefix = f"{source.parent.name}/{source.stem}:" if len(sources) > 1 else ""
+            kernels += [k.model_copy(update={"name": prefix + k.name}) for k in facts.kernels]
+            if time_kernels:
+                built = self._compile_benchmarks(job, source, flags, facts)
+                benchmarks |= dict.fromkeys(sorted(built.folder.glob("*.vmfb")), prefix)
         return Program(
             tuple(entry.folder / MODULE_FILE for entry in entries),
             tuple(entry.digests[MODULE_FILE] for entry in entries),
             None if None in counts else sum(filter(None, counts)),
+            kernels=tuple(kernels),
+            kernel_benchmarks=benchmarks,
         )
 
     def _compile_module(self, job: Job, source: Path, flags: ResolvedFlags) -> CacheEntry:
-        # The source goes by its bare name: the module holds that name, and must not vary by place.
-        def command(*outputs: str) -> Command:
-            name = f"./{source.name}" if source.name.startswith(("-", "@")) else source.name
-            argv = [str(self._tool), name, *flags.flags, *_threading(source, flags), *outputs]
-            return Command(argv, source.parent, self._environment)
-
         def build(folder: Path) -> None:
-            writes_cache = command(
-                "--iree-scheduling-dump-statistics-format=json",
-                f"--iree-scheduling-dump-statistics-file={folder / _STATISTICS_FILE}",
-                *("-o", str(folder / MODULE_FILE)),
+            module, statistics = folder / MODULE_FILE, folder / "statistics.csv"
+            reports = [*statistics_flags(statistics), *pass_times.FLAGS]
+            self._run(job, source, flags, module, reports)
+            (folder / _FACTS_FILE).write_text(
+                _read_facts(job, module, statistics).model_dump_json()
             )
-            done = job.run_tool("iree-compile", writes_cache, shown)
-            errors = compiler_errors(done.stderr)
-            if done.exit_code and errors:
-                raise job.fail(FailureKind.DIAGNOSTIC, *errors)
-            if done.exit_code or not (folder / MODULE_FILE).exists():
-                cause = f"iree-compile exited with {done.exit_code}, with no module or diagnostic"
-                raise job.fail(FailureKind.CRASH, cause, done.stderr)
-            if errors:
-                job.warnings.append(f"iree-compile printed an error but exited with 0: {errors[1]}")
+            statistics.unlink(missing_ok=True)
 
-        shown = command("-o", os.devnull)
-        key = [
+        shown = self._command(source, flags, "-o", os.devnull)
+        return job.compile_once([_FACTS_FILE, *self._key(job, source, flags)], build, shown)
+
+    def _compile_benchmarks(
+        self, job: Job, source: Path, flags: ResolvedFlags, facts: ModuleFacts
+    ) -> CacheEntry:
+        def build(folder: Path) -> None:
+            dumped = job.folder / f"benchmarks-{folder.stem}"
+            self._run(job, source, flags, Path(os.devnull), kernel_benchmarks.dump_flags(dumped))
+            for merged in kernel_benchmarks.merge(dumped, facts.kernels):
+                self._run(job, merged, flags, folder / f"{merged.stem}.vmfb", [])
+
+        # This is not the case's compile: it adds nothing to its cost, and no list excuses it.
+        job.enter(Stage.PREPARE)
+        entry = job.compile_once(["kernel benchmarks", *self._key(job, source, flags)], build)
+        job.enter(Stage.COMPILE)
+        return entry
+
+    def _key(self, job: Job, source: Path, flags: ResolvedFlags) -> list[object]:
+        return [
             self._identity,
             source.name,
             job.cache.file_digest(source),
             flags.key(job.cache),
             flags.host_cpu,
         ]
-        return job.compile_once(key, build, shown)
+
+    def _command(self, source: Path, flags: ResolvedFlags, *outputs: str) -> Command:
+        # The source goes by its bare name: the module holds that name, and must not vary by place.
+        name = f"./{source.name}" if source.name.startswith(("-", "@")) else source.name
+        argv = [str(self._tool), name, *flags.flags, *_threading(source, flags), *outputs]
+        return Command(argv, source.parent, self._environment)
+
+    def _run(
+        self, job: Job, source: Path, flags: ResolvedFlags, output: Path, reports: list[str]
+    ) -> None:
+        command = self._command(source, flags, *reports, "-o", str(output))
+        done = job.run_tool("iree-compile", command, self._command(source, flags, "-o", os.devnull))
+        stderr, job.steps[-1].passes = pass_times.split_report(done.stderr, done.cpu_seconds)
+        errors = compiler_errors(stderr)
+        if done.exit_code and errors:
+            raise job.fail(FailureKind.DIAGNOSTIC, *errors)
+        if done.exit_code or not output.exists():
+            cause = f"iree-compile exited with {done.exit_code}, with no module or diagnostic"
+            raise job.fail(FailureKind.CRASH, cause, stderr)
+        if errors:
+            job.warnings.append(f"iree-compile printed an error but exited with 0: {errors[1]}")
 
 
 def _threading(source: Path, flags: ResolvedFlags) -> list[str]:
@@ -80,8 +127,13 @@ def _threading(source: Path, flags: ResolvedFlags) -> list[str]:
     return [_NO_THREADS] if small and not chosen else []
 
 
-def _dispatch_count(statistics: Path) -> int | None:
-    with suppress(OSError, ValueError, KeyError):
-        aggregate = json.loads(statistics.read_bytes())["stream-aggregate"]
-        return int(aggregate["execution"]["dispatch-count"])
-    return None
+def _read_facts(job: Job, module: Path, statistics: Path) -> ModuleFacts:
+    """Leave out what cannot be read. A baseline that has the figure then makes it an error."""
+    facts = ModuleFacts()
+    with suppress(OSError, ValueError, IndexError):
+        facts = read_statistics(statistics.read_text())
+    try:
+        facts.kernels = with_code_facts(facts.kernels, module)
+    except ValueError as error:
+        job.warnings.append(f"the kernels' facts cannot be read from the module: {error}")
+    return facts

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
 from mlassay.backends.iree.diagnostics import runtime_error
+from mlassay.backends.iree.kernel_benchmarks import kernel_of
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
 from mlassay.backends.job import Job, Program
 from mlassay.records import FailureKind
@@ -23,6 +26,9 @@ TIMER = "iree-benchmark-module"
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
 _MOST_SAMPLES = 200
 _WARM_UP_SHARE = 0.2
+_LAUNCHES_IN_A_BATCH = 20
+"""A kernel's benchmark submits this many at once, so that waiting for the device counts little."""
+_BATCHES = 4
 _PILOT_FILE = "pilot.json"
 _EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
 _EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
@@ -52,6 +58,14 @@ class Report(BaseModel):
         return {
             row.name.partition("/")[2]: ms for row, ms in self._times() if row.calls is not None
         }
+
+    @property
+    def functions_ms(self) -> dict[str, float]:
+        """The median time of each function, where several were timed."""
+        times = defaultdict(list)
+        for row, ms in self._times():
+            times[row.name].append(ms)
+        return {function: median(repetitions) for function, repetitions in times.items()}
 
     def _times(self) -> list[tuple[_Measurement, float]]:
         rows = [r for r in self.benchmarks if r.run_type == "iteration" and not r.error_occurred]
@@ -103,11 +117,30 @@ def _pilot(
         if error.failure.kind not in (FailureKind.DIAGNOSTIC, FailureKind.CASE):
             raise
         report = _run(timer, job, arguments, flags)  # Not every release and driver can profile.
-    pilot = _Pilot(
-        function=function, latency_ms=min(report.latencies_ms), kernels_ms=report.kernels_ms
-    )
+    kernels_ms = _time_kernels(timer, job, program) or report.kernels_ms
+    pilot = _Pilot(function=function, latency_ms=min(report.latencies_ms), kernels_ms=kernels_ms)
     path.write_text(pilot.model_dump_json())
     return pilot
+
+
+def _time_kernels(timer: Runtime, job: Job, program: Program) -> dict[str, float]:
+    """Return each kernel's time in one call: that of a launch alone, times its launches."""
+    flags = [
+        f"--batch_size={_LAUNCHES_IN_A_BATCH}",
+        f"--benchmark_min_time={_LAUNCHES_IN_A_BATCH}x",
+        f"--benchmark_repetitions={_BATCHES}",
+    ]
+    kernels_ms = {}
+    for module, prefix in program.kernel_benchmarks.items():
+        kernels = {
+            kernel.name.removeprefix(prefix): kernel
+            for kernel in program.kernels
+            if kernel.name.startswith(prefix)
+        }
+        for function, ms in _run(timer, job, [f"--module={module}"], flags).functions_ms.items():
+            if name := kernel_of(function, kernels):
+                kernels_ms[prefix + name] = ms * kernels[name].launches
+    return kernels_ms
 
 
 def _only_function(timer: Runtime, job: Job, program: Program) -> str:

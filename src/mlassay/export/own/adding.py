@@ -56,11 +56,11 @@ def build_case(
     samples, batch_sizes = choose_samples(model, request.choices), request.choices.batch_sizes
     # Only an ONNX model can be fixed to a size.
     fixable = model.document.dynamic_shapes and not request.dynamic
-    if fixable and batch_sizes:
-        samples = [
-            replace(sample, name=f"batch_{size}", batch_size=size)
-            for sample, size in zip(samples, batch_sizes, strict=True)
-        ]
+    fixed = batch_sizes is not None and (fixable or not model.has_dynamic_inputs)
+    # The dimension that varies may be another than the batch, such as a sequence's length.
+    by_batch = batch_sizes in ((), tuple(sample.batch_size for sample in samples))
+    if fixable and batch_sizes and by_batch:
+        samples = [replace(sample, name=f"batch_{sample.batch_size}") for sample in samples]
     files, data_sets = dict(model.files), []
     for sample in samples:
         prefix = f"{sample.name}." if len(samples) > 1 else ""
@@ -73,8 +73,8 @@ def build_case(
         data_sets.append(
             DataSet(name=sample.name, batch_size=sample.batch_size, inputs=inputs, outputs=specs)
         )
-    if batch_sizes is None or (model.has_dynamic_inputs and not fixable):
-        data: dict[str, Any] = {"data_sets": tuple(data_sets), "dynamic_shapes": False}
+    if not (fixed and by_batch):
+        data: dict[str, Any] = {"data_sets": tuple(data_sets), "dynamic_shapes": fixed and fixable}
     else:
         first, *others = (
             Batch(batch_size=one.batch_size, inputs=one.inputs, outputs=one.outputs)

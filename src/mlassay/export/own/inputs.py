@@ -175,7 +175,9 @@ def _refuse_misfit(port: Port, values: Tensor, origin: str) -> None:
 
 
 def _batch_size(ports: Sequence[Port], sizes: Sizes) -> int:
-    """It is the first input's first dimension, where that is dynamic."""
+    """It is the dynamic dimension that is named so, or else the first input's first."""
+    if named := [size for name, size in sizes.items() if "batch" in name.lower()]:
+        return named[0] or 1
     first = next((side for port in ports for side in (port.sides or ())[:1]), 1)
     return sizes.get(str(first), 1) or 1
 

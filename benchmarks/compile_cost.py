@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""Measure how often the compile-cost gate is right, and what collecting kernel facts costs."""
+
+import argparse
+import io
+import os
+import tempfile
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from statistics import median
+
+from mlassay.backends.iree import kernel_facts, pass_times
+from mlassay.backends.iree.tools import COMPILER, find_tool
+from mlassay.cli.main import main as mlassay
+from mlassay.report.markdown import Table
+from mlassay.system.command import Command
+from mlassay.system.machine import bundle_root
+from mlassay.system.process import run_tool
+
+CONFIG = "iree_gfx90a_default"
+TARGET = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
+# Runs the real compiler, and then spins for half of the CPU time that it took.
+SLOWER = """#!/usr/bin/env -S python3 -IS
+import os, sys, time
+pid = os.posix_spawn({real!r}, [{real!r}, *sys.argv[1:]], os.environ)
+_, status, usage = os.wait4(pid, 0)
+while time.process_time() < (usage.ru_utime + usage.ru_stime) / 2:
+    pass
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def gate_rows(case: Path, folder: Path, reruns: int, slowed: int) -> list[list[str]]:
+    def is_red(*options: str) -> bool:
+        common = ["--skip-all-runs", "--no-compile-cache", "--config-files", CONFIG, "--full"]
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+            code = mlassay(["bench", str(case), *common, "--baselines", str(folder), *options])
+        if code not in (0, 1):
+            raise SystemExit(errors.getvalue())
+        return bool(code)
+
+    (slow := folder / COMPILER).write_text(SLOWER.format(real=str(find_tool(COMPILER, None))))
+    slow.chmod(0o755)
+    is_red("--update-baseline")
+    false_alarms = sum(is_red() for _ in range(reruns))
+    caught = sum(is_red("--iree-bin-dir", str(folder)) for _ in range(slowed))
+    return [
+        ["Unchanged compiles that were red", f"{false_alarms} of {reruns}", "none"],
+        ["Compiles made 50% slower that were red", f"{caught} of {slowed}", "all"],
+    ]
+
+
+def overhead_row(case: Path, folder: Path, pairs: int) -> list[str]:
+    module, statistics = folder / "module.vmfb", folder / "statistics.csv"
+    plain = [str(find_tool(COMPILER, None)), "model.mlir", *TARGET, "-o", str(module)]
+
+    def without_facts() -> float:
+        return run_tool(Command(plain, case)).cpu_seconds
+
+    def with_facts() -> float:
+        argv = [*plain, *kernel_facts.statistics_flags(statistics), *pass_times.FLAGS]
+        done, started = run_tool(Command(argv, case)), time.process_time()
+        pass_times.split_report(done.stderr, done.cpu_seconds)
+        kernels = kernel_facts.read_statistics(statistics.read_text()).kernels
+        kernel_facts.with_code_facts(kernels, module)
+        return done.cpu_seconds + time.process_time() - started
+
+    ratios = []
+    for number in range(pairs):
+        order = [without_facts, with_facts][:: -1 if number % 2 else 1]
+        seconds = {compile_once: compile_once() for compile_once in order}
+        ratios.append(seconds[with_facts] / seconds[without_facts])
+    return ["CPU time added by collecting facts", f"{median(ratios) - 1:+.1%}", "at most 5%"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = bundle_root() / "suites/sdxl/blocks/downsample"
+    parser.add_argument("--case", type=Path, default=default, help="a folder with model.mlir")
+    parser.add_argument("--reruns", type=int, default=20)
+    parser.add_argument("--slowed", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=11)
+    args = parser.parse_args()
+    os.environ.pop("GITHUB_STEP_SUMMARY", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = gate_rows(args.case, Path(scratch), args.reruns, args.slowed)
+        rows.append(overhead_row(args.case, Path(scratch), args.pairs))
+    print(Table(["Measure", "Result", "Target"], rows, [1]).markdown())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading compiled AMD GPU code, whichever compiler made it."""

@@ -1,0 +1,45 @@
+"""The --against-* options, which name an old config or compiler to hold the new one against."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mlassay.backends.interface import Toolchains, installed_backends
+from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.spec.config import find_config, load_config
+from mlassay.system.errors import UnfitError
+from mlassay.system.options import Option, full_path
+
+
+def add_arguments(add: Callable[..., object]) -> None:
+    add("--against-config", metavar="CONFIG")
+    for old_build in _old_builds().values():
+        old_build.add_to(add)
+
+
+def targets(args: argparse.Namespace, new: Sequence[Target]) -> list[Target]:
+    """Return the old twin of each new target, or none if no old side was asked for."""
+    builds = {option: old.value_in(args) for option, old in _old_builds().items()}
+    if not (args.against_config or any(builds.values())):
+        return []
+    if args.against_config and len(new) > 1:
+        raise UnfitError("--against-config is held against one config, not several")
+    options = new[0].workspace.options
+    toolchains = Toolchains(options.toolchains.options)
+    for option, folder in builds.items():
+        if folder:
+            toolchains = toolchains.with_value(option, folder)
+    workspace = Workspace(replace(options, toolchains=toolchains), new[0].workspace.progress)
+    if args.against_config:
+        return [Target(load_config(find_config(args.against_config)), workspace)]
+    return [Target(target.config, workspace) for target in new]
+
+
+def _old_builds() -> dict[Option, Option]:
+    """For each option that names a build, return its twin for the old side."""
+    options = filter(None, (backend.build_option for backend in installed_backends().values()))
+    return {
+        option: Option(f"--against{option.flag[1:]}", type=full_path, metavar="DIR")
+        for option in options
+    }

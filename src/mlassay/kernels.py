@@ -1,0 +1,126 @@
+"""What is known of a compiled kernel, and matching the kernels of two programs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+
+
+class MatrixOperation(StrEnum):
+    """The operations that belong on a GPU's matrix cores."""
+
+    MATMUL = "matmul"
+    CONVOLUTION = "convolution"
+    ATTENTION = "attention"
+
+
+class Kernel(BaseModel):
+    """One kernel of a program. A fact that the target does not give is None."""
+
+    name: str
+    """Unique in its program. It holds a number that shifts from compile to compile."""
+    operation: str = ""
+    """The compiler's word for its main operation, such as `conv` or `elementwise`."""
+    shape: tuple[int | None, ...] = ()
+    """The extents of that operation's loops. None is a dynamic one."""
+    types: str = ""
+    matrix_operation: MatrixOperation | None = None
+    flops: int | None = None
+    """Of one launch of a matrix operation, without what is fused into it."""
+    launches: int = 0
+    """In one call. A loop's body counts once, and what runs only at loading not at all."""
+
+    vector_registers: int | None = None
+    """Of each thread, with the accumulation registers."""
+    scalar_registers: int | None = None
+    vector_spills: int | None = None
+    """Vector registers that were spilled."""
+    scalar_spills: int | None = None
+    scratch_bytes: int | None = None
+    """Of each thread."""
+    lds_bytes: int | None = None
+    """Of each workgroup."""
+    occupancy: int | None = None
+    """The waves that fit on one SIMD, given the registers and the LDS."""
+    code_bytes: int | None = None
+    matrix_instructions: dict[str, int] | None = None
+    """How many the code holds, by the type of their inputs, such as `f16` or `i8`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unknowns(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: fact for name, fact in serialize(self).items() if fact is not None}
+
+    @property
+    def shape_text(self) -> str:
+        return "x".join("?" if extent is None else str(extent) for extent in self.shape)
+
+    @property
+    def lacks_matrix_cores(self) -> bool | None:
+        """Whether it is a matrix operation without matrix instructions. None if unknown."""
+        if self.matrix_instructions is None:
+            return None
+        return self.matrix_operation is not None and not self.matrix_instructions
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All but the name."""
+        return {field: fact for field, fact in vars(self).items() if field != "name"}
+
+
+@dataclass(frozen=True)
+class KernelPair:
+    """One computation in two programs. It was added if `old` is None, and removed if `new` is."""
+
+    old: Kernel | None
+    new: Kernel | None
+
+    @property
+    def kernel(self) -> Kernel:
+        """The new kernel, or the old one if it was removed."""
+        kernel = self.new or self.old
+        assert kernel is not None
+        return kernel
+
+    @property
+    def changed(self) -> bool:
+        return self.old is None or self.new is None or self.old.facts != self.new.facts
+
+
+def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPair]:
+    """Pair the kernels of two programs by what they compute. Each is in exactly one pair.
+
+    The strictest likeness goes first, and each later one pairs what is left. Kernels that are
+    equally alike, such as one matmul with two different epilogues, pair in program order.
+    """
+    likenesses: list[Callable[[Kernel], Hashable]] = [
+        lambda kernel: repr(kernel.facts),
+        lambda kernel: (_computation(kernel), kernel.launches),
+        _computation,
+        lambda kernel: (_work(kernel), kernel.launches),
+        _work,
+    ]
+    unpaired = dict(enumerate(old))
+    partners: dict[int, Kernel] = {}
+    for likeness in likenesses:
+        waiting = defaultdict(list)
+        for index, kernel in unpaired.items():
+            waiting[likeness(kernel)].append(index)
+        for index, kernel in enumerate(new):
+            if index not in partners and (alike := waiting[likeness(kernel)]):
+                partners[index] = unpaired.pop(alike.pop(0))
+    pairs = [KernelPair(partners.get(index), kernel) for index, kernel in enumerate(new)]
+    return pairs + [KernelPair(kernel, None) for kernel in unpaired.values()]
+
+
+def _computation(kernel: Kernel) -> Hashable:
+    return kernel.operation, kernel.shape, kernel.types
+
+
+def _work(kernel: Kernel) -> Hashable:
+    """What stays the same when a compiler reorders or merges an operation's loops."""
+    iterations = math.prod(extent or 1 for extent in kernel.shape)
+    return kernel.matrix_operation or kernel.operation, iterations, kernel.types

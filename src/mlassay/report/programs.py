@@ -1,0 +1,85 @@
+"""How gates and comparisons word a change in a compiled program."""
+
+from collections.abc import Iterator, Sequence
+
+from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric
+from mlassay.perf.programs import KernelRise, ProgramComparison, Regression
+from mlassay.report import markdown as md
+from mlassay.report import wording
+from mlassay.report.markdown import Table
+
+_MOST_NAMED = 10
+
+
+def changes_text(comparison: ProgramComparison) -> str:
+    """Say in a line what changed, or return "" if nothing did."""
+    moved = {change.metric: change for change in comparison.changes}
+    if SIZE in moved:  # Otherwise the same change would be told twice.
+        moved.pop(SIZE_WITH_WEIGHTS, None)
+    parts = [f"no figure for {_labels(comparison.lost)}"] if comparison.lost else []
+    parts += map(wording.change_text, moved.values())
+    hidden = [r.change.metric for r in comparison.regressions if not r.change.worsened]
+    parts += [f"a kernel newly counts in {metric.label}" for metric in hidden]
+    return f"{'❌ ' if comparison.red else ''}{', '.join(parts)}"
+
+
+def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
+    """Say what was not judged."""
+    notes = []
+    if comparison.cost_unjudged:
+        notes.append(f"compile cost not judged ({comparison.cost_unjudged})")
+    if comparison.lacking:
+        notes.append(f"{old_side} lacks {_labels(comparison.lacking)}")
+    return notes
+
+
+def regressions_markdown(comparison: ProgramComparison) -> list[str]:
+    return [
+        f"{md.text(sentence)}\n\n{table.markdown()}" if table else md.text(sentence)
+        for sentence, table in _explained(comparison)
+    ]
+
+
+def regressions_text(comparison: ProgramComparison) -> list[str]:
+    return [
+        f"{sentence}\n{table.aligned()}" if table else sentence
+        for sentence, table in _explained(comparison)
+    ]
+
+
+def _explained(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
+    """For each regression, yield a sentence, and a table of the kernels or passes behind it."""
+    for regression in comparison.regressions:
+        change = regression.change
+        old, new = (wording.figure_text(change.metric, x) for x in (change.old, change.new))
+        sentence = f"{change.metric.title}: {new}, and {old} before."
+        if (count := len(regression.kernels or regression.passes)) > _MOST_NAMED:
+            sentence += f" These are the {_MOST_NAMED} largest of {count:,} rises."
+        yield sentence, _behind(regression)
+
+
+def kernel_rise_table(metric: Metric, rises: Sequence[KernelRise]) -> Table:
+    def cells(rise: KernelRise) -> list[str]:
+        old, new = (wording.figure_text(metric, part) for part in (rise.old, rise.new))
+        if metric is WITHOUT_MATRIX_CORES:
+            old, new = "on matrix cores", "no matrix instructions"
+        return [rise.pair.kernel.name, new, old if rise.pair.old else "no such kernel"]
+
+    return Table(["Kernel", "New", "Old"], list(map(cells, rises[:_MOST_NAMED])), (1, 2))
+
+
+def _behind(regression: Regression) -> Table | None:
+    if regression.kernels:
+        return kernel_rise_table(regression.change.metric, regression.kernels)
+    rows = [
+        [
+            rise.name,
+            *(wording.seconds_text(s) if s else "" for s in (rise.new_seconds, rise.old_seconds)),
+        ]
+        for rise in regression.passes[:_MOST_NAMED]
+    ]
+    return Table(["Pass that grew", "New", "Old"], rows, (1, 2)) if rows else None
+
+
+def _labels(metrics: Sequence[Metric]) -> str:
+    return ", ".join(metric.label for metric in metrics)

@@ -1,0 +1,127 @@
+"""Kernel facts, held against the assembly that the real compiler writes for the same code."""
+
+import re
+import subprocess
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernel_samples import matmuls
+from mlassay.backends.amdgpu.code_objects import kernel_facts
+from mlassay.backends.amdgpu.occupancy import occupancy
+from mlassay.backends.iree.kernel_facts import kernel_named, read_statistics, statistics_flags
+from mlassay.backends.iree.pass_times import FLAGS, split_report
+from mlassay.backends.iree.tools import find_tool
+
+HALF, BRAIN, BYTE, SINGLE = ("f16", "f32"), ("bf16", "f32"), ("i8", "i32"), ("f32", "f32")
+
+
+def compile_for(chip, folder, *flags):
+    target = ["--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"]
+    argv = [find_tool("iree-compile", None), "model.mlir", *target, *flags, "-o", "module.vmfb"]
+    done = subprocess.run(argv, cwd=folder, check=True, capture_output=True, text=True)
+    return (folder / "module.vmfb").read_bytes(), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("chip", "types"),
+    [
+        ("gfx90a", [HALF, BRAIN, BYTE, SINGLE]),
+        ("gfx942", [BRAIN, BYTE]),
+        ("gfx1100", [HALF, BYTE]),
+    ],
+)
+def test_the_facts_are_those_of_the_compilers_own_assembly(tmp_path, chip, types):
+    (tmp_path / "model.mlir").write_text(matmuls(*types))
+    module, _ = compile_for(chip, tmp_path, "--iree-hal-dump-executable-intermediates-to=.")
+    (assembly,) = (path.read_text() for path in tmp_path.glob("*.rocmasm"))
+    facts = kernel_facts(module)
+    assert len(facts) == len(types)
+    for name, found in facts.items():
+        code = assembly.partition(f"\n{name}:")[2]
+        mnemonics = re.findall(r"v_(?:mfma|wmma)_\w+", code.partition(".Lfunc_end")[0])
+        written = Counter(
+            re.findall(r"bf16|f16|f32|iu?8", m)[-1].replace("u", "") for m in mnemonics
+        )
+        assert found["matrix_instructions"] == written
+        assert list(written) == [kernel_named(name).types.partition("x")[0]]
+        assert found["lds_bytes"] == int(re.search(r"group_segment_fixed_size (\d+)", code)[1])
+        assert found["code_bytes"] > 8 * len(mnemonics)
+    with pytest.raises(ValueError, match="Error"):
+        kernel_facts(module[: module.index(b"\x7fELF") + 100])
+
+
+def test_collecting_facts_changes_neither_the_module_nor_the_messages(tmp_path):
+    (tmp_path / "model.mlir").write_text(matmuls(HALF))
+    plain, messages = compile_for("gfx90a", tmp_path)
+    module, stderr = compile_for("gfx90a", tmp_path, *statistics_flags("s.csv"), *FLAGS)
+    rest, passes = split_report(stderr, 100)
+    assert (module, rest) == (plain, messages)
+    assert not [name for name in passes if "Pipeline" in name or name == "Total"]
+    facts = read_statistics((tmp_path / "s.csv").read_text())
+    assert (facts.dispatch_count, [k.name for k in facts.kernels]) == (1, [*kernel_facts(module)])
+
+
+def test_passes_that_a_busy_host_stretched_are_scaled_to_the_cpu_time():
+    rows = [(8, "root"), (6, "SlowPass"), (7, "'func.func' Pipeline"), (2, "CSE"), (8, "Total")]
+    report = "".join(f"   {s:.4f} ( 1.0%)    1.0000 ( 1.0%)  {name}\n" for s, name in rows)
+    stderr = f"warning\n===--===\n   ... Execution time report ...\n===--===\n{report}"
+    assert split_report(stderr, 4) == ("warning\n", {"SlowPass": 3, "CSE": 1})
+
+
+def test_what_runs_only_at_loading_is_not_launched_per_call():
+    def commands(place, *names):
+        rows = "".join(f'0,"dispatch","@e::@{name}",,1,"",0,2\n' for name in names)
+        return f'; builtin.module > {place} > stream.cmd.execute\n"Depth","Command"\n{rows}\n'
+
+    text = ';\n\n"Copies","Dispatches"\n0,4\n\n' + commands("util.initializer", "a", "b")
+    facts = read_statistics(text + commands("util.func @main", "b", "b"))
+    assert (facts.dispatch_count, [k.launches for k in facts.kernels]) == (4, [0, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "operation", "kind", "flops"),
+    [
+        ("matmul_like_2x77x8x4_f16xf16xf32", "matmul_like", "matmul", 2 * 2 * 77 * 8 * 4),
+        ("conv_2d_nhwc_hwcf_1x4x4x8x3x3x2_i8xi8xi32", "conv_2d_nhwc_hwcf", "convolution", 4608),
+        ("attention_2x10x64x64x77", "attention", "attention", 4 * 2 * 10 * 64 * 77),
+        ("batch_matmul_Dx4x4x4_bf16xbf16xf32", "batch_matmul", "matmul", None),
+        ("depthwise_conv_2d_nhwc_hwc_1x4x4x8x3x3_f32", "depthwise_conv_2d_nhwc_hwc", None, None),
+        ("softmax_4x4xf32_dispatch_tensor_store", "softmax", None, None),
+        ("slow_memcpy", "slow_memcpy", None, None),
+    ],
+)
+def test_a_name_tells_the_operation_and_its_work(name, operation, kind, flops):
+    kernel = kernel_named(f"run_matmul$async_dispatch_12_{name}")
+    assert (kernel.operation, kernel.matrix_operation, kernel.flops) == (operation, kind, flops)
+
+
+@given(st.text("_xD019fi$ \n", max_size=30))
+def test_any_name_can_be_read(text):
+    assert kernel_named(f"main_dispatch_0_{text}").name.endswith(text)
+
+
+@pytest.mark.parametrize(
+    ("chip", "registers", "lds", "threads", "waves"),
+    [
+        ("gfx90a", 64, 0, 256, 8),
+        ("gfx90a", 65, 0, 256, 7),
+        ("gfx90a", 512, 0, 256, 1),
+        ("gfx90a", 65, 0, 1024, 4),  # Room for seven waves on each SIMD holds one such workgroup.
+        ("gfx90a", 32, 33_000, 256, 1),
+        ("gfx1100", 97, 0, 128, 12),
+        ("gfx803", 32, 0, 64, None),
+    ],
+)
+def test_occupancy_is_set_by_the_scarcest_resource(chip, registers, lds, threads, waves):
+    found = occupancy(
+        chip,
+        vector_registers=registers,
+        scalar_registers=30,
+        lds_bytes=lds,
+        workgroup_size=threads,
+        wave_size=32 if chip == "gfx1100" else 64,
+    )
+    assert found == waves
