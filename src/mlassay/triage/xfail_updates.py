@@ -7,7 +7,7 @@ reaches, and is left out if it would turn one red or change the verdict of one t
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from mlassay.documents.diffs import unified_diff
@@ -124,30 +124,37 @@ class _Plan:
         self._removed: set[_Place] = set()
         self._added: dict[tuple[Path, ListName], list[ListEntry]] = defaultdict(list)
         self._added_for: dict[ListedTest, list[Listing]] = defaultdict(list)
+        self._conflicts: dict[ListedTest, str] = {}
         self._paths: dict[Path, Path] = {}
         """By an edited file's real path, the one that the user knows it by."""
 
     def update(self) -> Update:
-        conflicts: dict[ListedTest, str] = {}
-        for step in (self._remove_disproved, self._list_failure):
-            for test in self._ran:
-                try:
-                    if test not in conflicts and not self._is_green(test):
-                        _refuse_bundled_config(test)
-                        step(test)
-                except _ConflictError as conflict:
-                    conflicts[test] = str(conflict)
+        red = [test for test in self._ran if not self._is_green(test)]
+        edits_before = None
+        # An edit for one test can clear another's conflict, so go on while a round makes any.
+        while (edits := len(self._removed) + sum(map(len, self._added.values()))) != edits_before:
+            edits_before = edits
+            for test in red:
+                for listing in test.judge(self._listings(test)).disproved:
+                    self._try(test, partial(self._remove, listing))
+            for test in red:
+                verdict = test.judge(self._listings(test))
+                if not verdict.outcome.green and not verdict.disproved:
+                    self._try(test, self._list_failure)
+            red = [test for test in red if not self._is_green(test)]
         left_alone = [
-            f"{test.label}: {conflicts.get(test, 'no entry can name it')}"
+            f"{test.label}: {self._conflicts.get(test, 'no entry can name it')}"
             for test in self._ran
             if not self._is_green(test)
         ]
         return Update([self._edit(file) for file in sorted(self._paths)], left_alone)
 
-    def _remove_disproved(self, test: ListedTest) -> None:
-        # Removing one can leave another exposed, which its excuse had covered.
-        while disproved := test.judge(self._listings(test)).disproved:
-            self._remove(disproved[0], test)
+    def _try(self, test: ListedTest, edit: Callable[[ListedTest], None]) -> None:
+        try:
+            _refuse_bundled_config(test)
+            edit(test)
+        except _ConflictError as conflict:
+            self._conflicts[test] = str(conflict)
 
     def _remove(self, listing: Listing, test: ListedTest) -> None:
         """The other tests that the entry names get entries of their own, where they need one."""
