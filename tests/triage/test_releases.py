@@ -106,6 +106,14 @@ def test_a_step_calls_nothing_good_that_it_did_not_check(mlassay, builds, tmp_pa
     write_config(tmp_path / "c.json")
     (tmp_path / "case/run_module_io_flags.txt").write_text("--input=@absent.npy")
     assert mlassay("bisect", "step", *COMMON).code == 255
+    (tmp_path / "case/run_module_io_flags.txt").write_text("--input=4xf32=1")
+    assert mlassay("bisect", "step", *COMMON).code == 255
+    assert mlassay("bisect", "step", *COMMON, "--allow-unchecked").code == 0
+
+
+def test_a_step_refuses_a_config_whose_build_it_cannot_vary(mlassay):
+    done = mlassay("bisect", "step", "case", "--config-files", "onnxruntime_cpu_default")
+    assert (done.code, "nothing to vary" in done.output) == (255, True)
 
 
 def test_a_first_build_with_a_broken_runtime_does_not_stop_the_runs(mlassay, builds, tmp_path):

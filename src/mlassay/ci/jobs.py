@@ -1,5 +1,6 @@
 """Running the checks of one job, for `mlassay github run`."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from mlassay.ci.files import Part, Receipt
 from mlassay.ci.plan import Kind, Plan
 from mlassay.records import write_stored
 from mlassay.system.errors import UnfitError
+from mlassay.system.guardian import guarded
 
 # This Python, so that the environment need not be activated.
 _PROGRAMS = {"mlassay": [sys.executable, "-m", "mlassay"], "python": [sys.executable]}
@@ -35,11 +37,11 @@ def _run_check(plan: Plan, check: str, part: Part, shard: str | None) -> int:
         command.append(f"--report-file={part.report}")
     print(f"$ {shlex.join(command)}", flush=True)
     part.folder.mkdir(parents=True)
-    child = subprocess.Popen([*_PROGRAMS[command[0]], *command[1:]])
+    child = subprocess.Popen([*_PROGRAMS[command[0]], *command[1:]], env=guarded(os.environ))
     try:
         code = child.wait()
     finally:
-        child.wait()  # Ctrl-C reaches it too, and it has tools to end and results to write.
+        child.wait()  # A signal reaches it too, and it has tools to end and results to write.
     receipt = Receipt(file_format="mlassay_ci_receipt_v1", exit_code=code, checkout=Path.cwd())
     write_stored(part.receipt, receipt)
     return code

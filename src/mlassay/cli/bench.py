@@ -7,8 +7,9 @@ The exit code is 1 for a failure or a regression.
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from mlassay.backends.interface import TIME_KERNELS
@@ -32,6 +33,7 @@ from mlassay.report.comparison import render_comparison, verdict_of
 from mlassay.spec.config import load_configs
 from mlassay.system.errors import UnfitError
 from mlassay.system.files import check_writable
+from mlassay.system.growing_file import GrowingFile
 from mlassay.system.machine import bundle_root
 from mlassay.system.options import full_path
 from mlassay.system.progress import Progress
@@ -72,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.results_file, args.against_results_file, args.summary_file)):
         check_writable(path)
+    old_file, new_file = map(_begin_results, (args.against_results_file, args.results_file))
     workspace = Workspace(run_options(args), Progress(sys.stderr))
     workspace.check_writable()
     new = [Target(config, workspace) for config in load_configs(args.config_files)]
@@ -89,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
     if args.strict_checks:
         check_lists(new, cases, args.paths)
     budget = SamplingBudget(args.budget, args.precision)
-    runs = benchmark_all(sides, cases, budget, _announce, partial(_cost_regressed, baselines))
+    announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
+    runs = benchmark_all(sides, cases, budget, announce, partial(_cost_regressed, baselines))
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
         if path:
@@ -112,7 +116,14 @@ def _default_baselines() -> Path:
     return ours if ours.parent.is_dir() else _BASELINES.absolute()
 
 
-def _announce(benchmark: Benchmark) -> None:
+def _begin_results(path: Path | None) -> GrowingFile | None:
+    return GrowingFile(path, BenchmarkRun.unfinished().model_dump_json()) if path else None
+
+
+def _announce(files: Iterator[GrowingFile | None], benchmark: Benchmark) -> None:
+    """The sides take turns, and so do their results files."""
+    if file := next(files):
+        file.add(benchmark.model_dump_json())
     record, latency = benchmark.record, benchmark.latency
     time = f", {wording.ms_text(latency.median_ms)}" if latency else ""
     print(f"{record.label}: {wording.status_word(record)}{time}", file=sys.stderr)

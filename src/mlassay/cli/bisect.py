@@ -10,12 +10,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from mlassay.backends.interface import backend_of
+from mlassay.backends.interface import backend_of, installed_backends
 from mlassay.cli import perf_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.metrics import METRICS
 from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.next_step import command_for
+from mlassay.records import Extent
 from mlassay.report.wording import failure_text
 from mlassay.spec.config import Config, load_configs
 from mlassay.system.errors import NoDeviceError, UnfitError
@@ -53,6 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=full_path,
         metavar="DIR",
         help="the old build: bad then means unlike it, instead of failing",
+    )
+    step.add_argument(
+        "--allow-unchecked",
+        action="store_true",
+        help="call a build good though the case has no reference to compare its numbers with",
     )
     _add_measure(step)
 
@@ -138,6 +144,7 @@ def _step(args: argparse.Namespace) -> int:
     if args.by != _OUTCOME and not args.against:
         raise UnfitError(f"--by {args.by} needs the old build to compare with: give --against")
     config = one_config(args)
+    _refuse_fixed_build(args, config)
 
     def body(trials: Trials) -> int:
         examiner = _examiner(args, trials, config)
@@ -146,21 +153,40 @@ def _step(args: argparse.Namespace) -> int:
         except UnjudgedError as why:
             raise UnfitError(f"--against {args.against} cannot be judged: {why}") from why
         try:
+            new = examiner.sample(None)
+            bad, text = new.record.failure is not None, describe(new.record)
             if old:
-                reading = examiner.against(old, None)
+                reading = examiner.measure.compare(trials, old, new)
                 bad, text = reading.differs, reading.text
-            else:
-                record = examiner.sample(None).record
-                bad, text = record.failure is not None, describe(record)
         except UnjudgedError as why:
             if isinstance(why.__cause__, NoDeviceError):
                 raise why.__cause__ from None
             say(f"skip: {why}")
             return _SKIP
+        unchecked = new.record.extent is Extent.RAN_UNCHECKED and args.by == _OUTCOME
+        if unchecked and not bad and not args.allow_unchecked:
+            raise UnfitError(
+                f"{new.record.name} ran, but has no reference to check its numbers against; "
+                "if running is enough, add --allow-unchecked"
+            )
         say(f"{'bad' if bad else 'good'}: {text}")
         return _BAD if bad else _GOOD
 
     return search(args, case_named(args.case, args), "step", body)
+
+
+def _refuse_fixed_build(args: argparse.Namespace, config: Config) -> None:
+    """Every commit would be judged by the same build, and git would blame an innocent one."""
+    name, own = config.settings.backend, backend_of(config).build_option
+    if own is None:
+        raise UnfitError(f"the back end {name} takes no local build, so there is nothing to vary")
+    if args.bundle:
+        raise UnfitError("a bundle is compiled already, so there is nothing to vary")
+    for backend in installed_backends().values():
+        if (other := backend.build_option) and other.value_in(args) and not own.value_in(args):
+            raise UnfitError(
+                f"{other.flag} has no effect on {name}: name its build with {own.flag}"
+            )
 
 
 def _flags(args: argparse.Namespace) -> int:

@@ -1,9 +1,9 @@
 """The versioned record of a benchmark run, with the raw samples from which all else follows."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, computed_field
@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt, computed_field
 from mlassay.perf.statistics import median_interval
 from mlassay.records import (
     A_RESULTS_FILE,
+    NOT_FINISHED,
     Extent,
     Record,
     Results,
@@ -87,6 +88,16 @@ class BenchmarkRun(Stored):
     seconds: float
     incomplete: str | None = None
     benchmarks: list[Benchmark]
+
+    @classmethod
+    def unfinished(cls) -> Self:
+        return cls(
+            file_format=BENCHMARKS_FORMAT,
+            started=datetime.now(UTC),
+            seconds=0,
+            incomplete=NOT_FINISHED,
+            benchmarks=[],
+        )
 
     def as_test_results(self) -> Results:
         return Results(

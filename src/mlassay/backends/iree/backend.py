@@ -9,7 +9,7 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
 from mlassay.backends.iree import probe, reproducing, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
-from mlassay.backends.iree.compiler import Compiler
+from mlassay.backends.iree.compiler import DUMPS_FOLDER, Compiler
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.devices import describe_device, device_uri
 from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
@@ -87,6 +87,9 @@ class IreeBackend(Backend):
         )
         if time_kernels and self._bundle and program.kernels and not program.kernel_benchmarks:
             raise UnfitError("the bundle has no kernel benchmarks: write it with --time-kernels")
+        for dumps in (module.with_name(DUMPS_FOLDER) for module in program.files):
+            if dumps.is_dir():
+                job.warnings.append(f"the files that the compiler's flags wrote are in {dumps}")
         return replace(program, external_weight_bytes=case.external_weight_bytes(job.files))
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
@@ -124,7 +127,7 @@ class IreeBackend(Backend):
         if self._bundle:
             index = self._bundle.index()
         else:
-            build = tools.compiler_build(self.tool(tools.COMPILER), cache)
+            build = tools.compiler_build(self.tool(tools.COMPILER), cache, self._environment)
             index = BundleIndex(
                 compiler_version=build.version,
                 compiler_commit=build.commit,
@@ -160,7 +163,7 @@ class IreeBackend(Backend):
         def compile_now() -> Program:
             if self._compiler is None:
                 tool = self.tool(tools.COMPILER)
-                build = tools.compiler_build(tool, job.cache)
+                build = tools.compiler_build(tool, job.cache, self._environment)
                 self._compiler = Compiler(tool, build, self._environment)
             modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
             job.warnings += demotion_warnings(modules, flags)

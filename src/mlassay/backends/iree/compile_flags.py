@@ -65,8 +65,8 @@ class ResolvedFlags:
         return [path for path in found if path not in self.files]
 
     @contextmanager
-    def workplace(self, source: Path, folder: Path) -> Iterator[Path]:
-        """Yield a working folder that reads as the source's own, and takes what flags write.
+    def workplace(self, source: Path, folder: Path) -> Iterator[None]:
+        """Make `folder` read as the source's own, so that what flags write stays out of that.
 
         Afterwards it holds only what was written, or is gone if that was nothing.
         """
@@ -78,11 +78,11 @@ class ResolvedFlags:
             if Path(word).parts
         }
         neighbours = [p for p in source.parent.iterdir() if p == source or p.name not in outputs]
-        folder.mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
         for path in neighbours:
             (folder / path.name).symlink_to(path)
         try:
-            yield folder
+            yield
         finally:
             for path in neighbours:
                 (folder / path.name).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from mlassay.backends.iree import kernel_benchmarks, pass_times
@@ -21,6 +22,8 @@ from mlassay.system.cache import CacheEntry
 from mlassay.system.command import Command
 
 MODULE_FILE = "module.vmfb"
+DUMPS_FOLDER = "dumps"
+"""Beside a module: what flags with a relative path had the compiler write."""
 _FACTS_FILE = "facts.v1.json"
 """Part of the cache key. Raise its number when the facts are read differently."""
 _NO_THREADS = "--mlir-disable-threading"
@@ -35,7 +38,7 @@ class Compiler:
             for name, value in os.environ.items()
             if name.startswith(("IREE_", "LLVM_", "MLIR_")) and not name.startswith("IREE_TEST_")
         }
-        self._identity = [build.version, build.commit, build.digests, inherited | dict(environment)]
+        self._identity = [astuple(build), inherited | dict(environment)]
 
     def compile(
         self, job: Job, sources: list[Path], flags: ResolvedFlags, *, time_kernels: bool = False
@@ -108,7 +111,11 @@ class Compiler:
         self, job: Job, source: Path, flags: ResolvedFlags, output: Path, reports: list[str]
     ) -> None:
         command = self._command(source, flags, *reports, "-o", str(output))
-        done = job.run_tool("iree-compile", command, self._command(source, flags, "-o", os.devnull))
+        shown = self._command(source, flags, "-o", os.devnull)
+        kept = output.name == MODULE_FILE
+        dumps = output.with_name(DUMPS_FOLDER) if kept else job.folder / DUMPS_FOLDER / output.name
+        with flags.workplace(source, dumps):
+            done = job.run_tool("iree-compile", replace(command, cwd=dumps), shown)
         stderr, job.steps[-1].passes = pass_times.split_report(done.stderr, done.cpu_seconds)
         errors = compiler_errors(stderr)
         if done.exit_code and errors:
