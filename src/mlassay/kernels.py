@@ -98,9 +98,12 @@ def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPa
     """
     likenesses: list[Callable[[Kernel], Hashable]] = [
         lambda kernel: repr(kernel.facts),
-        lambda kernel: (_computation(kernel), kernel.launches),
+        # Of two twins, the one that spilled before must not be taken to have begun spilling.
+        lambda kernel: (_computation(kernel), _troubles(kernel), kernel.launches),
+        lambda kernel: (_computation(kernel), _troubles(kernel)),
         _computation,
-        lambda kernel: (_work(kernel), kernel.launches),
+        lambda kernel: (_work(kernel), _troubles(kernel), kernel.launches),
+        lambda kernel: (_work(kernel), _troubles(kernel)),
         _work,
     ]
     unpaired = dict(enumerate(old))
@@ -118,6 +121,10 @@ def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPa
 
 def _computation(kernel: Kernel) -> Hashable:
     return kernel.operation, kernel.shape, kernel.types
+
+
+def _troubles(kernel: Kernel) -> Hashable:
+    return bool(kernel.vector_spills), kernel.lacks_matrix_cores
 
 
 def _work(kernel: Kernel) -> Hashable:

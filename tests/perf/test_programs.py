@@ -81,6 +81,12 @@ def test_a_kernel_that_starts_spilling_is_not_hidden_by_one_that_stops(judged):
     assert not judged(old, with_kernels(kernel(3, vector_spills=80), kernel(4, CONV)))[0]
 
 
+def test_twins_that_change_places_are_no_regression(judged):
+    old = with_kernels(kernel(1, vector_spills=9), kernel(2))
+    new = with_kernels(kernel(1, code_bytes=99), kernel(2, vector_spills=9, code_bytes=99))
+    assert not judged(old, new)[0]
+
+
 def test_more_dispatches_name_the_kernels_that_are_launched_more(judged):
     new = with_kernels(kernel(1, launches=2), kernel(2, CONV)) | {"dispatch_count": 12}
     red, summary = judged(with_kernels(kernel(1)), new)
