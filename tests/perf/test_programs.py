@@ -10,7 +10,7 @@ from mlassay.perf.baselines import Baselines
 from mlassay.perf.changes import Rules
 from mlassay.perf.comparison import compare_runs
 from mlassay.perf.gate import check_all
-from mlassay.records import Stage, Step
+from mlassay.records import Outcome, Stage, Step
 from mlassay.report.benchmarks import is_red, render_benchmarks
 from mlassay.report.comparison import render_comparison
 from perf_samples import benchmark, run_of
@@ -128,6 +128,13 @@ def test_quantizing_has_a_column_of_its_own(judged):
     _, summary = judged({"steps": steps}, {"steps": steps})
     assert "| Quantize | Compile |" in summary
     assert "| 30.0 s | 2.0 s |" in summary
+
+
+def test_a_program_that_no_longer_compiles_keeps_a_comparison_from_being_green():
+    excused = compiled_only(name="vae", outcome=Outcome.EXPECTED_FAILURE, binary_bytes=None)
+    old, new = run_of(compiled_only(), compiled_only(name="vae")), run_of(compiled_only(), excused)
+    heading = next(render_comparison(compare_runs(old, new, Rules())))
+    assert heading == "## ⚠️ Inconclusive: 1 missing, 1 compiled only"
 
 
 def test_kernel_times_are_compared_across_a_renumbering_and_runners_are_named():

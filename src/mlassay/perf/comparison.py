@@ -133,5 +133,7 @@ def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:
         return Gap.MISSING
     if has or old is None:
         return Gap.ADDED
+    if old.record.binary_bytes is not None and new.record.binary_bytes is None:
+        return Gap.MISSING
     only_compiled = not (old.record.run_requested or new.record.run_requested)
     return Gap.COMPILED if only_compiled and programs_of(old, new) else Gap.UNTIMED

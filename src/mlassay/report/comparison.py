@@ -46,7 +46,7 @@ def verdict_of(comparison: RunComparison) -> Verdict:
         status, start = Status.GREEN, "No regression"
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
     if worse := comparison.worse_programs:
-        parts.insert(0, f"{len(worse):,} worse as compiled")
+        parts[-1] += f"; {len(worse):,} of {len(comparison.rows):,} worse as compiled"
     return Verdict(status=status, line=f"{start}: {', '.join(parts) or 'no rows'}")
 
 

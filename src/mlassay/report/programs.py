@@ -34,10 +34,16 @@ def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
 
 
 def regressions_markdown(comparison: ProgramComparison) -> list[str]:
-    return [
-        f"{md.text(sentence)}\n\n{table.markdown()}" if table else md.text(sentence)
-        for sentence, table in _explained(comparison)
-    ]
+    """Show the first regression's table, and fold the others."""
+    parts: list[str] = []
+    for sentence, table in _explained(comparison):
+        if table is None:
+            parts.append(md.text(sentence))
+        elif parts:
+            parts.append(md.folded(sentence, table.markdown()))
+        else:
+            parts += [md.text(sentence), table.markdown()]
+    return parts
 
 
 def regressions_text(comparison: ProgramComparison) -> list[str]:
@@ -48,8 +54,11 @@ def regressions_text(comparison: ProgramComparison) -> list[str]:
 
 
 def _explained(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
-    """For each regression, yield a sentence, and a table of the kernels or passes behind it."""
-    for regression in comparison.regressions:
+    """For each regression, yield a sentence, and a table of the kernels or passes behind it.
+
+    Spills and the like come first: they are often the cause of a change in size.
+    """
+    for regression in sorted(comparison.regressions, key=lambda r: not r.change.metric.per_kernel):
         change = regression.change
         old, new = (wording.figure_text(change.metric, x) for x in (change.old, change.new))
         sentence = f"{change.metric.title}: {new}, and {old} before."
