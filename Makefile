@@ -4,7 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Extra pytest arguments, as in: make suite ARGS="--config-files iree_gfx90a_default"
 ARGS ?=
 
-.PHONY: suite test lint migraphx
+PROVIDER := build/onnxruntime-migraphx
+
+.PHONY: suite test test-provider lint migraphx onnxruntime-migraphx
 
 suite: .venv/run.stamp
 	$(BIN)/pytest suites/sdxl -n auto --maxprocesses 8 \
@@ -14,6 +16,9 @@ suite: .venv/run.stamp
 test: .venv/dev.stamp
 	$(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+test-provider: .venv/dev.stamp onnxruntime-migraphx
+	$(BIN)/pytest tests/provider $(ARGS)
+
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +27,14 @@ lint: .venv/dev.stamp
 
 migraphx:
 	scripts/install_migraphx.sh
+
+onnxruntime-migraphx: $(PROVIDER)/installed.stamp
+
+# An environment of its own, since the package owns the same folder as onnxruntime.
+$(PROVIDER)/installed.stamp: scripts/onnxruntime-migraphx.txt
+	$(PYTHON) -m venv --clear $(PROVIDER)
+	$(PROVIDER)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

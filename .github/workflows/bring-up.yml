@@ -26,14 +26,13 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - name: Install ONNX Runtime with MIGraphX
-        run: |
-          .venv/bin/pip uninstall --yes onnxruntime
-          .venv/bin/pip install onnxruntime-migraphx
+      - run: make onnxruntime-migraphx
       - if: ${{ !cancelled() }}
         run: .venv/bin/mlassay doctor
       - if: ${{ !cancelled() }}
-        run: .venv/bin/mlassay github run mi250-bring-up
+        run: exec .venv/bin/mlassay github run mi250-bring-up
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
       - if: ${{ !cancelled() }}
@@ -44,7 +43,7 @@ jobs:
           overwrite: true
 
   summary:
-    name: Summary
+    name: Bring-up summary
     needs: mi250-bring-up
     if: always()
     runs-on: ubuntu-24.04

@@ -24,6 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         shard: [1, 2, 3]
+        shards: [3]
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -31,9 +32,10 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           compilers: newest
-      - run: .venv/bin/mlassay github run cpu-suites --shard "$SHARD"
+      - run: exec .venv/bin/mlassay github run cpu-suites --shard "$SHARD"
         env:
-          SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
       - if: always()
         uses: ./.github/actions/keep-results
         with:
@@ -49,7 +51,9 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - run: make migraphx
-      - run: .venv/bin/mlassay github run cpu-migraphx
+      - run: exec .venv/bin/mlassay github run cpu-migraphx
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -64,7 +68,9 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           compilers: newest
-      - run: .venv/bin/mlassay github run cpu-benchmark
+      - run: exec .venv/bin/mlassay github run cpu-benchmark
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -79,7 +85,9 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           compilers: newest
-      - run: .venv/bin/mlassay github run gfx90a-compile
+      - run: exec .venv/bin/mlassay github run gfx90a-compile
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -92,6 +100,7 @@ jobs:
       fail-fast: false
       matrix:
         shard: [1, 2]
+        shards: [2]
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -99,9 +108,11 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           compilers: newest
-      - run: .venv/bin/mlassay github run mi250-suites --shard "$SHARD"
+      - run: make onnxruntime-migraphx
+      - run: exec .venv/bin/mlassay github run mi250-suites --shard "$SHARD"
         env:
-          SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
       - if: always()
         uses: ./.github/actions/keep-results
         with:
@@ -119,7 +130,9 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           compilers: newest
-      - run: .venv/bin/mlassay github run mi250-benchmark
+      - run: exec .venv/bin/mlassay github run mi250-benchmark
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -150,7 +163,7 @@ jobs:
         env:
           GITHUB_TOKEN: ${{ github.token }}
       - if: ${{ !cancelled() }}
-        run: .venv/bin/mlassay github run history
+        run: exec .venv/bin/mlassay github run history
       - if: always()
         uses: ./.github/actions/keep-results
       - if: ${{ !cancelled() }}
@@ -194,7 +207,7 @@ jobs:
           artifact_name: pages-${{ github.run_attempt }}
 
   summary:
-    name: Summary
+    name: Nightly summary
     needs:
       - cpu-suites
       - cpu-migraphx

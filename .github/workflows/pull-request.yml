@@ -1,4 +1,5 @@
 # What each job runs is in ../plan.json5. comment.yml posts the summary.
+# A cancel signals only a step's shell, so mlassay takes its place (exec) and can save its results.
 name: Pull request
 
 on:
@@ -18,13 +19,21 @@ jobs:
   tests:
     name: CPU - Tests
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
+    env:
+      MLASSAY_REQUIRE_BROWSER: "1"
+      MLASSAY_REQUIRE_MIGRAPHX: "1"
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: make --keep-going lint test
+      - name: Install torch without CUDA
+        run: |
+          .venv/bin/pip install uv==0.13.15
+          .venv/bin/uv pip install --torch-backend cpu --constraint constraints.txt torch
+      - run: make migraphx
+      - run: make --keep-going lint test test-provider
       - run: .ci/lint_workflows
 
   cpu-models:
@@ -36,7 +45,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: .venv/bin/mlassay github run cpu-models
+      - run: exec .venv/bin/mlassay github run cpu-models
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -49,7 +60,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: .venv/bin/mlassay github run cpu-ops
+      - run: exec .venv/bin/mlassay github run cpu-ops
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -62,7 +75,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: .venv/bin/mlassay github run gfx90a-compile
+      - run: exec .venv/bin/mlassay github run gfx90a-compile
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
       - if: ${{ !cancelled() }}
@@ -91,7 +106,9 @@ jobs:
         with:
           name: bundle
           path: build/bundle
-      - run: .venv/bin/mlassay github run mi250-models
+      - run: exec .venv/bin/mlassay github run mi250-models
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -108,7 +125,10 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: .venv/bin/mlassay github run mi250-migraphx
+      - run: make onnxruntime-migraphx
+      - run: exec .venv/bin/mlassay github run mi250-migraphx
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -134,11 +154,14 @@ jobs:
         run: >-
           .venv/bin/pip install --no-deps --constraint build/base/constraints.txt
           --target build/base-iree iree-base-compiler iree-base-runtime
-      - run: .venv/bin/mlassay github run mi250-compare
+      - run: exec .venv/bin/mlassay github run mi250-compare
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
   summary:
+    # A required check goes by this name alone, so no job of another workflow may have it.
     name: Summary
     needs: [tests, cpu-models, cpu-ops, gfx90a-compile, mi250-models, mi250-migraphx, mi250-compare]
     # Also after a cancel: a required check that is skipped counts as passed.

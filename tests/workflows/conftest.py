@@ -2,7 +2,6 @@ import pytest
 
 from mlassay.cli.main import main
 from workflows.stand_ins.api import REPOSITORY, Api
-from workflows.stand_ins.hub import Hub
 
 
 @pytest.fixture
@@ -11,11 +10,6 @@ def api(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield api
     api.close()
-
-
-@pytest.fixture
-def hub(tmp_path, api):
-    return Hub(tmp_path, api)
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ import yaml
 from mlassay.ci.plan import PLAN_FILE, Plan
 from mlassay.documents.reading import read_document
 from support import CHECKOUT
-from workflows.stand_ins.expressions import holds
-from workflows.stand_ins.hub import MI250
 
 PLAN = read_document(CHECKOUT / PLAN_FILE, Plan)
 FILES = sorted((CHECKOUT / ".github").glob("*/**/*.yml"))
@@ -46,14 +44,15 @@ def test_every_job_has_a_deadline():
     assert all("timeout-minutes" in job for jobs in JOBS.values() for job in jobs.values())
 
 
-@pytest.mark.parametrize("workflow", ["pull-request", "nightly"])
-@pytest.mark.parametrize("variables", [{}, MI250])
-def test_an_mi250_job_is_queued_only_once_its_labels_are_set(workflow, variables):
-    event = {"pull_request": {"head": {"repo": {"full_name": "ours"}}}}
-    github = {"event_name": "pull_request", "repository": "ours", "event": event}
-    own = [job for job in JOBS[workflow].values() if job["runs-on"] != "ubuntu-24.04"]
-    queued = {holds(job["if"], {"github": github, "vars": variables}, True) for job in own}
-    assert queued == {bool(variables)}
+def test_no_other_job_has_the_name_of_the_required_check():
+    names = [job["name"] for jobs in JOBS.values() for job in jobs.values()]
+    assert names.count(JOBS["pull-request"]["summary"]["name"]) == 1
+
+
+def test_a_step_that_runs_tests_gives_way_to_mlassay_since_a_cancel_signals_only_the_shell():
+    scripts = "\n".join(file.read_text() for file in FILES)
+    starts = re.findall(r'(\S+) \S+/mlassay"? (?:github )?run\b', scripts)
+    assert set(starts) == {"exec"}
 
 
 def test_what_the_small_project_stands_in_for_exists():

@@ -6,8 +6,7 @@ import pytest
 
 from mlassay.ci.files import VERDICT_FILE, WorkflowVerdict
 from mlassay.records import write_stored
-from workflows.stand_ins.api import FORK_ID
-from workflows.stand_ins.hub import run_event
+from workflows.stand_ins.api import FORK_ID, run_event
 
 GREEN, RED = "## ✅ Fine", "## ❌ Broken"
 

@@ -17,6 +17,9 @@ inputs:
   arguments:
     description: For `mlassay run`. They are split as by a shell, but none runs them.
     default: suites/sdxl -n auto
+  hf-token:
+    description: A Hugging Face token, for gated weights and a higher rate limit.
+    default: ""
   python:
     description: Python 3.11 or later; the one that the wheels were built for.
     default: python3
@@ -47,11 +50,13 @@ runs:
         WHEELS: ${{ inputs.wheels }}
     - name: Run the suites
       run: >-
-        "$RUNNER_TEMP/mlassay/bin/mlassay" run --results-file "$RUNNER_TEMP/mlassay/results.json"
+        exec "$RUNNER_TEMP/mlassay/bin/mlassay" run
+        --results-file "$RUNNER_TEMP/mlassay/results.json"
         ${IREE:+"--iree-bin-dir=$IREE"} ${MIGRAPHX:+"--migraphx-root=$MIGRAPHX"}
       shell: bash
       env:
         PYTEST_ADDOPTS: ${{ inputs.arguments }}
         IREE_TEST_CONFIG_FILES: ${{ inputs.config-files }}
+        HF_TOKEN: ${{ inputs.hf-token || env.HF_TOKEN }}
         IREE: ${{ inputs.iree-bin-dir }}
         MIGRAPHX: ${{ inputs.migraphx-root }}

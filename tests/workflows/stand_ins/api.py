@@ -12,6 +12,13 @@ BOT = "github-actions[bot]"
 OWN_ID, FORK_ID = 1, 2
 
 
+def run_event(sha, number=1, event="pull_request", conclusion="success"):
+    """Return the payload that announces a finished run."""
+    run = {"id": number, "event": event, "conclusion": conclusion, "html_url": f"/runs/{number}"}
+    head = {"head_sha": sha, "head_branch": "change", "head_repository": {"id": OWN_ID}}
+    return {"workflow_run": run | head}
+
+
 class Api(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -1,7 +1,7 @@
 """A small copy of this repository, with a bare remote.
 
 The workflows, the plan and mlassay are the real ones. Every suite holds the same two cases, every
-config is for the CPU, and nothing is installed: `make` and `pip` note what they were asked.
+config is for the CPU, and nothing is installed: `make`, `pip` and `uv` note what they were asked.
 """
 
 import json
@@ -19,11 +19,13 @@ _GROUPS = ("sdxl/tiny", "sdxl/full", "quantization/float", "models", "onnx_ops")
 _MAKEFILE = """\
 .venv/run.stamp:
 \t@echo make $@ >> $(CALLS); tools/python -m venv --clear .venv
-lint test migraphx:
+lint test test-provider migraphx onnxruntime-migraphx:
 \t@echo make $@ >> $(CALLS)
 """
 _TOOLS = {
-    "tools/python": 'mkdir -p "$4/bin" && cp "$GITHUB_WORKSPACE"/tools/* "$4/bin"',
+    # mlassay finds its bundled configs and suites beside its source, so each checkout gets that.
+    "tools/python": 'mkdir -p "$4/bin" && cp tools/* "$4/bin" && cp -al "$PACKAGE" src',
+    "tools/uv": 'echo uv "$@" >> "$CALLS"',
     "tools/mlassay": f'PYTHONPATH="$GITHUB_WORKSPACE/src" exec "{sys.executable}" -m mlassay "$@"',
     "tools/pip": f"""echo pip "$@" >> "$CALLS"
 while [ $# -gt 0 ]; do

@@ -1,7 +1,9 @@
-"""The workflows' own steps, executed from their files."""
+"""The workflows, executed from their files by `act`. Run these with .ci/check_workflows."""
 
 import json
 import shutil
+
+import pytest
 
 from mlassay.ci.history_branch import append_to_branch
 from mlassay.cli.main import main
@@ -11,13 +13,18 @@ from mlassay.records import read_results
 from perf_samples import benchmark, run_of, stepped
 from support import write_faulty_tools
 from workflows.stand_ins.api import FORK_ID
-from workflows.stand_ins.hub import MI250
+from workflows.stand_ins.hub import MI250, PINNED, Hub
 from workflows.stand_ins.project import git
-from workflows.stand_ins.runner import Job
+
+HOSTED_ON_PULL = {"tests", "cpu-models", "cpu-ops", "gfx90a-compile", "summary"}
+HOSTED_AT_NIGHT = {
+    *("cpu-suites", "cpu-migraphx", "cpu-benchmark", "gfx90a-compile", "history", "summary")
+}
 
 
-def jobs_that(run, ending):
-    return {key for key, ended in run.endings.items() if ended == ending}
+@pytest.fixture
+def hub(tmp_path, api):
+    return Hub(tmp_path, api)
 
 
 def files_in(folder):
@@ -28,17 +35,19 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     project, api = hub.project, hub.api
     project.write_config("iree_cpu_default", expected_run_failures=["tiny/unet", "onnx_ops/unet"])
     project.write_baselines(dispatches=0)
-    pull = api.add_pull(project.push("change"), FORK_ID)
+    pull = api.add_pull(sha := project.push("change"), FORK_ID)
 
     # GitHub gives a fork's run no variables, but its code must not depend on that.
-    run = hub.start_for_pull(pull, MI250).execute()
-    assert jobs_that(run, "skipped") == {"mi250-models", "mi250-migraphx", "mi250-compare"}
-    assert jobs_that(run, "success") == {"tests"}
-    assert [key for key in run.labels if run.summary_of(key)] == ["summary"]
-    assert hub.comment_on(run, FORK_ID).conclusion == "success"
+    run = hub.start_for_pull(pull, MI250)
+    assert run.endings.keys() == HOSTED_ON_PULL
+    assert run.jobs_with("success") == {"tests"}
+    assert run.summaries.keys() == {"summary"}
+    calls = hub.calls.read_text()
+    assert calls.index("--torch-backend cpu") < calls.index("make migraphx") < calls.index("test")
+    assert hub.comment_on(run, sha, FORK_ID).conclusion == "success"
     (comment,) = api.comments
     assert comment["on"] == pull["number"]
-    for text in (comment["body"], run.summary_of("summary")):
+    for text in (comment["body"], run.summaries["summary"]):
         assert "## ❌ Failed: CPU - Models, CPU - Ops, gfx90a - Compile\n" in text
         assert "| CPU - Ops | ops | ❌ 1 unexpected pass, 3 passed (3 verified) |" in text
         assert "| dispatches-and-size | ❌ 4 benchmarks: 4 regressed |" in text
@@ -49,14 +58,14 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     shutil.copytree(run.artifacts / "proposed-lists", project.folder, dirs_exist_ok=True)
     project.write_baselines(dispatches=1)
     pull["head"]["sha"] = sha = project.push("approved/1")
-    run = hub.start("pull-request.yml", "push", sha, variables=MI250).execute()
-    assert jobs_that(run, "success") == set(run.endings)
-    assert run.labels["mi250-models"] == ["self-hosted", "mi250"]
+    run = hub.start("pull-request.yml", "push", {"ref": "refs/heads/approved/1"}, MI250)
+    on_mi250 = {"mi250-models", "mi250-migraphx", "mi250-compare"}
+    assert run.jobs_with("success") == HOSTED_ON_PULL | on_mi250
     assert not (run.artifacts / "proposed-lists").exists()
-    hub.comment_on(run, branch="approved/1")
+    hub.comment_on(run, sha, branch="approved/1")
     assert api.comments == [comment]
     assert f"For {sha}," in comment["body"]
-    assert "## ✅ 9 checks passed" in comment["body"]
+    assert "## ✅ 10 checks passed" in comment["body"]
     assert "| MI250 - Models | bundle | ✅ 4 passed (4 verified) |" in comment["body"]
     assert "| tuned-against-base | ✅ No regression: 2 identical binary |" in comment["body"]
 
@@ -67,48 +76,41 @@ def test_a_night_grows_the_history_and_tracks_a_regression_until_it_is_accepted(
     entries = [entry for night in nights for entry in entries_of(night)]
     append_to_branch(entries, str(remote), "history", tmp_path / "seeded")
 
-    variables = MI250 | {"DASHBOARD_ON_PAGES": "true"}
-    run = hub.start("nightly.yml", "schedule", variables=variables).execute()
-    assert not jobs_that(run, "skipped")
-    assert jobs_that(run, "failure") == {"history", "summary"}
+    run = hub.start("nightly.yml", "schedule", variables=MI250 | {"DASHBOARD_ON_PAGES": "true"})
+    assert run.endings.keys() == HOSTED_AT_NIGHT | {"mi250-suites", "mi250-benchmark", "dashboard"}
+    assert run.jobs_with("failure") == {"history", "summary"}
     assert hub.calls.read_text().count("pip install --upgrade --pre iree-base-compiler") == 8
     git(tmp_path, "clone", "--branch", "history", remote, clone := tmp_path / "history")
     assert git(clone, "rev-list", "--count", "HEAD") == "2\n"
     history = load_history(clone)
     assert {"old", "sdxl/tiny/unet", "sdxl/full/unet"} < {key.benchmark for key in history.series}
     assert "models/unet" in {key.benchmark for key in history.courses}
-    assert "1 open regression" in (hub.site / "index.html").read_text()
+    assert "1 open regression" in (run.artifacts / "deployed/index.html").read_text()
     (issue,) = api.issues
     assert "## ❌ Failed: History\n" in issue["body"]
     assert "| CPU - Suites | all-cpu | ✅ 16 passed (16 verified) |" in issue["body"]
+    assert "| all-onnxruntime | ✅ 20 passed (20 verified) |" in issue["body"]
     assert "| 2026-03-31 | +10." in issue["body"]
 
+    # The next night has no MI250.
     assert main(["history", "accept", "--history", str(clone), "old", "--reason", "Exact"]) == 0
     git(clone, "add", "--all")
     git(clone, "commit", "--message", "Accept")
     git(clone, "push")
-    shutil.move(shard := run.artifacts / "results-cpu-suites-2", tmp_path / "shard")
-    run.execute("history", "summary")
-    assert git(remote, "rev-list", "--count", "history") == "3\n"
-    assert (api.issues, issue["state"]) == ([issue], "open")
-    assert "## ❌ Failed: CPU - Suites\n" in issue["body"]
-    assert "Shard 2/3" in issue["body"]
-
-    shutil.move(tmp_path / "shard", shard)
-    assert run.execute("summary").conclusion == "success"
+    run = hub.start("nightly.yml", "schedule")
+    assert run.endings == dict.fromkeys(HOSTED_AT_NIGHT, "success")
     assert (api.issues, issue["state"]) == ([issue], "closed")
-    assert "## ⚪ Nothing failed, with 4 inconclusive" in issue["body"]
+    assert "## ⚪ Nothing failed" in issue["body"]
 
 
 def test_bring_up_goes_on_past_a_broken_back_end_and_proposes_lists_and_baselines(hub):
     project = hub.project
     project.write_case("onnx_ops/unet", expected=(1, 2, 3, 5))
     project.write_config("onnxruntime_gfx90a_default", iree_run_module_flags=["--device=absent"])
-    inputs = {"runner": '["new"]'}
-    run = hub.start("bring-up.yml", "workflow_dispatch", project.push("main"), inputs=inputs)
-    summary = run.execute().summary_of("summary")
+    project.push("main")
+    run = hub.start("bring-up.yml", "workflow_dispatch", {"inputs": {"runner": '["new"]'}})
+    summary = run.summaries["summary"]
 
-    assert run.labels["mi250-bring-up"] == ["new"]
     assert "onnxruntime_gfx90a_default  yes      no" in run.log
     assert "| smoke-iree | ✅ 2 passed (2 verified) |" in summary
     assert "| smoke-onnxruntime | ❌ no tests ran" in summary
@@ -124,16 +126,20 @@ def test_bring_up_goes_on_past_a_broken_back_end_and_proposes_lists_and_baseline
 def test_the_action_tests_the_build_that_it_is_given(hub, tmp_path):
     build = write_faulty_tools(tmp_path / "a build", compiler="echo 'error: new' >&2; exit 1")
     (tmp_path / "new.whl").touch()
-    given = {"python": "tools/python", "wheels": tmp_path, "iree-bin-dir": build}
+    given = {"python": "tools/python", "wheels": str(tmp_path), "iree-bin-dir": str(build)}
     given |= {"config-files": "iree_gfx90a_tuned", "arguments": "suites/sdxl -k 'not unet'"}
-    run = hub.start("bring-up.yml", "push")
-    contexts = run.contexts | {"steps": {}, "github": run.contexts["github"] | {"job": "own"}}
-    job = Job(run, contexts, "hosted")
+    steps = [
+        {"uses": PINNED["checkout"]},
+        {"id": "suite", "uses": "./.github/actions/suite", "with": given},
+        {"if": "always()", "run": f'cp "${{{{ steps.suite.outputs.results-file }}}}" {tmp_path}'},
+    ]
+    workflow = {"on": "push", "jobs": {"own": {"runs-on": "ubuntu-24.04", "steps": steps}}}
+    hub.project.write(".github/workflows/own.yml", json.dumps(workflow))
+    run = hub.start("own.yml", "push")
 
-    steps = [{"uses": "actions/checkout@"}, {"uses": "./.github/actions/suite", "with": given}]
-    assert not job.steps(steps)
+    assert run.endings == {"own": "failure"}
     assert f"--force-reinstall --no-deps {tmp_path}/new.whl" in hub.calls.read_text()
-    (record,) = read_results(job.contexts["runner"]["temp"] / "mlassay/results.json").records
+    (record,) = read_results(tmp_path / "results.json").records
     assert (record.case, record.config) == ("sdxl/tiny/vae_decoder", "iree_gfx90a_tuned")
     assert "new" in record.failure.cause
-    assert "## ❌ 1 failed" in run.summary_of("own")
+    assert "## ❌ 1 failed" in run.summaries["own"]
