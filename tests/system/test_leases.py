@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from mlassay.system import gpus
+from gpu_host import write_kfd_nodes
 from mlassay.system.file_locks import is_held
 from mlassay.system.gpus import Gpu, usable_gpus
 from mlassay.system.leases import Leases
@@ -60,19 +60,9 @@ def test_a_benchmark_waits_for_the_host_and_later_tests_wait_for_it():
 
 @pytest.fixture
 def mi250_node(tmp_path, monkeypatch):
-    """KFD's view of a CPU, eight dies and a card of another model; die 7 is not ours to use."""
-    for variable in ("HIP", "ROCR", "CUDA"):
-        monkeypatch.delenv(f"{variable}_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(gpus, "KFD_NODES", tmp_path / "nodes")
-    monkeypatch.setattr(gpus, "RENDER_NODES", tmp_path)
-    for node, target in [(0, 0), *((2 + die, 90010) for die in range(8)), (10, 110000)]:
-        (tmp_path / f"nodes/{node}").mkdir(parents=True)
-        (tmp_path / f"nodes/{node}/properties").write_text(
-            f"simd_count {416 if target else 0}\ngfx_target_version {target}\n"
-            f"drm_render_minor {126 + node}\nunique_id {0xA0 + node - 2}\n"
-        )
-        if node != 9:
-            (tmp_path / f"renderD{126 + node}").touch()
+    """Eight dies and a card of another model. Die 7 is not ours to use."""
+    write_kfd_nodes(tmp_path, monkeypatch, [90010] * 8 + [110000])
+    (tmp_path / "renderD135").unlink()
 
 
 @pytest.mark.usefixtures("mi250_node")
@@ -83,12 +73,21 @@ def mi250_node(tmp_path, monkeypatch):
         ("hip", {"HIP_VISIBLE_DEVICES": "5, 2"}, [(5, "5"), (2, "2")]),
         ("hip", {"CUDA_VISIBLE_DEVICES": "1,3,99,4"}, [(1, "1"), (3, "3")]),
         ("hip", {"ROCR_VISIBLE_DEVICES": "4,GPU-00000000000000a6"}, [(4, "0"), (6, "1")]),
-        ("hip", {"ROCR_VISIBLE_DEVICES": "4,6", "HIP_VISIBLE_DEVICES": "1"}, [(6, None)]),
-        ("hip://1", {"HIP_VISIBLE_DEVICES": "5,2"}, [(2, None)]),
+        ("hip", {"ROCR_VISIBLE_DEVICES": "4,6", "HIP_VISIBLE_DEVICES": "1"}, [(6, "1")]),
+        ("hip", {"GPU_DEVICE_ORDINAL": "3"}, [(3, "3")]),
+        ("hip://1", {"HIP_VISIBLE_DEVICES": "5,2"}, [(2, "5,2")]),
+        ("hip://1", {"GPU_DEVICE_ORDINAL": "5,2"}, [(2, "5,2")]),
+        ("hip://4?option=1", {}, [(4, None)]),
+        ("hip://GPU-30303030-3030-3030-3030-303030306135", {}, [(5, None)]),
     ],
 )
 def test_a_die_has_one_name_however_it_is_made_visible(uri, environment, dies_and_selectors):
     found = usable_gpus(uri, environment)
     assert [(gpu.name, dict(gpu.environment).get("HIP_VISIBLE_DEVICES")) for gpu in found] == [
         (f"hip-GPU-{0xA0 + die:016x}", selector) for die, selector in dies_and_selectors
+    ]
+    # A container numbers its devices in its own way, so there a die goes by its UUID.
+    assert [dict(gpu.launcher_environment) for gpu in found] == [
+        {"ROCR_VISIBLE_DEVICES": gpu.name.removeprefix("hip-"), "HIP_VISIBLE_DEVICES": "0"}
+        for gpu in found
     ]

@@ -76,6 +76,8 @@ class Backend(ABC):
     """The precision to which the config lowers every model, if it does."""
     gpu: str | None = None
     """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
+    compiles_on_gpu: bool = False
+    """Its compiles need that device too, and take it with `job.lease_gpu`."""
     invocation_flags: Sequence[Flag] = ()
     """Inputs and thresholds that the config gives to cases."""
 

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ from mlassay.system.fitness import kills_for_memory, machine_trouble
 from mlassay.system.gpus import Gpu
 from mlassay.system.process import run_tool
 from mlassay.system.progress import Progress
+from mlassay.system.residents import Resident, Residents
 
 _NOTES_FILE = "notes.json"
 # A starved machine can cause any of these. It cannot make a program give wrong numbers.
@@ -98,6 +100,12 @@ class Job:
     """The leased device, which is then the only one that its tools see."""
     requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)
     """What was asked of a worker, and the cache entry that came of it, for a reproducer."""
+    lease_gpu: Callable[[], AbstractContextManager[None]] = nullcontext
+    """For a compile that uses the GPU. The pipeline itself leases one for each run."""
+    residents: Residents | None = None
+    """Without them, each run gets a fresh process."""
+    resident: Resident | None = None
+    """The one in which it ran, if it did."""
     _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)
     compiled_earlier: bool = False
     """Some of its compiling was done by another run, perhaps on another host."""
@@ -142,12 +150,20 @@ class Job:
         `shown` is the command to paste, where that differs from the one that writes the cache.
         """
         self.last_command = str(shown or command)
-        if self.device:
-            only_that = {**command.environment, **dict(self.device.environment)}
-            command = replace(command, environment=only_that)
+        command = replace(command, environment=self.on_device(command.environment))
         self.progress.update(f"{self.stage} ({name})")
         self._tool_environment, earlier_kills = command.environment, kills_for_memory()
-        done = run_tool(command, self.seconds_left)
+        return self.note_step(name, run_tool(command, self.seconds_left), earlier_kills)
+
+    def on_device(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Add the variables that make a tool use the leased device."""
+        return {**environment, **dict(self.device.environment if self.device else ())}
+
+    def note_step(self, name: str, done: Completed, earlier_kills: int) -> Completed:
+        """Charge finished work to the deadline. A hang, a crash or a machine fault raises.
+
+        `earlier_kills` is what `kills_for_memory` gave before the work began.
+        """
         if self.seconds_left is not None:
             self.seconds_left -= done.seconds
         self.steps.append(

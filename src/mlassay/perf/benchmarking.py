@@ -88,5 +88,5 @@ def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | No
     benchmark = Benchmark(record=record, batch_size=case.batch_size)
     if attempt is None or attempt.failure or attempt.extent not in _RAN:
         return benchmark, None
-    deadline = target.workspace.options.seconds_allowed(case.suite)
+    deadline = target.seconds_allowed(case)
     return benchmark, BenchmarkSubject(benchmark, attempt, deadline)

@@ -52,6 +52,9 @@ class DevicePool:
             raise UnfitError(notes[0].read_text())
         return working
 
+    def is_lost(self, gpu: Gpu | None) -> bool:
+        return gpu is not None and (self._lost / file_name(gpu)).exists()
+
     def _retire_if_dead(self, gpu: Gpu) -> None:
         """Runs under the lease, so that no other test meets the dead device first."""
         try:

@@ -48,7 +48,9 @@ class RunOptions:
     def is_strict(self, suite: Suite) -> bool:
         return suite.settings.strict_checks if self.strict_checks is None else self.strict_checks
 
-    def seconds_allowed(self, suite: Suite) -> float | None:
+    def seconds_allowed(self, suite: Suite, *, on_gpu: bool = False) -> float | None:
+        if self.timeout is None and on_gpu and suite.settings.gpu_timeout:
+            return suite.settings.gpu_timeout
         if self.timeout is None:
             return suite.settings.timeout or DEFAULT_TIMEOUT_SECONDS
         return self.timeout if self.timeout > 0 else None

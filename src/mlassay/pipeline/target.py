@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 from mlassay.backends.interface import create_backend
 from mlassay.numerics.images import save_images
+from mlassay.pipeline.confirming import confirmed, needs_confirming
 from mlassay.pipeline.devices import DevicePool
 from mlassay.pipeline.next_step import triage_command
 from mlassay.pipeline.outcomes import (
@@ -34,8 +35,9 @@ from mlassay.system.errors import MlassayError, NoDeviceError, UnfitError
 from mlassay.system.files import portable, require_utf8
 from mlassay.system.gpus import Gpu, usable_gpus
 from mlassay.system.machine import this_runner
+from mlassay.system.residents import Residents
 
-_PROBE_SECONDS = 120.0
+_PROBE_SECONDS = 300.0
 
 
 class Target:
@@ -65,7 +67,8 @@ class Target:
 
     @cached_property
     def devices(self) -> DevicePool:
-        uri = None if self._options.skip_all_runs else self.backend.gpu
+        is_needed = self.backend.compiles_on_gpu or not self._options.skip_all_runs
+        uri = self.backend.gpu if is_needed else None
         gpus = usable_gpus(uri, self.config.settings.environment) if uri else []
         return DevicePool(gpus, self.workspace.folder, lambda gpu: self._probe_backend(held=gpu))
 
@@ -106,6 +109,9 @@ class Target:
         else:
             self._point_onward(record, attempt)
         return record, attempt
+
+    def seconds_allowed(self, case: Case) -> float | None:
+        return self._options.seconds_allowed(case.suite, on_gpu=self.backend.gpu is not None)
 
     def blank_record(self, case: Case) -> Record:
         return Record(
@@ -161,13 +167,14 @@ class Target:
         stand_in = Case(Suite(folder), folder, self.config.path)
         job = self.workspace.new_job(self.config.name, stand_in, _PROBE_SECONDS)
         job.device, job.compile_cache = held, compile_cache or job.compile_cache
+        needs_gpu = run or self.backend.compiles_on_gpu
         job.enter(Stage.PREPARE)
         with ExitStack() as stack:
             stack.callback(job.discard_folder)
             stack.callback(job.progress.end)
             if held is None:
                 stack.enter_context(self.devices.host(job))
-                stack.enter_context(self.devices.lease(job) if run else nullcontext())
+                stack.enter_context(self.devices.lease(job) if needs_gpu else nullcontext())
             return self.backend.probe(job, self._probed_cases, run=run)
 
     def _confirm_crash(self, failure: Failure) -> Failure:
@@ -198,22 +205,35 @@ class Target:
     ) -> tuple[Attempt, Decision]:
         options = self._options
         earlier: list[Failure] = record.retried_failures
+
+        def judge(attempt: Attempt) -> Decision:
+            seen = Observation(attempt.extent, attempt.failure, case.variant, bool(earlier))
+            return decide(seen, listings)
+
         while True:
-            job = self.workspace.new_job(record.label, case, options.seconds_allowed(case.suite))
-            attempt = Attempt(job, self.backend, self.devices)
-            runs = options.repeat if record.run_requested else 0
-            attempt.perform(runs=runs, strict=options.is_strict(case.suite))
-            if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
-                attempt.failure = self._confirm_crash(attempt.failure)
+            attempt = self._attempt(record, case, self.workspace.residents)
+            decision = judge(attempt)
+            if not decision.outcome.green and needs_confirming(attempt):
+                attempt = confirmed(attempt, fresh=self._attempt(record, case, None))
+                decision = judge(attempt)
             failure = attempt.failure
-            seen = Observation(attempt.extent, failure, case.variant, bool(earlier))
-            decision = decide(seen, listings)
             settled = decision.outcome.green or len(earlier) >= options.retries
             if failure is None or settled or not may_retry(failure):
                 return attempt, decision
             earlier.append(failure)
-            job.discard_folder()
+            attempt.job.discard_folder()
             time.sleep(options.retry_delay)
+
+    def _attempt(self, record: Record, case: Case, residents: Residents | None) -> Attempt:
+        options = self._options
+        job = self.workspace.new_job(record.label, case, self.seconds_allowed(case))
+        job.residents, job.lease_gpu = residents, partial(self.devices.lease, job)
+        attempt = Attempt(job, self.backend, self.devices)
+        runs = options.repeat if record.run_requested else 0
+        attempt.perform(runs=runs, strict=options.is_strict(case.suite))
+        if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
+            attempt.failure = self._confirm_crash(attempt.failure)
+        return attempt
 
 
 def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:

@@ -12,6 +12,7 @@ from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.progress import Progress
 from mlassay.system.remote_cache import RemoteCache
+from mlassay.system.residents import Residents
 
 _KEPT_SECONDS = 7 * 24 * 3600
 
@@ -25,6 +26,7 @@ class Workspace:
         self.folder = self.cache.root / "work" / options.run_id
         # Even without the compile cache, tests of one run share a module that they all use.
         self._compile_cache = self.cache if options.compile_cache else Cache(self.folder)
+        self.residents = Residents(options.run_id)
 
     def check_writable(self) -> None:
         try:
@@ -43,6 +45,7 @@ class Workspace:
 
     def close(self, *, keep: bool) -> None:
         """Remove this run's scratch files unless its failures refer to them, and old runs' too."""
+        self.residents.close()
         if not keep:
             shutil.rmtree(self.folder, ignore_errors=True)
         for folder in self.folder.parent.glob("*"):

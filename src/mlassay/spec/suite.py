@@ -26,6 +26,8 @@ class SuiteFile(Document):
     """Run only when its own folder, or a path in it, is given."""
     timeout: PositiveFloat | None = None
     """The default of --timeout."""
+    gpu_timeout: PositiveFloat | None = None
+    """Takes its place under a config for a GPU, where kernels are also built and tuned."""
     generator: Literal["onnx_node_tests"] | None = None
     """Makes the cases, in the cache, on first use."""
 

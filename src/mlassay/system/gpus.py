@@ -12,14 +12,20 @@ from mlassay.system.process import run_tool
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 RENDER_NODES = Path("/dev/dri")
+_HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+"""The first of these that is set says which devices HIP shows."""
+
+Variables = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     """Identifies the hardware, for its lease."""
-    environment: tuple[tuple[str, str], ...] = ()
-    """Makes it the only device that a tool sees."""
+    environment: Variables = ()
+    """Makes a tool use this device."""
+    launcher_environment: Variables = ()
+    """Makes it the only device in a container, where devices may have other numbers."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +40,62 @@ def usable_gpus(uri: str, settings: Mapping[str, str]) -> list[Gpu]:
     `uri` is `hip` or `cuda` for any visible device, or names one as in `hip://3`. Only devices of
     the first one's model are returned, since that is the one on which the config was tried.
     """
-    api, _, pinned = uri.partition("://")
+    api, _, pinned = uri.partition("?")[0].partition("://")
     environment = {**os.environ, **settings}
     if api == "hip":
-        # ROCR_VISIBLE_DEVICES filters first; HIP's own variable then counts within what is left.
-        cards = list(_visible(_amd_cards(), environment.get("ROCR_VISIBLE_DEVICES")).values())
-        variable = "HIP_VISIBLE_DEVICES"
-        kin = (variable, "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-        visible = _visible(cards, next(filter(None, map(environment.get, kin)), None))
-    elif api == "cuda":
-        variable = "CUDA_VISIBLE_DEVICES"
-        visible = _visible(_nvidia_cards(), environment.get(variable))
-    else:
-        return [Gpu(uri)]
-    if pinned or len(visible) <= 1:
-        chosen = _visible(list(visible.values()), pinned or "0")
-        return [Gpu(f"{api}-{next((card.uuid for card in chosen.values()), pinned)}")]
-    model = next(iter(visible.values())).model
-    # CUDA and nvidia-smi may count in different orders, so there the UUID is passed on.
-    return [
-        Gpu(f"{api}-{card.uuid}", ((variable, card.uuid if api == "cuda" else selector),))
-        for selector, card in visible.items()
-        if card.model == model
-    ]
+        return _hip_gpus(_amd_uuid(pinned), environment)
+    if api == "cuda":
+        return _cuda_gpus(pinned, environment)
+    return [Gpu(uri)]
+
+
+def _hip_gpus(pinned: str, environment: Mapping[str, str]) -> list[Gpu]:
+    # ROCR_VISIBLE_DEVICES filters first; HIP's own variable then counts within what is left.
+    cards = list(_visible(_amd_cards(), environment.get("ROCR_VISIBLE_DEVICES")).values())
+    listed = next(filter(None, map(environment.get, _HIP_VARIABLES)), None)
+    visible = _visible(cards, listed)
+    gpus = []
+    for selector, card in _candidates(visible, pinned).items():
+        # A pinned index counts within the whole list. Either way HIP's own variable is set, since
+        # some releases ignore GPU_DEVICE_ORDINAL.
+        shown = listed if pinned or not visible else selector
+        only_it: Variables = (("HIP_VISIBLE_DEVICES", selector),) if selector else ()
+        if card.uuid.startswith("GPU-"):
+            only_it = (("ROCR_VISIBLE_DEVICES", card.uuid), ("HIP_VISIBLE_DEVICES", "0"))
+        here = (("HIP_VISIBLE_DEVICES", shown),) if shown else ()
+        gpus.append(Gpu(f"hip-{card.uuid}", here, only_it))
+    return gpus
+
+
+def _cuda_gpus(pinned: str, environment: Mapping[str, str]) -> list[Gpu]:
+    visible = _visible(_nvidia_cards(), environment.get("CUDA_VISIBLE_DEVICES"))
+    gpus = []
+    for card in _candidates(visible, pinned).values():
+        # CUDA and nvidia-smi may count in different orders, so the UUID is passed on.
+        only_it = (("CUDA_VISIBLE_DEVICES", card.uuid),) if card.uuid else ()
+        gpus.append(Gpu(f"cuda-{card.uuid}", () if pinned else only_it, only_it))
+    return gpus
+
+
+def _candidates(visible: dict[str, _Card], pinned: str) -> dict[str, _Card]:
+    """Return the pinned card, or else all of the first one's model."""
+    if visible and not pinned:
+        model = next(iter(visible.values())).model
+        return {selector: card for selector, card in visible.items() if card.model == model}
+    if pinned:
+        named = _visible(list(visible.values()), pinned).values()
+        for selector, card in visible.items():
+            if card in named:
+                return {selector: card}
+    return {pinned: _Card(pinned)}  # It cannot be looked up here; the probe finds out if it works.
+
+
+def _amd_uuid(pinned: str) -> str:
+    """HIP's UUID is ROCm's 16 hexadecimal digits as text, and IREE prints that text's bytes."""
+    digits = pinned.removeprefix("GPU-").replace("-", "")
+    if re.fullmatch(r"(3[0-9]|6[1-6]){16}", digits):
+        return f"GPU-{bytes.fromhex(digits).decode()}"
+    return pinned
 
 
 def _visible(cards: list[_Card], listed: str | None) -> dict[str, _Card]:

@@ -18,6 +18,7 @@ from mlassay.system.gpus import Gpu
 LEASE_DIR_VARIABLE = "MLASSAY_LEASE_DIR"
 # Not $TMPDIR, which differs from job to job: all jobs on the host must meet here.
 _DEFAULT_FOLDER = "/tmp/mlassay-leases"
+_FIRST_POLL_SECONDS = 0.001  # A test in a resident holds its lease for a few of these.
 _POLL_SECONDS = 0.02
 
 
@@ -52,18 +53,36 @@ class Leases:
             # Whoever waits keeps the gate shut, so that tests cannot starve a benchmark.
             with locked(self.folder / "gate"):
                 held.enter_context(locked(self.folder / "host", shared=not alone))
+            if alone:  # Residents see that the host is taken, and close their devices.
+                with locked(self.folder / "open-devices"):
+                    pass
             Leases._has_whole_host = alone
             try:
                 yield
             finally:
                 Leases._has_whole_host = False
 
+    def is_taken_for_benchmark(self) -> bool:
+        try:
+            with locked(self.folder / "host", shared=True, wait=False):
+                return False
+        except BlockingIOError:
+            return True
+
+    @contextmanager
+    def keeping_device_open(self) -> Iterator[None]:
+        """For a process that has a device open between leases. A benchmark waits for it to end."""
+        with locked(self.folder / "open-devices", shared=True):
+            yield
+
     @contextmanager
     def device(self, candidates: Callable[[], Sequence[Gpu]]) -> Iterator[Gpu]:
         """Wait for any one of the devices. They are asked for anew, since one may be lost."""
         with ExitStack() as held:
+            pause = _FIRST_POLL_SECONDS
             while (gpu := self._take_free(candidates(), held)) is None:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(pause)
+                pause = min(1.5 * pause, _POLL_SECONDS)
             yield gpu
 
     def _take_free(self, gpus: Sequence[Gpu], held: ExitStack) -> Gpu | None:

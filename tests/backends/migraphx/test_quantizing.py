@@ -8,6 +8,7 @@ from backends.onnx_support import (
     IDS,
     WEIGHT,
     X,
+    edit_case,
     embedding_case,
     quantized_case,
     relu_case,
@@ -77,3 +78,10 @@ def test_a_quantized_model_is_not_quantized_again(ref, tmp_path):
     record = ref(int8=True).test(quantized_case(tmp_path / "case"))
     assert record.extent == "verified"
     assert step_names(record, "quantize") == ["none: quantized already"]
+
+
+def test_a_model_that_is_f16_already_keeps_its_f32_parts(ref, tmp_path):
+    case = edit_case(embedding_case(tmp_path / "case"), lambda it: it.update(precision="f16"))
+    record = ref(fp16=True).test(case)
+    assert step_names(record, "quantize") == ["none: f16 already"]
+    assert record.outputs[0].relative_l2 < 1e-6

@@ -7,11 +7,11 @@ from pathlib import Path
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
-from mlassay.backends.iree import probe, reproducing, tools
+from mlassay.backends.iree import probe, reproducing, resident, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import DUMPS_FOLDER, Compiler
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
-from mlassay.backends.iree.devices import describe_device, device_uri
+from mlassay.backends.iree.devices import describe_device, device_uri, driver_of, run_environment
 from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
@@ -32,7 +32,7 @@ _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test th
 
 class IreeBackend(Backend):
     section = IreeOptions
-    options = (_BIN_DIR, TIME_KERNELS)
+    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION)
     build_option = _BIN_DIR
     release_packages = ("iree-base-compiler", "iree-base-runtime")
     has_bundles = True
@@ -54,6 +54,10 @@ class IreeBackend(Backend):
                 )
         uri = device_uri(self._device_flags)
         self.gpu = None if uri.startswith("local") else uri
+        self._run_environment = run_environment(uri, self._environment)
+        residency = toolchains.value_of(resident.OPTION)
+        self._poisons = residency == "on" or driver_of(uri) in resident.NO_POOLS
+        self._uses_resident = self._poisons and residency != "off"
         self._compiler: Compiler | None = None
         self._bundle = Bundle(toolchains.bundle) if toolchains.bundle else None
         self._new_bundle = Bundle(toolchains.write_bundle) if toolchains.write_bundle else None
@@ -68,10 +72,11 @@ class IreeBackend(Backend):
         for extras in [*([extra] for extra in self._settings.case_flags), []]:
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
-                probe.run(job, program, self.runtime(extras))
+                # A resident that is already there would not show whether the device still opens.
+                probe.run(job, program, replace(self.runtime(extras), uses_resident=False))
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
-            stack.device, stack.driver = describe_device(tool, uri, self._environment)
+            stack.device, stack.driver = describe_device(tool, uri, self._run_environment)
         return stack
 
     def compile(self, job: Job) -> Program:
@@ -113,7 +118,8 @@ class IreeBackend(Backend):
         reproducer.tool_folders.append(compiler.parent)
         if invocation:
             runtime = self.runtime(extras)
-            reproducing.add_run(job, reproducer, program, invocation, runtime.flags)
+            run_flags = [*runtime.flags, *runtime.poison_flags(invocation)]
+            reproducing.add_run(job, reproducer, program, invocation, run_flags)
             reproducer.tool_folders.append(runtime.tool.parent)
 
     def tool(self, name: str) -> Path:
@@ -121,7 +127,8 @@ class IreeBackend(Backend):
 
     def runtime(self, extras: Sequence[CaseFlags]) -> Runtime:
         flags = [*self._device_flags, *(f for extra in extras for f in extra.iree_run_module_flags)]
-        return Runtime(self.tool(tools.RUNTIME), flags, self._environment)
+        tool = self.tool(tools.RUNTIME)
+        return Runtime(tool, flags, self._run_environment, self._poisons, self._uses_resident)
 
     def _identify(self, cache: Cache, *, run: bool) -> Stack:
         if self._bundle:

@@ -1,5 +1,6 @@
 """Naming the device and the driver that a config's run flags select."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,15 +9,31 @@ from mlassay.system.command import Command
 from mlassay.system.machine import cpu_identity
 from mlassay.system.process import run_tool
 
-_DRIVER_VERSION_FILES = {
-    "hip": {"amdgpu": "/sys/module/amdgpu/version", "ROCm": "/opt/rocm/.info/version"},
-    "cuda": {"nvidia": "/sys/module/nvidia/version"},
-}
+_HIP_LIBRARY = "libamdhip64.so"
+_HIP_SEARCH_VARIABLE = "IREE_HIP_DYLIB_PATH"
 
 
 def device_uri(flags: Sequence[str]) -> str:
     uris = [flag.removeprefix("--device=") for flag in flags if flag.startswith("--device=")]
     return uris[0] if uris else "local-task"
+
+
+def driver_of(uri: str) -> str:
+    return re.split(r"[:?]", uri)[0]
+
+
+def run_environment(uri: str, settings: Mapping[str, str]) -> dict[str, str]:
+    """Add where ROCm has HIP. By itself, IREE only asks the loader for the unversioned name."""
+    environment = {**os.environ, **settings}
+    if driver_of(uri) != "hip" or environment.get(_HIP_SEARCH_VARIABLE):
+        return dict(settings)
+    in_rocm = sorted(_rocm_folder(environment).glob(f"lib/{_HIP_LIBRARY}*"))
+    if not in_rocm:
+        return dict(settings)
+    places = [f"file:{_HIP_LIBRARY}", f"file:{in_rocm[0]}"]
+    if environment.get("ROCM_PATH"):  # The user's choice goes before the loader's.
+        places.reverse()
+    return {**settings, _HIP_SEARCH_VARIABLE: ";".join(places)}
 
 
 def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> tuple[str, str]:
@@ -31,8 +48,19 @@ def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> 
         if address == uri or str(index) == (which or "0")
     ]
     versions = [
-        f"{name} {Path(file).read_text().strip()}"
-        for name, file in _DRIVER_VERSION_FILES.get(driver, {}).items()
-        if Path(file).exists()
+        f"{name} {file.read_text().strip()}"
+        for name, file in _version_files(driver, {**os.environ, **environment}).items()
+        if file.exists()
     ]
     return chosen[0].strip() if chosen else uri, ", ".join([driver, *versions])
+
+
+def _version_files(driver: str, environment: Mapping[str, str]) -> dict[str, Path]:
+    if driver == "hip":
+        rocm = _rocm_folder(environment) / ".info/version"
+        return {"amdgpu": Path("/sys/module/amdgpu/version"), "ROCm": rocm}
+    return {"nvidia": Path("/sys/module/nvidia/version")} if driver == "cuda" else {}
+
+
+def _rocm_folder(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("ROCM_PATH") or "/opt/rocm")

@@ -35,6 +35,11 @@ def compiler_errors(stderr: str) -> tuple[str, str] | None:
     return _generalise(first[1] or first[2] or first[0]), "\n".join(distinct)
 
 
+def has_status(output: str) -> bool:
+    """Tell whether the output holds one of the runtime's own errors."""
+    return bool(_STATUS.search(output))
+
+
 def runtime_error(done: Completed) -> tuple[FailureKind, str]:
     status = _STATUS.search(done.stderr)
     cause = f"iree-run-module exited with {done.exit_code}"

@@ -1,4 +1,4 @@
-"""Running a compiled program with `iree-run-module`, which writes its results for us to judge."""
+"""Running a compiled program, in a resident or with `iree-run-module`, and reading its results."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.splats import splat_archive
 from mlassay.backends.job import Job, Program
@@ -35,9 +36,33 @@ class Runtime:
     tool: Path
     flags: Sequence[str]
     environment: Mapping[str, str]
+    poisons: bool = False
+    """Plain tests get poisoned buffers, in the tool too, so that it agrees with a resident."""
+    uses_resident: bool = False
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
-        arguments = invocation_arguments(job, program, invocation)
+        arguments = self.poison_flags(invocation) + invocation_arguments(job, program, invocation)
+        results = None
+        if self.uses_resident and resident.is_plain(self.flags, invocation):
+            job.last_command = str(self._command(job, arguments))
+            results = resident.run(
+                job, program, invocation, self.tool, self.flags, self.environment
+            )
+        if results is None:
+            return self._run_tool(job, arguments, invocation)
+        return [
+            _with_sign(result, reference) if reference else None
+            for result, reference in zip(results, invocation.references, strict=False)
+        ]
+
+    def poison_flags(self, invocation: Invocation) -> list[str]:
+        if self.poisons and resident.is_plain(self.flags, invocation):
+            return resident.poison_flags(self.flags)
+        return []
+
+    def _run_tool(
+        self, job: Job, arguments: list[str], invocation: Invocation
+    ) -> list[Tensor | None]:
         if not invocation.references:
             self._call(job, [*arguments, _NO_ELEMENTS])
             return []
@@ -61,9 +86,11 @@ class Runtime:
             )
         ]
 
+    def _command(self, job: Job, arguments: list[str]) -> Command:
+        return Command([str(self.tool), *self.flags, *arguments], job.case.folder, self.environment)
+
     def _call(self, job: Job, arguments: list[str]) -> Completed:
-        argv = [str(self.tool), *self.flags, *arguments]
-        done = job.run_tool("iree-run-module", Command(argv, job.case.folder, self.environment))
+        done = job.run_tool("iree-run-module", self._command(job, arguments))
         if done.exit_code:
             raise job.fail(*runtime_error(done), done.stderr)
         return done

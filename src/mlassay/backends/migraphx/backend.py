@@ -21,7 +21,7 @@ from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
 from mlassay.numerics.element_types import Tensor
-from mlassay.records import FailureKind, Stack, Stage
+from mlassay.records import FailureKind, Stack, Stage, Step
 from mlassay.spec.cases import Case, Invocation, OnnxModel
 from mlassay.spec.config import Config
 from mlassay.system.cache import digest_of
@@ -58,7 +58,8 @@ class MigraphxBackend(Backend):
         )
         self._base, self._given_root = config.path.parent, toolchains.value_of(_ROOT)
         self.precision = self._options.precision
-        self.gpu = "hip" if self._options.target == "gpu" else None
+        self.compiles_on_gpu = self._options.target == "gpu"
+        self.gpu = "hip" if self.compiles_on_gpu else None
         self._description: Json | None = None
         self._timers: dict[Path, DriverTimer] = {}
 
@@ -91,6 +92,11 @@ class MigraphxBackend(Backend):
         outline = read_outline(model.path)
         settings = self._settings(self._input_dims(job.case, outline))
         job.compile_flags = options.as_flags()
+        if job.case.precision == options.float_precision:
+            # What such a model keeps in f32, such as its norms, its tolerance counts on.
+            settings["float_precision"] = None
+            name = f"none: {job.case.precision} already"
+            job.steps.append(Step(stage=Stage.QUANTIZE, name=name, seconds=0))
         if options.int8 and quantization.is_quantized(outline):
             quantization.note_already_quantized(job)
         elif options.int8:
@@ -132,7 +138,9 @@ class MigraphxBackend(Backend):
             *(["--enable-offload-copy"] if options.offload_copy else []),
             *fill_flags(invocation, program.parameters),
         ]
-        timer = self._timers.setdefault(file, DriverTimer(self.worker.beside(argv)))
+        command = self.worker.beside(argv, job.device)
+        timer = self._timers.setdefault(file, DriverTimer(command))
+        timer.command = command  # Each process may get another device.
         return timer.measure(job, seconds)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
@@ -207,7 +215,9 @@ class MigraphxBackend(Backend):
         stack = [found[key] for key in ("binding", "libraries", "gpu", "environment", "worker")]
         device = [options.target, options.offload_copy, options.target == "cpu" and cpu_identity()]
         key = [stack, device, settings, model.digest, samples and samples.parent.name]
-        entry, reply = self.worker.call_once(job, "compile", request, key)
+        entry, reply = self.worker.call_once(
+            job, "compile", request, key, on_gpu=self.compiles_on_gpu
+        )
         return MigraphxProgram(
             (entry.folder / PROGRAM_FILE,),
             (entry.digests[PROGRAM_FILE],),

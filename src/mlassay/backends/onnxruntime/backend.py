@@ -1,6 +1,7 @@
 """ONNX Runtime under one config."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,12 +50,14 @@ class OnnxRuntimeBackend(Backend):
         options, environment = config.section(OnnxRuntimeOptions), config.settings.environment
         self._options, self._environment, self._base = options, environment, config.path.parent
         self.precision = options.precision
-        self.gpu = "hip" if MIGRAPHX_PROVIDER in options.providers else None
+        self.gpu = providers.gpu_to_lease(options)
+        self.compiles_on_gpu = self.gpu is not None
         self._description: Json | None = None
         # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
         preloaded = _MODULES[1 : 3 if options.int8 else 2]
         preload = preloaded if options.providers == (CPU_PROVIDER,) else ()
-        self._worker = Worker("ONNX Runtime", _MODULES, options, environment, cause_of, preload)
+        placed = providers.with_provider_python(options)
+        self._worker = Worker("ONNX Runtime", _MODULES, placed, environment, cause_of, preload)
 
     def accepts(self, case: Case) -> bool:
         return quantization.accepts(case, self.precision)
@@ -72,6 +75,8 @@ class OnnxRuntimeBackend(Backend):
         stack = Stack(backend="onnxruntime", compiler_version=version, compiler_commit=commit)
         stack.details["binding"] = "import onnxruntime"
         with probing.failure_is_unfitness():
+            if run and options.provider_quantizes:
+                self._without_quantizing().probe(job, cases, run=True)
             session = self._compile_probe(job)
             if run:
                 used = next((name for name in options.providers if name in session.nodes), None)
@@ -81,7 +86,8 @@ class OnnxRuntimeBackend(Backend):
                 stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
                 job.enter(Stage.RUN)
                 results = self.run(job, session, probing.PROBE_INVOCATION)
-                probing.check_probe_result(results, stack.device)
+                with providers.blaming_own_quantizer(options):
+                    probing.check_probe_result(results, stack.device)
                 if used == CPU_PROVIDER:
                     stack.details["uint8_by_int8"] = self._uint8_by_int8(job)
         return stack
@@ -93,6 +99,8 @@ class OnnxRuntimeBackend(Backend):
         source = Source(model, outline.data_files)
         if self.precision == "int8":
             source = self._int8(job).prepare(job, model, outline)
+        if self._options.provider_quantizes:
+            job.warnings.append(providers.IGNORED_TABLE)
         return self._compile(job, source, outline)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
@@ -125,11 +133,16 @@ class OnnxRuntimeBackend(Backend):
 
     def _describe(self, job: Job) -> Json:
         if self._description is None:
-            on_gpu = MIGRAPHX_PROVIDER in self._options.providers
-            index = int(self._options.migraphx.get("device_id", 0)) if on_gpu else None
+            index = providers.device_index(self._options) if self.gpu else None
             found = self._worker.describe(job, {"gpu_index": index})
             self._description = found | {"cpu": cpu_identity()}
         return self._description
+
+    def _without_quantizing(self) -> "OnnxRuntimeBackend":
+        """Return the back end that shows whether the device itself computes correctly."""
+        plain = copy(self)
+        plain._options = providers.without_own_quantizer(self._options)
+        return plain
 
     def _int8(self, job: Job) -> Int8:
         return Int8(self._options, self._base, self._worker, self._describe(job))
@@ -178,7 +191,9 @@ class OnnxRuntimeBackend(Backend):
         settings = providers.session_settings(options, None)
         digest = digest_of([model.digest, settings, table and job.cache.file_digest(table)])
         key = [self._describe(job), digest]
-        entry, reply = self._worker.call_once(job, "compile", request, key)
+        entry, reply = self._worker.call_once(
+            job, "compile", request, key, on_gpu=self.compiles_on_gpu
+        )
         providers.check_placement(job, options, reply["nodes"])
         return Session(
             (model.path, *source.data_files),

@@ -2,6 +2,9 @@
 
 import re
 
+from mlassay.backends.migraphx.diagnostics import cause_of as migraphx_cause
+
+_MIGRAPHX_REFUSED = "Failed to call function"
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : |Load model from .*? failed:"
     # A source location, and the signature of the function there.
@@ -16,8 +19,10 @@ _TOO_NEW = re.compile(
 )
 
 
-def cause_of(message: str, _stderr: str) -> str:
+def cause_of(message: str, stderr: str) -> str:
     """Drop paths, source locations and names of nodes."""
+    if _MIGRAPHX_REFUSED in message:  # That is all that the provider says. MIGraphX prints why.
+        return f"MIGraphX: {migraphx_cause(message, stderr)}"
     message = " ".join(message.split())
     if too_new := _TOO_NEW.search(message):
         return too_new[1]

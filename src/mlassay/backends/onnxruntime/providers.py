@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlassay.backends.faults import stage_error
@@ -17,9 +18,17 @@ from mlassay.backends.onnxruntime.config import (
 from mlassay.backends.workers.serving import Json
 from mlassay.documents.reading import did_you_mean
 from mlassay.records import FailureKind, Stage
-from mlassay.system.errors import UnfitError
+from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.machine import bundle_root
 
+PROVIDER_PYTHON = bundle_root() / "build/onnxruntime-migraphx/bin/python"
+IGNORED_TABLE = (
+    "In onnxruntime-migraphx 1.27 the calibration table has no effect on the scales; "
+    "'int8' in the config hands the provider a model that is quantized already."
+)
 _OVERRIDE = re.compile(r"ORT_MIGRAPHX_((FP16|BF16|FP8|INT8)_\w+|\w*CACHE_PATH|\w+_COMPILED?_\w+)")
+_OWN_INT8 = re.compile(r"migraphx_(int8|fp8)_")
+_DEVICE_OPTION = "device_id"
 _NODES_WARNED_OF = 8
 # Without this, uint8 by int8 products saturate on an x86 CPU that lacks VNNI, and a test's verdict
 # would depend on which runner it got. On other CPUs it changes nothing.
@@ -31,6 +40,8 @@ def session_settings(options: OnnxRuntimeOptions, table: Path | None) -> Json:
     providers = {name: _texts(options.provider_options.get(name, {})) for name in options.providers}
     if table:
         providers[MIGRAPHX_PROVIDER][TABLE_OPTION] = str(table)
+    if _DEVICE_OPTION in options.migraphx:
+        providers[MIGRAPHX_PROVIDER][_DEVICE_OPTION] = str(device_index(options))
     return {
         "providers": providers,
         "graph_optimization": options.graph_optimization,
@@ -39,12 +50,53 @@ def session_settings(options: OnnxRuntimeOptions, table: Path | None) -> Json:
     }
 
 
+def gpu_to_lease(options: OnnxRuntimeOptions) -> str | None:
+    if MIGRAPHX_PROVIDER not in options.providers:
+        return None
+    if _DEVICE_OPTION in options.migraphx:
+        return f"hip://{int(options.migraphx[_DEVICE_OPTION])}"
+    return "hip"
+
+
+def device_index(options: OnnxRuntimeOptions) -> int:
+    """Return the leased die's number for the worker. Behind a launcher it sees that die alone."""
+    return 0 if options.launcher else int(options.migraphx.get(_DEVICE_OPTION, 0))
+
+
+def with_provider_python(options: OnnxRuntimeOptions) -> OnnxRuntimeOptions:
+    """Use the environment of `make onnxruntime-migraphx`, unless the config says where to run."""
+    wanted = MIGRAPHX_PROVIDER in options.providers and not (options.python or options.launcher)
+    if wanted and PROVIDER_PYTHON.exists():
+        return options.model_copy(update={"python": str(PROVIDER_PYTHON)})
+    return options
+
+
+def without_own_quantizer(options: OnnxRuntimeOptions) -> OnnxRuntimeOptions:
+    kept = {key: value for key, value in options.migraphx.items() if not _OWN_INT8.match(key)}
+    by_provider = options.provider_options | {MIGRAPHX_PROVIDER: kept}
+    return options.model_copy(update={"provider_options": by_provider})
+
+
+@contextmanager
+def blaming_own_quantizer(options: OnnxRuntimeOptions) -> Iterator[None]:
+    """For the probe's wrong result on a device that got it right without quantizing."""
+    try:
+        yield
+    except NoDeviceError as error:
+        if not options.provider_quantizes:
+            raise
+        raise UnfitError(
+            "the provider's own quantizer gets a trivial model wrong, though the device gets it "
+            f"right without. {IGNORED_TABLE}\n{error}"
+        ) from error
+
+
 def refuse_absent_providers(options: OnnxRuntimeOptions, found: Json) -> None:
     """ONNX Runtime would only warn, and run on the CPU."""
     for name in (name for name in options.providers if name not in found["providers"]):
         hint = did_you_mean(name, found["providers"], cutoff=0.93)
         if name == MIGRAPHX_PROVIDER:
-            hint = ". It comes with the package onnxruntime-migraphx, and needs ROCm and an AMD GPU"
+            hint = ". Run 'make onnxruntime-migraphx'; that package needs ROCm 7 and an AMD GPU"
         raise UnfitError(
             f"the provider {name} is missing: ONNX Runtime {found['version']} "
             f"has only {', '.join(found['providers'])}{hint}"

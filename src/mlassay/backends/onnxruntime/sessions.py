@@ -1,6 +1,7 @@
 """In the worker: making a session that is what the config asks for, and passing it tensors."""
 
 import ctypes
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ _LEVELS = {
 }
 _CPU = "CPUExecutionProvider"
 _MIGRAPHX = "MIGraphXExecutionProvider"
+_ROCM_LIBRARIES = ("libamdhip64.so.7", "libmigraphx_c.so.3")
 
 
 def provider_settings(request: Json) -> Json:
@@ -32,6 +34,8 @@ def provider_settings(request: Json) -> Json:
 def create_session(request: Json, profile: Path | None = None) -> Any:
     model = request["model"]
     options, providers = _options(request["session"]), provider_settings(request)
+    if _MIGRAPHX in providers:
+        _load_chosen_rocm()
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     # Left to itself, ONNX Runtime answers a provider's error by starting over on the CPU.
@@ -39,7 +43,8 @@ def create_session(request: Json, profile: Path | None = None) -> Any:
         model, options, list(providers), list(providers.values()), enable_fallback=False
     )
     if dropped := providers.keys() - set(session.get_providers()):
-        raise MachineError(f"ONNX Runtime could not start {', '.join(sorted(dropped))}")
+        hint = "; that provider needs ROCm 7 with MIGraphX" if _MIGRAPHX in dropped else ""
+        raise MachineError(f"ONNX Runtime could not start {', '.join(sorted(dropped))}{hint}")
     return session
 
 
@@ -51,6 +56,14 @@ def dump_levels(request: Json, folder: Path) -> None:
         options.optimized_model_filepath = str(folder / f"{number}.{name}.onnx")
         with suppress(Exception):  # The failure is for the session that counts to show.
             ort.InferenceSession(request["model"], options, [_CPU])
+
+
+def _load_chosen_rocm() -> None:
+    """The provider looks for these in /opt/rocm only, but takes those that are loaded already."""
+    if rocm := os.environ.get("ROCM_PATH"):
+        for name in _ROCM_LIBRARIES:
+            if (library := Path(rocm, "lib", name)).exists():
+                ctypes.CDLL(str(library))
 
 
 def _options(settings: Json) -> Any:

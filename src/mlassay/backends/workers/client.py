@@ -7,7 +7,7 @@ import sys
 import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +20,7 @@ from mlassay.records import FailureKind, Stage, Step
 from mlassay.system.cache import Cache, CacheEntry
 from mlassay.system.command import Command, Completed
 from mlassay.system.errors import UnfitError
+from mlassay.system.gpus import Gpu
 
 _SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.workers.hip")
 _ARCHIVE_FILE = "worker.pyz"
@@ -50,15 +51,17 @@ class Worker:
         arguments = [action, json.dumps(self.common | request | places)]
         python = self.options.python
         if python or self.options.launcher:
-            return self.beside([python or "python3", str(self._archive(job.cache)), *arguments])
+            archive = str(self._archive(job.cache))
+            return self.beside([python or "python3", archive, *arguments], job.device)
         own = self.beside([sys.executable, "-m", self.modules[0], *arguments])
         return replace(own, preload=self.preload)
 
-    def beside(self, argv: Sequence[str]) -> Command:
-        """Return the command that runs a program where the worker runs."""
+    def beside(self, argv: Sequence[str], device: Gpu | None = None) -> Command:
+        """Return the command that runs a program where the worker runs, on a leased device."""
         launcher = self.options.launcher
-        if launcher and self.environment:  # A container does not inherit it.
-            launcher += ("env", *(f"{name}={value}" for name, value in self.environment.items()))
+        passed_on = {**self.environment, **dict(device.launcher_environment if device else ())}
+        if launcher and passed_on:  # A container inherits no variables.
+            launcher += ("env", *(f"{name}={value}" for name, value in passed_on.items()))
         return Command([*launcher, *self.loader, *argv], None, self.environment)
 
     def call(self, job: Job, action: str, request: Json, folder: Path | None = None) -> Json:
@@ -85,12 +88,14 @@ class Worker:
         return reply
 
     def call_once(
-        self, job: Job, action: str, request: Json, key: object
+        self, job: Job, action: str, request: Json, key: object, *, on_gpu: bool = False
     ) -> tuple[CacheEntry, Json]:
         """Return the cached files and reply of an action, which the worker makes if need be."""
 
         def build(folder: Path) -> None:
-            (folder / _REPLY_FILE).write_text(json.dumps(self.call(job, action, request, folder)))
+            with job.lease_gpu() if on_gpu else nullcontext():
+                reply = self.call(job, action, request, folder)
+            (folder / _REPLY_FILE).write_text(json.dumps(reply))
 
         shown = self.command(job, action, request, job.folder)
         job.requests.append((action, request, None))

@@ -74,7 +74,7 @@ def gpu_and_driver(gpu: Json, chip: str | None) -> tuple[str, str]:
     if "absent" in gpu:
         raise NoDeviceError(
             f"no AMD GPU{f' ({chip})' if chip else ''} is present: {gpu['absent']}. "
-            "MIGraphX needs it even to compile."
+            "This config needs it even to compile."
         )
     if chip not in (None, gpu["chip"]):
         raise NoDeviceError(

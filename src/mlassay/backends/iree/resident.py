@@ -1,0 +1,141 @@
+"""Running a small test in its device's resident runtime, in place of `iree-run-module`.
+
+A resident must give the verdict that the tool would. So it gets only the plain tests, and whatever
+is unusual in a test's flags, files or results sends that test to the tool.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mlassay.backends.iree.devices import device_uri, driver_of
+from mlassay.backends.iree.diagnostics import has_status, runtime_error
+from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, Buffer, Call
+from mlassay.backends.job import Job, Program
+from mlassay.cases.flag_values import ValueReader
+from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, from_bytes, type_name
+from mlassay.spec.cases import Invocation
+from mlassay.system.errors import UnfitError
+from mlassay.system.files import MIB
+from mlassay.system.fitness import kills_for_memory
+from mlassay.system.options import Option
+
+OPTION = Option(
+    "--resident-runtime",
+    choices=["auto", "on", "off"],
+    help="run IREE's small tests in a process that keeps the device open "
+    "(default: auto, which is on for HIP and CUDA)",
+)
+NAME = "resident IREE runtime"
+SIZE_LIMIT = 16 * MIB
+"""For a test's modules, inputs and references together."""
+# A pool of stream-ordered memory would hand out buffers past the allocator that poisons them.
+NO_POOLS = {"cuda": ["--cuda_async_allocations=false"], "hip": ["--hip_async_allocations=false"]}
+
+_DEVICE_MODULE = "mlassay.backends.iree.resident_device"
+# The bindings have the drivers' flags. Those for allocation would undo the poisoning.
+_DRIVER_FLAG = re.compile(r"--(cuda|hip|vulkan|task)_(?!async_)")
+
+
+def is_plain(flags: Sequence[str], invocation: Invocation) -> bool:
+    """Tell whether a test does without weights, and without flags that only the tool has."""
+    others = _driver_flags(flags)
+    if len(flags) - len(others) > 1 or not all(map(_DRIVER_FLAG.match, others)):
+        return False
+    return not (invocation.weights or invocation.extra_modules or invocation.run_flags)
+
+
+def poison_flags(flags: Sequence[str]) -> list[str]:
+    """Return the flags with which the tool fills new buffers as a resident does."""
+    return ["--device_allocator=debug", *_no_pools(flags)]
+
+
+def run(
+    job: Job,
+    program: Program,
+    invocation: Invocation,
+    tool: Path,
+    flags: Sequence[str],
+    environment: Mapping[str, str],
+) -> list[Tensor] | None:
+    """Return all of the function's results, or None if the test needs the tool."""
+    # Only bindings that lie beside the tool, as in a wheel, are known to be of the same build.
+    if job.residents is None or not any(tool.parent.glob("_runtime.*so")):
+        return None
+    if (call := _call(program, invocation)) is None:
+        return None
+    argv = [_DEVICE_MODULE, str(tool.parent), device_uri(flags), *_driver_flags(flags)]
+    resident = job.residents.of(
+        # The CPU is not leased, so there each worker has a resident to itself.
+        job.device.name if job.device else f"cpu-{os.getpid()}",
+        [*argv, *_no_pools(flags)],
+        _python_environment(tool, job.on_device(environment)),
+    )
+    job.progress.update(f"{job.stage} ({NAME})")
+    earlier_kills = kills_for_memory()
+    try:
+        answer = resident.ask(call, job.seconds_left)
+    except UnfitError as error:
+        job.warnings.append(f"the {NAME} is not used: {error}")
+        return None
+    done = answer.done
+    if done.exit_code == 1 and not has_status(done.stderr):  # An error of Python's, not of IREE's.
+        job.warnings.append(f"the {NAME} is not used: {done.stderr.strip()}")
+        return None
+    if done.exit_code == 0 and not _fits(answer.reply, invocation):
+        return None
+    job.resident = resident
+    if job.note_step(NAME, done, earlier_kills).exit_code:
+        raise job.fail(*runtime_error(done), done.stderr)
+    return [from_bytes(data, shape, DTYPES[name]) for name, shape, data in answer.reply]
+
+
+def _driver_flags(flags: Sequence[str]) -> list[str]:
+    return [flag for flag in flags if not flag.startswith("--device=")]
+
+
+def _no_pools(flags: Sequence[str]) -> list[str]:
+    return NO_POOLS.get(driver_of(device_uri(flags)), [])
+
+
+def _python_environment(tool: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    inherited = {**os.environ, **environment}.get("PYTHONPATH")
+    path = os.pathsep.join(filter(None, [inherited, str(tool.parents[2])]))
+    # Importing numpy would otherwise start a thread for each core.
+    return {**environment, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+
+
+def _call(program: Program, invocation: Invocation) -> Call | None:
+    references = list(filter(None, invocation.references))
+    room = SIZE_LIMIT - program.size - sum(byte_count(x.shape, x.dtype) for x in references)
+    inputs = _input_tensors(invocation)
+    if inputs is None or sum(tensor.nbytes for tensor in inputs) > room:
+        return None
+    dtypes = [tensor.dtype for tensor in inputs] + [reference.dtype for reference in references]
+    if not all(type_name(dtype) in ELEMENT_TYPES for dtype in dtypes):
+        return None
+    if any(tensor.size == 0 for tensor in inputs):
+        return None
+    buffers = [Buffer(type_name(x.dtype), x.shape, x.tobytes()) for x in inputs]
+    return Call([file.read_bytes() for file in program.files], invocation.function, buffers)
+
+
+def _input_tensors(invocation: Invocation) -> list[Tensor] | None:
+    """Return None if an input is no plain tensor: a scalar, a null, or a buffer without a type."""
+    reader, tensors = ValueReader(Path), []
+    for argument in invocation.arguments:
+        if not isinstance(argument.value, str):
+            tensors.append(argument.value)
+            continue
+        value = reader.read(argument.value)
+        given = [tensor for tensor in value.tensors if tensor is not None]
+        if value.bare or re.match(r"&|(\d+x)*\*\d", argument.value) or not given:
+            return None
+        tensors += given
+    return tensors
+
+
+def _fits(results: list[Buffer] | None, invocation: Invocation) -> bool:
+    """It is for the tool to say what is wrong with a case that expects other results."""
+    return results is not None and len(invocation.references) in (0, len(results))

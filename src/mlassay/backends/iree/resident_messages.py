@@ -1,0 +1,29 @@
+"""What the harness and a resident IREE runtime send each other."""
+
+from typing import NamedTuple
+
+ELEMENT_TYPES = {
+    "i1": "BOOL_8",
+    **{f"i{bits}": f"INT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"si{bits}": f"SINT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"UINT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    "bf16": "BFLOAT_16",
+    "f8E4M3FN": "FLOAT_8_E4M3_FN",
+    "f8E4M3FNUZ": "FLOAT_8_E4M3_FNUZ",
+    "f8E5M2": "FLOAT_8_E5M2",
+    "f8E5M2FNUZ": "FLOAT_8_E5M2_FNUZ",
+}
+"""The types that a resident takes and gives: MLIR's name, and the bindings'."""
+
+
+class Buffer(NamedTuple):
+    element_type: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Call(NamedTuple):
+    modules: list[bytes]
+    function: str | None
+    inputs: list[Buffer]

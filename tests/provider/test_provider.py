@@ -1,0 +1,67 @@
+"""What mlassay makes of the real MIGraphX provider. See conftest.py for what stands in."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from backends.onnx_support import WEIGHT, X, read_case, relu_case, write_onnx_case
+from mlassay.system.errors import NoDeviceError, UnfitError
+from support import CHECKOUT
+
+SECOND_DIE = "GPU-00000000000000a1"
+
+
+@pytest.mark.parametrize("config", ["onnxruntime_gfx90a_default", "onnxruntime_gfx90a_int8"])
+def test_the_bundled_configs_verify_a_model_on_the_provider(provider, config):
+    target = provider(config)
+    stack = target.probe()
+    assert (stack.device, stack.driver) == (
+        "A stand-in, gfx90a",
+        "MIGraphXExecutionProvider, HIP 7.2",
+    )
+    record = target.test(read_case(CHECKOUT / "suites/quantization/float/matmul"))
+    assert (record.outcome, record.extent) == ("passed", "verified")
+    assert not any("CPU" in warning for warning in record.warnings)
+
+
+def test_the_prompt_encoders_isnan_may_fall_back(provider, tmp_path):
+    nodes = [
+        helper.make_node("IsNaN", ["x"], ["bad"]),
+        helper.make_node("Where", ["bad", "zero", "x"], ["safe"]),
+        helper.make_node("MatMul", ["safe", "w"], ["y"]),
+    ]
+    weights = {"zero": np.float32(0), "w": WEIGHT}
+    case = write_onnx_case(tmp_path / "case", nodes, {"x": X}, {"y": X @ WEIGHT}, weights)
+    record = provider().test(case)
+    assert record.extent == "verified"
+    assert "run on the CPU: IsNaN" in record.warnings[0]
+
+
+def test_a_refusal_has_migraphxs_reason(provider, tmp_path):
+    nodes = [helper.make_node("Trilu", ["x", "k"], ["y"])]
+    case = write_onnx_case(
+        tmp_path / "case", nodes, {"x": X, "k": np.array(1)}, {"y": np.triu(X, 1)}
+    )
+    failure = provider().test(case).failure
+    assert failure.cause.startswith("MIGraphX: PARSE_TRILU")
+
+
+def test_the_providers_own_int8_is_blamed_and_not_the_device(provider):
+    with pytest.raises(UnfitError, match="calibration table has no effect") as raised:
+        provider(migraphx_int8_enable=True).probe()
+    assert not isinstance(raised.value, NoDeviceError)
+
+
+def test_device_id_leases_that_die_and_a_launcher_is_shown_only_that_one(provider, tmp_path):
+    case = relu_case(tmp_path / "case")
+    record = provider(device_id=1).test(case)
+    assert (record.extent, record.leased_device) == ("verified", f"hip-{SECOND_DIE}")
+
+    # Like a container's, this launcher passes on no variables. It notes its arguments.
+    script = f'echo "$*" >> {tmp_path}/calls; exec env -i ROCM_PATH="$ROCM_PATH" "$@"'
+    record = provider(launcher=["sh", "-c", script, "-"], device_id=1).test(case)
+    assert (record.extent, record.leased_device) == ("verified", f"hip-{SECOND_DIE}")
+    _describe, compiling, running = (tmp_path / "calls").read_text().splitlines()
+    for call in (compiling, running):
+        assert f"ROCR_VISIBLE_DEVICES={SECOND_DIE} HIP_VISIBLE_DEVICES=0" in call
+        assert '"device_id": "0"' in call
