@@ -77,7 +77,7 @@ jobs:
   gfx90a-compile:
     name: gfx90a - Compile
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:

@@ -58,9 +58,9 @@ def chromium():
 
 def visit(chromium, page):
     page.write_text(page.read_text().replace("</body>", f"{VISITOR}</body>"))
-    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     profile = f"--user-data-dir={page.parent / 'profile'}"
-    argv = [chromium, *BROWSER_FLAGS, *as_root, profile, "--dump-dom", page.as_uri()]
+    # The sandbox starts neither as root, nor for any user on Ubuntu 24.04.
+    argv = [chromium, *BROWSER_FLAGS, "--no-sandbox", profile, "--dump-dom", page.as_uri()]
     done = subprocess.run(argv, capture_output=True, text=True, check=True, timeout=200)
     seen = re.search(r"<body>(\{.*\})", done.stdout)
     assert seen, f"the visit did not finish:\n{done.stderr}"

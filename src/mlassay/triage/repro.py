@@ -40,7 +40,7 @@ def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: b
             reproducer, attempt.invocation.references if attempt.invocation else ()
         )
         repro_script.write_script(reproducer, config.settings.environment)
-        done = _try_script(reproducer, attempt, trials.options.seconds_allowed(trials.case.suite))
+        done = _try_script(reproducer, attempt, target.seconds_allowed(trials.case))
         confirmed = repro_script.fails_alike(done, failure)
         for image in map(Path, record.images):
             reproducer.add(image, f"images/{image.name}")

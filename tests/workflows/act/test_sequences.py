@@ -50,7 +50,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     for text in (comment["body"], run.summaries["summary"]):
         assert "## ❌ Failed: CPU - Models, CPU - Ops, gfx90a - Compile\n" in text
         assert "| CPU - Ops | ops | ❌ 1 unexpected pass, 3 passed (3 verified) |" in text
-        assert "| dispatches-and-size | ❌ 4 benchmarks: 4 regressed |" in text
+        assert "| dispatches-and-size | ❌ 6 benchmarks: 6 regressed |" in text
         assert "| MI250 - Models |  | ⏭️ Not run" in text
 
     # Two jobs each disproved one entry of the same file.
@@ -66,7 +66,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     assert api.comments == [comment]
     assert f"For {sha}," in comment["body"]
     assert "## ✅ 10 checks passed" in comment["body"]
-    assert "| MI250 - Models | bundle | ✅ 4 passed (4 verified) |" in comment["body"]
+    assert "| MI250 - Models | bundle | ✅ 6 passed (6 verified) |" in comment["body"]
     assert "| tuned-against-base | ✅ No regression: 2 identical binary |" in comment["body"]
 
 
@@ -116,7 +116,7 @@ def test_bring_up_goes_on_past_a_broken_back_end_and_proposes_lists_and_baseline
     assert "| smoke-onnxruntime | ❌ no tests ran" in summary
     # The summary's machine has the checkout at another path than the runner had.
     lists = run.artifacts / "proposed-lists"
-    assert len(files_in(lists)) == 6
+    assert len(files_in(lists)) == 7
     tuned = json.loads((lists / "configs/iree_gfx90a_tuned.json").read_text())
     assert tuned["expected_run_failures"] == ["onnx_ops/unet"]
     (baseline,) = (run.artifacts / "proposed-baselines/iree_gfx90a_tuned").iterdir()

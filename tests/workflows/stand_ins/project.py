@@ -95,7 +95,7 @@ class Project:
         np.save(model.with_name("y.npy"), np.array(expected, np.float32))
 
     def write_baselines(self, dispatches):
-        for config in ("iree_gfx90a_default", "iree_gfx90a_tuned"):
+        for config in ("iree_gfx90a_default", "iree_gfx90a_tuned", "iree_gfx90a_o3"):
             figures = {"recorded": "2026-03-01", "dispatch_count": dispatches}
             cases = {f"sdxl/full/{case}": figures for case in CASES}
             file = {"file_format": "mlassay_baseline_v1", "config": config, "hardware": None}
