@@ -14,8 +14,7 @@ import numpy as np
 from mlassay.cases.walk import find_cases, locate
 from mlassay.documents.reading import did_you_mean
 from mlassay.pipeline.options import RunOptions, add_run_options, run_option_table, run_options
-from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit
-from mlassay.pipeline.target import Target
+from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Results
 from mlassay.spec.cases import OPT_IN_MARK, Case
@@ -46,7 +45,7 @@ def run(
     workspace = Workspace(_parse_options(options))
     workspace.check_writable()
     paths = [locate(item) for item in cases or ["suites"] if not isinstance(item, Case)]
-    found = find_cases(paths, workspace.cache)
+    found = find_cases(paths, workspace.cache, directories=workspace.options.directories)
     chosen = [case for case in found if full or OPT_IN_MARK not in case.marks]
     chosen += [case for case in cases if isinstance(case, Case)]
     if not chosen:
@@ -54,16 +53,14 @@ def run(
             "these are all full-size models: give full=True" if found else "no case found"
         )
     names = [configs] if isinstance(configs, str | os.PathLike) else configs or ()
-    targets = [
-        Target(config, workspace) for config in load_configs([os.fspath(name) for name in names])
-    ]
+    targets = targets_for(load_configs([os.fspath(name) for name in names]), chosen, workspace)
     records = []
     try:
         probe_all(targets, chosen)
         refuse_unfit(targets)
         warnings = check_lists(targets, chosen, paths)
         for case in chosen:
-            records += [target.test(case) for target in targets]
+            records += [target.test(case) for target in targets if target.config.is_for(case)]
     finally:
         workspace.close(keep=not all(record.outcome.green for record in records))
     return Results(

@@ -62,6 +62,8 @@ class FailureKind(StrEnum):
     MEMORY_FAULT = "GPU memory fault"
     WRONG_OUTPUT = "wrong output"
     TIMEOUT = "timeout"
+    GOLDEN = "golden value"
+    """A figure is over the limit that the test sets. No list excuses it: the limit is edited."""
     MACHINE = "machine fault"
     CASE = "case fault"
     HARNESS = "harness fault"
@@ -140,6 +142,20 @@ class OutputError(Stored):
     """The parts of the output that a match does not vouch for."""
 
 
+class GoldenCheck(Stored):
+    """One figure of a test, held against its golden value."""
+
+    metric: str
+    value: float
+    golden: float
+    limit: float
+    """The golden value times its tolerance factor."""
+
+    @property
+    def passes(self) -> bool:
+        return self.value <= self.limit
+
+
 class Stack(Stored):
     """The compiler, runtime and device under test."""
 
@@ -180,6 +196,8 @@ class Record(Measured):
     suite: str | None = None
     config: str
     config_file: str = ""
+    own_config: bool = False
+    """The test carries its own flags and device, and `config_file` is the test's file."""
     started: datetime
     outcome: Outcome
     reason: str = ""
@@ -196,6 +214,7 @@ class Record(Measured):
     warnings: list[str] = []
     steps: list[Step] = []
     outputs: list[OutputError] = []
+    goldens: list[GoldenCheck] = []
     dispatch_count: int | None = None
     binary_bytes: int | None = None
     metrics: dict[str, int | float] = {}
@@ -259,13 +278,18 @@ class Results(Stored):
         A shard has none, since the other shards may hold their tests.
         """
         tested = {r.config for r in self.records if r.outcome is not Outcome.SKIPPED}
-        unasked = {r.config for r in self.records if r.skip_kind not in (None, SkipKind.LISTED)}
-        return [] if self.shard else sorted(unasked - tested)
+        unasked = {record.config for record in self._unasked_skips if not record.own_config}
+        return sorted(unasked - tested)
 
     @property
     def tested_nothing(self) -> bool:
         all_skipped = all(record.outcome is Outcome.SKIPPED for record in self.records)
-        return all_skipped and bool(self.idle_configs)
+        return all_skipped and bool(self._unasked_skips)
+
+    @property
+    def _unasked_skips(self) -> list[Record]:
+        skips = [r for r in self.records if r.skip_kind not in (None, SkipKind.LISTED)]
+        return [] if self.shard else skips
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -130,12 +130,13 @@ def test_a_failure_is_green_only_through_an_entry_for_it(seen, entries):
 
 
 @given(observations, listings)
-def test_following_the_advice_gives_green_unless_it_is_an_error(seen, entries):
+def test_following_the_advice_gives_green_unless_no_list_can_excuse_it(seen, entries):
     verdict = decide(seen, entries)
     mended = [entry for entry in entries if entry not in verdict.disproved]
     if seen.failure and list_for(seen.failure):
         mended.append(listed(list_for(seen.failure), kind=seen.failure.kind.value))
-    assert decide(seen, mended).outcome.green == (verdict.outcome is not E)
+    over_golden = seen.failure is not None and seen.failure.kind is FailureKind.GOLDEN
+    assert decide(seen, mended).outcome.green == (verdict.outcome is not E and not over_golden)
     assert decide(seen, entries[::-1]).outcome is verdict.outcome
 
 

@@ -104,6 +104,12 @@ class Backend(ABC):
         """Warm up, then time the invocation for about `seconds`, in one fresh process."""
         raise UnfitError(f"the back end {self.config.settings.backend} cannot time a program")
 
+    def time_once(
+        self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]
+    ) -> Timing:
+        """Run the stack's timer with a test's own flags, and return each repetition's time."""
+        raise UnfitError(f"the back end {self.config.settings.backend} cannot time a test")
+
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         """Add the files and commands that repeat a finished job without mlassay."""
         raise UnfitError(f"the back end {self.config.settings.backend} writes no reproducers")

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlassay.cases.flag_files import model_files, undefined_cases
 from mlassay.cases.generated import generated_cases
 from mlassay.spec.cases import Case
-from mlassay.spec.suite import SUITE_FILE, Suite, SuiteFinder
+from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.entry_points import CASE_FORMATS, registered
 from mlassay.system.errors import BadFileError
@@ -32,11 +32,19 @@ def locate(text: str | os.PathLike[str]) -> Path:
     return path.absolute()
 
 
-def find_cases(paths: Sequence[Path], cache: Cache, *, unrequested: bool = False) -> list[Case]:
+def find_cases(
+    paths: Sequence[Path],
+    cache: Cache,
+    *,
+    unrequested: bool = False,
+    directories: Directories = NO_DIRECTORIES,
+) -> list[Case]:
     """Return the cases under the paths. With `unrequested`, those of on-request suites too."""
     for absent in (path for path in paths if not path.exists()):
         raise BadFileError(f"{absent}: no such file or folder")
-    found = cases_by_folder(SuiteFinder(paths, Path.cwd()), cache, unrequested=unrequested)
+    found = cases_by_folder(
+        SuiteFinder(paths, Path.cwd(), directories), cache, unrequested=unrequested
+    )
     return [case for cases in found.values() for case in cases]
 
 
@@ -76,9 +84,9 @@ def cases_under(
         yield from generated_cases(suite, cache)
 
 
-def cases_at(folder: Path) -> list[Case]:
+def cases_at(folder: Path, directories: Directories = NO_DIRECTORIES) -> list[Case]:
     """Return the cases of one folder that was named on its own."""
-    return _cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd()))
+    return _cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd(), directories))
 
 
 def scan_folder(folder: Path) -> tuple[list[str], list[str]]:

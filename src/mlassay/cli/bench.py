@@ -23,8 +23,7 @@ from mlassay.perf.gate import check_all
 from mlassay.perf.results import Benchmark, BenchmarkRun
 from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.options import add_run_options, run_options
-from mlassay.pipeline.preflight import check_lists
-from mlassay.pipeline.target import Target
+from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
@@ -77,18 +76,20 @@ def run(args: argparse.Namespace) -> int:
     old_file, new_file = map(_begin_results, (args.against_results_file, args.results_file))
     workspace = Workspace(run_options(args), Progress(sys.stderr))
     workspace.check_writable()
-    new = [Target(config, workspace) for config in load_configs(args.config_files)]
+    configs = load_configs(args.config_files)
+    found = find_cases(args.paths, workspace.cache, directories=workspace.options.directories)
+    cases = choose_cases(found, args.weights, full=args.full)
+    new = targets_for(configs, cases, workspace)
     old = old_side.targets(args, new)
     if old and args.update_baseline:
         raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
     if args.against_results_file and not old:
         raise UnfitError("--against-results-file needs an old config or compiler: see --help")
     sides = [old, new] if old else [new]
-    cases = choose_cases(find_cases(args.paths, workspace.cache), args.weights, full=args.full)
     baselines = Baselines(args.baselines or _default_baselines())
     for side in sides:
-        for target in side:
-            target.probe(cases)
+        probe_all(side, cases)
+        refuse_unfit(side)
     if args.strict_checks:
         check_lists(new, cases, args.paths)
     budget = SamplingBudget(args.budget, args.precision)

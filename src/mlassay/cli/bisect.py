@@ -18,7 +18,7 @@ from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.next_step import command_for
 from mlassay.records import Extent
 from mlassay.report.wording import failure_text
-from mlassay.spec.config import Config, load_configs
+from mlassay.spec.config import Config, load_configs, own_config_of
 from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.system.options import full_path
 from mlassay.triage.flags import bisect_flags, bisect_flags_by
@@ -100,7 +100,8 @@ def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Exami
 
 
 def _releases(args: argparse.Namespace) -> int:
-    config = one_config(args)
+    case = case_named(args.case, args)
+    config = one_config(args, case)
 
     def body(trials: Trials) -> int:
         found = bisect_releases(_examiner(args, trials, config), _candidates(args, config, trials))
@@ -113,7 +114,7 @@ def _releases(args: argparse.Namespace) -> int:
         say(f"First {noun} that differs: {found.first_different}")
         return 0
 
-    return search(args, case_named(args.case, args), "releases", body)
+    return search(args, case, "releases", body)
 
 
 def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> list[Candidate]:
@@ -143,7 +144,8 @@ def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> lis
 def _step(args: argparse.Namespace) -> int:
     if args.by != _OUTCOME and not args.against:
         raise UnfitError(f"--by {args.by} needs the old build to compare with: give --against")
-    config = one_config(args)
+    case = case_named(args.case, args)
+    config = one_config(args, case)
     _refuse_fixed_build(args, config)
 
     def body(trials: Trials) -> int:
@@ -172,7 +174,7 @@ def _step(args: argparse.Namespace) -> int:
         say(f"{'bad' if bad else 'good'}: {text}")
         return _BAD if bad else _GOOD
 
-    return search(args, case_named(args.case, args), "step", body)
+    return search(args, case, "step", body)
 
 
 def _refuse_fixed_build(args: argparse.Namespace, config: Config) -> None:
@@ -190,7 +192,9 @@ def _refuse_fixed_build(args: argparse.Namespace, config: Config) -> None:
 
 
 def _flags(args: argparse.Namespace) -> int:
-    configs = load_configs(args.config_files)
+    case, configs = case_named(args.case, args), load_configs(args.config_files)
+    if len(args.config_files or ()) == 1 and (own := own_config_of(case)):
+        configs.append(own)
 
     def body(trials: Trials) -> int:
         found = bisect_flags(trials, configs)
@@ -209,7 +213,7 @@ def _flags(args: argparse.Namespace) -> int:
         return 0
 
     searched = body if args.by == _OUTCOME else by_metric
-    return search(args, case_named(args.case, args), "flags", searched)
+    return search(args, case, "flags", searched)
 
 
 def _layers(args: argparse.Namespace) -> int:

@@ -1,16 +1,24 @@
 """Validate configs and cases without compiling anything: names, schemas and lists.
 
 With no arguments it checks the bundled configs against the bundled suites. The exit code is 1 if
-there is a problem.
+there is a problem. It downloads nothing.
 """
 
 import argparse
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mlassay.cases.walk import find_cases, locate
 from mlassay.cli import common
+from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions, directories_in
+from mlassay.pipeline.preflight import probe_all, targets_for
+from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.spec.cases import Case
 from mlassay.spec.checks import check_config
-from mlassay.spec.config import bundled_configs, find_config
+from mlassay.spec.config import bundled_configs, find_config, load_config
 from mlassay.spec.schemas import write_schemas
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError
@@ -23,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     common.add_config_files(parser, default="all bundled configs")
     common.add_cache_dir(parser)
+    for option in DIRECTORY_OPTIONS.values():
+        option.add_to(parser.add_argument)
+    parser.add_argument(
+        "--probe",
+        action="store_true",
+        help="also compile a trivial module under each config, those that tests carry included",
+    )
     parser.add_argument(
         "--write-schemas", type=Path, metavar="DIR", help="write JSON Schemas for editors, and stop"
     )
@@ -39,12 +54,31 @@ def run(args: argparse.Namespace) -> int:
     named += map(find_config, args.config_files or ())
     configs = named or ([] if folders else bundled_configs())
     roots = folders or [bundle_root() / "suites"]
-    cases = find_cases(roots, Cache(args.cache_dir), unrequested=True)
+    cases = find_cases(
+        roots, Cache(args.cache_dir), unrequested=True, directories=directories_in(args)
+    )
     problems = [case.problem for case in cases if case.problem]
     problems += [] if cases else [f"{', '.join(map(str, roots))}: no cases found"]
     for path in configs:
         problems += check_config(path, cases, suites_given=bool(folders))
+    if args.probe:
+        problems += _refusals(configs, cases, args.cache_dir)
     for problem in problems:
         print(problem)
     print(f"{len(configs)} configs and {len(cases):,} cases checked: {len(problems)} problems")
     return 1 if problems else 0
+
+
+def _refusals(paths: Sequence[Path], cases: Sequence[Case], cache_dir: Path) -> list[str]:
+    """Also try the tests that the environment leaves out, and need no device."""
+    workspace = Workspace(RunOptions(cache_dir=cache_dir, skip_all_runs=True))
+    cases = [replace(case, skip=None) for case in cases]
+    targets = targets_for([], cases, workspace)
+    for path in paths:
+        with suppress(BadFileError):  # It has been reported.
+            targets.append(Target(load_config(path), workspace))
+    try:
+        probe_all(targets, cases)
+    finally:
+        workspace.close(keep=False)
+    return list(dict.fromkeys(target.unfit for target in targets if target.unfit))

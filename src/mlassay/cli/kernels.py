@@ -61,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
     options = replace(options, skip_all_runs=not timed, skip_missing_files=False)
     workspace = Workspace(options, Progress(sys.stderr))
     workspace.check_writable()
-    case = triage_common.case_named(args.case, args)
-    new = Target(triage_common.one_config(args), workspace)
+    case = triage_common.case_named(args.case, args).without_goldens()
+    new = Target(triage_common.one_config(args, case), workspace)
     targets = [_probed(target, case) for target in (*old_side.targets(args, [new]), new)]
     benchmarks = benchmark_case(targets, case, SamplingBudget(args.budget))
     failed = [benchmark.record for benchmark in benchmarks if benchmark.record.failure]

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, case = triage_common.one_config(args), triage_common.case_named(args.case, args)
+    case = triage_common.case_named(args.case, args)
+    config = triage_common.one_config(args, case)
     folder = triage_common.destination(args, "repro", case)
 
     def body(trials: Trials) -> int:

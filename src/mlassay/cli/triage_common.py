@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.spec.cases import Case
-from mlassay.spec.config import Config, load_configs
+from mlassay.spec.config import Config, load_configs, own_config_of
 from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.progress import Progress
@@ -45,10 +45,14 @@ def destination(args: argparse.Namespace, prefix: str, case: Case) -> Path:
 
 
 def case_named(text: str, args: argparse.Namespace) -> Case:
-    return find_case(text, Cache(run_options(args).cache_dir))
+    options = run_options(args)
+    return find_case(text, Cache(options.cache_dir), options.directories)
 
 
-def one_config(args: argparse.Namespace) -> Config:
+def one_config(args: argparse.Namespace, case: Case | None = None) -> Config:
+    """A case that carries its own config gets that one, unless --config-files replaces it."""
+    if case and not args.config_files and (own := own_config_of(case)):
+        return own
     in_test_id = re.findall(r"::.*\[(.+)\]$", args.case)
     config, *others = load_configs(args.config_files or in_test_id)
     if others:

@@ -45,7 +45,12 @@ def benchmark_all(
 
     `cost_regressed` tells from one case's benchmarks whether its compile cost needs confirming.
     """
-    turns = [(targets, case) for targets in zip(*sides, strict=True) for case in cases]
+    turns = [
+        (targets, case.without_goldens())
+        for targets in zip(*sides, strict=True)
+        for case in cases
+        if targets[-1].config.is_for(case)
+    ]
     for targets in zip(*sides, strict=True):
         if not any(all(target.takes(case) for target in targets) for case in cases):
             names = " and ".join(dict.fromkeys(target.config.name for target in targets))

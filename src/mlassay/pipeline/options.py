@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlassay.backends.interface import Toolchains, installed_backends
 from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
-from mlassay.spec.suite import Suite
+from mlassay.spec.suite import NO_DIRECTORIES, Directories, Suite
 from mlassay.system.cache import default_cache_root
 from mlassay.system.errors import UnfitError
 from mlassay.system.options import Option, count, full_path
@@ -22,6 +22,15 @@ CACHE_DIR = Option(
     metavar="DIR",
     help="for programs, weights and downloads (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
 )
+DIRECTORY_OPTIONS = {
+    name: Option(flag, type=full_path, metavar="DIR", help=text)
+    for name, flag, text in (
+        ("modules", "--module-directory", "where torch_models' module definitions are"),
+        ("external", "--external-file-directory", "where tests' tuning specs and pipelines are"),
+        ("artifacts", "--artifact-directory", "use the downloads that iree-test-suites left here"),
+    )
+}
+"""By their fields in `Directories`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ class RunOptions:
     """Shared by the workers of one run."""
     images_dir: Path | None = None
     """For pictures of wrong images. By default they go with the test's scratch files."""
+    ignore_goldens: bool = False
+    directories: Directories = NO_DIRECTORIES
 
     def is_strict(self, suite: Suite) -> bool:
         return suite.settings.strict_checks if self.strict_checks is None else self.strict_checks
@@ -71,6 +82,11 @@ def run_option_table() -> list[Option]:
         ),
         Option("--skip-all-runs", action="store_true", help="compile only, which needs no device"),
         Option("--ignore-xfails", action="store_true", help="show expected failures as failures"),
+        Option(
+            "--ignore-goldens",
+            action="store_true",
+            help="record counts, sizes and times without holding them against golden values",
+        ),
         Option(
             "--skip-tests-missing-files",
             action=either,
@@ -108,6 +124,7 @@ def run_option_table() -> list[Option]:
         ),
         Option("--write-bundle", **folder, help="keep the programs for --bundle"),
         Option("--bundle", **folder, help="run these programs, and compile nothing"),
+        *DIRECTORY_OPTIONS.values(),
         *backend_options(),
     ]
 
@@ -142,4 +159,10 @@ def run_options(parsed: argparse.Namespace) -> RunOptions:
         timeout=given["--timeout"],
         retries=int(given["--retries"] or 0),
         repeat=given["--repeat"] or 1,
+        ignore_goldens=bool(given["--ignore-goldens"]),
+        directories=directories_in(parsed),
     )
+
+
+def directories_in(parsed: argparse.Namespace) -> Directories:
+    return Directories(**{name: o.value_in(parsed) for name, o in DIRECTORY_OPTIONS.items()})

@@ -4,6 +4,7 @@ what happened        listed for                      outcome
 -------------------  ------------------------------  ------------------------------
 not the stack's      anything                        error
   fault
+over a golden value  anything                        failed
 a stage failed       that, of the kind listed        expected failure
 a stage failed       something else, or nothing      failed, or timeout for a hang
 no failure           a stage that ran and succeeded  unexpected pass
@@ -44,6 +45,8 @@ def list_for(failure: Failure) -> ListName | None:
     """Return the list that can excuse this failure."""
     if failure.kind in _NOT_THE_STACKS_FAULT or failure.stage is Stage.PREPARE:
         return None
+    if failure.kind is FailureKind.GOLDEN:
+        return None
     if failure.kind is FailureKind.TIMEOUT:
         return ListName.TIMEOUTS
     if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
@@ -52,9 +55,10 @@ def list_for(failure: Failure) -> ListName | None:
 
 
 def may_retry(failure: Failure) -> bool:
-    """Tell whether the fault can be a passing one. A compiler's diagnostic cannot."""
-    refused = failure.kind is FailureKind.DIAGNOSTIC and failure.stage is not Stage.RUN
-    return failure.kind not in _NEVER_RETRIED and not refused
+    """Tell whether the fault can be a passing one. A compiler's diagnostic or count cannot."""
+    if failure.kind in (FailureKind.DIAGNOSTIC, FailureKind.GOLDEN):
+        return failure.stage is Stage.RUN
+    return failure.kind not in _NEVER_RETRIED
 
 
 def in_force(listings: Iterable[Listing], stack: Stack | None) -> list[Listing]:
@@ -71,7 +75,7 @@ def decide(seen: Observation, listings: Iterable[Listing]) -> Decision:
     failure = seen.failure
     needed = list_for(failure) if failure else None
     if failure and needed is None:
-        return Decision(Outcome.ERROR)
+        return Decision(Outcome.FAILED if failure.kind is FailureKind.GOLDEN else Outcome.ERROR)
     expected = [listing for listing in listings if listing.list_name in EXPECTATION_LISTS]
     excuse = next((listing for listing in expected if failure and _excuses(listing, failure)), None)
     disproved = tuple(

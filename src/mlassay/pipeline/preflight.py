@@ -5,27 +5,75 @@ from pathlib import Path
 
 from mlassay.cases.walk import cases_under
 from mlassay.pipeline.target import Target
+from mlassay.pipeline.workspace import Workspace
+from mlassay.records import Stack, Stored, read_stored, write_stored
 from mlassay.spec.cases import Case
+from mlassay.spec.config import Config, own_config_of
+from mlassay.spec.lists import ListName
 from mlassay.spec.staleness import stale_entries
 from mlassay.spec.suite import SuiteFinder
+from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 from mlassay.system.machine import bundle_root
+
+_PROBE_FILE = "probe.json"
+
+
+class _Probed(Stored):
+    stack: Stack | None
+    unfit: str | None
+
+
+def targets_for(
+    configs: Sequence[Config], cases: Sequence[Case], workspace: Workspace
+) -> list[Target]:
+    """Return a target for each config that some case needs, and for each case's own config."""
+    own = list(filter(None, map(own_config_of, cases)))
+    given = [] if cases and len(own) == len(cases) else configs
+    return [Target(config, workspace) for config in (*given, *own)]
 
 
 def probe_all(targets: Sequence[Target], cases: Sequence[Case]) -> None:
     """Try every config, and note in each target that fails why it is unfit."""
     for target in targets:
-        try:
-            target.probe(cases)
-        except UnfitError as error:
-            target.unfit = str(error)
-        except OSError as error:
-            target.unfit = f"{target.config.path} cannot be tried on this machine: {error}"
+        served = [case for case in cases if target.config.is_for(case)]
+        if target.config.own is None:
+            _probe(target, served)
+        elif tested := [case for case in served if not _is_skipped(case, target.config)]:
+            _probe_once(target, tested)
+
+
+def _probe(target: Target, cases: Sequence[Case]) -> None:
+    try:
+        target.probe(cases)
+    except UnfitError as error:
+        target.unfit = str(error)
+    except OSError as error:
+        target.unfit = f"{target.config.path} cannot be tried on this machine: {error}"
+
+
+def _probe_once(target: Target, cases: Sequence[Case]) -> None:
+    """Tests with the same flags and device share one probe, across the processes of a run."""
+
+    def probe(folder: Path) -> None:
+        _probe(target, cases)
+        write_stored(folder / _PROBE_FILE, _Probed(stack=target.stack, unfit=target.unfit))
+
+    workspace, section = target.workspace, target.config.settings.section
+    key = [section.model_dump(), target.needs_device(cases), repr(workspace.options.toolchains)]
+    entry = Cache(workspace.folder).entry("probes", key, probe)
+    probed = read_stored(entry.folder / _PROBE_FILE, _Probed)
+    target.stack, target.unfit = probed.stack, probed.unfit
+
+
+def _is_skipped(case: Case, config: Config) -> bool:
+    lists = {listing.list_name for listing in config.listings_for(case)}
+    return bool(case.skip) or ListName.SKIP_COMPILE in lists
 
 
 def refuse_unfit(targets: Sequence[Target]) -> None:
     if problems := [target.unfit for target in targets if target.unfit]:
-        raise UnfitError("\n\n".join(problems))
+        raise UnfitError("\n\n".join(dict.fromkeys(problems)))
 
 
 def check_lists(
@@ -43,7 +91,7 @@ def check_lists(
             yield from cases_under(root, finder, workspace.cache, unrequested=True)
 
     warnings = []
-    for target in targets:
+    for target in (target for target in targets if target.config.own is None):
         ours = target.config.path.parent == bundle_root() / "configs" or strict
         warnings += stale_entries(target.config, whole_suites(ours), names)
     if strict and warnings:

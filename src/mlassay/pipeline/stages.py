@@ -10,12 +10,15 @@ from itertools import compress
 from mlassay.backends.faults import StageError, stage_error
 from mlassay.backends.interface import Backend
 from mlassay.backends.job import Job, Program
+from mlassay.metrics import TIME, Figures
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
+from mlassay.pipeline import goldens
 from mlassay.pipeline.devices import DevicePool
-from mlassay.records import Extent, Failure, FailureKind, OutputError, Stage, Step
+from mlassay.records import Extent, Failure, FailureKind, GoldenCheck, OutputError, Stage, Step
 from mlassay.spec.cases import Invocation
+from mlassay.spec.goldens import TimingRule
 from mlassay.system.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
 
 Outputs = list[Tensor | None]
@@ -33,8 +36,16 @@ class Attempt:
     invocation: Invocation | None = None
     outputs: list[OutputError] = field(default_factory=list)
     wrong_image: tuple[Tensor, Reference] | None = None
+    time_ms: float | None = None
+    """Of a test that is timed."""
+    goldens: list[GoldenCheck] = field(default_factory=list)
 
-    def perform(self, *, runs: int, strict: bool) -> None:
+    @property
+    def figures(self) -> Figures:
+        timed = {} if self.time_ms is None else {TIME.name: self.time_ms}
+        return {**self.program.figures, **timed} if self.program else {}
+
+    def perform(self, *, runs: int, strict: bool, judge_goldens: bool = True) -> None:
         """Go through the stages, stopping at the first failure. With no runs, only compile."""
         with self._noting_failure():
             self._prepare(for_run=runs > 0, strict=strict)
@@ -42,9 +53,16 @@ class Attempt:
             with self.devices.host(self.job):
                 self.program = self.backend.compile(self.job)
             self.extent = Extent.COMPILED
-            if self.invocation:
+            if self.invocation and (rule := self.job.case.timing):
+                self._time(self.program, self.invocation, rule)
+                self.extent = Extent.RAN_UNCHECKED
+            elif self.invocation:
                 self._run_and_compare(self.program, self.invocation, runs)
                 self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
+            if judge_goldens:
+                self.goldens, self.failure = goldens.judge(
+                    self.job, self.backend.config, self.figures
+                )
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
         job, case = self.job, self.job.case
@@ -66,6 +84,13 @@ class Attempt:
                     if strict:
                         raise BadFileError(f"{weakness}, which --strict-checks refuses")
                     job.warnings.append(weakness)
+
+    def _time(self, program: Program, invocation: Invocation, rule: TimingRule) -> None:
+        job = self.job
+        job.enter(Stage.RUN)
+        with self.devices.host(job, alone=True), self.devices.lease(job):
+            timing = self.backend.time_once(job, program, invocation, rule.flags)
+        self.time_ms = rule.time_of(timing.latencies_ms)
 
     def _run_and_compare(self, program: Program, invocation: Invocation, runs: int) -> None:
         job, allowance = self.job, self.job.seconds_left

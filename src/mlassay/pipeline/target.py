@@ -53,7 +53,7 @@ class Target:
     def probe(self, cases: Sequence[Case] = (), *, run: bool | None = None) -> Stack:
         """Try the flags and the device once, so that their faults never reach a list."""
         self._probed_cases = cases
-        run = not self._options.skip_all_runs if run is None else run
+        run = self.needs_device(cases) if run is None else run
         try:
             self.stack = self._probe_backend(run=run)
         except NoDeviceError as error:
@@ -64,6 +64,10 @@ class Target:
         except UnfitError as error:
             raise UnfitError(f"{self.config.path}: {error}") from error
         return self.stack
+
+    def needs_device(self, cases: Sequence[Case]) -> bool:
+        only_compiles = bool(cases) and all(case.compile_only for case in cases)
+        return not (self._options.skip_all_runs or only_compiles)
 
     @cached_property
     def devices(self) -> DevicePool:
@@ -95,7 +99,7 @@ class Target:
         if skip := self._skip(case, skips.get(ListName.SKIP_COMPILE)):
             record.skip_kind, record.reason = skip
             return record, None
-        record.run_requested = not (self._options.skip_all_runs or ListName.SKIP_RUN in skips)
+        record.run_requested = self.needs_device([case]) and ListName.SKIP_RUN not in skips
         expected = [] if self._options.ignore_xfails else listings
         attempt, decision = self._attempt_with_retries(record, case, expected)
         if attempt.failure and attempt.lacks_optional_file and self._options.skip_missing_files:
@@ -121,6 +125,7 @@ class Target:
             suite=case.suite.name,
             config=self.config.name,
             config_file=portable(self.config.path),
+            own_config=self.config.own is not None,
             started=datetime.now(UTC),
             outcome=Outcome.SKIPPED,
             environment=self.config.settings.environment,
@@ -230,7 +235,8 @@ class Target:
         job.residents, job.lease_gpu = residents, partial(self.devices.lease, job)
         attempt = Attempt(job, self.backend, self.devices)
         runs = options.repeat if record.run_requested else 0
-        attempt.perform(runs=runs, strict=options.is_strict(case.suite))
+        strict = options.is_strict(case.suite)
+        attempt.perform(runs=runs, strict=strict, judge_goldens=not options.ignore_goldens)
         if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
             attempt.failure = self._confirm_crash(attempt.failure)
         return attempt
@@ -242,8 +248,9 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
+    record.goldens = attempt.goldens
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.binary_sha256 = program.sha256
         record.kernels = list(program.kernels)
-        record.set_figures({**program.figures, **job.compile_cost})
+        record.set_figures({**attempt.figures, **job.compile_cost})

@@ -27,7 +27,7 @@ class CaseSource(pytest.File):
 
     def collect(self) -> Iterator[CaseItem]:
         for case in self._cases:
-            for target in self._state.targets:
+            for target in self._state.targets_of(case):
                 label = _label(case, target)
                 # Given as text: --lf finds only ids that pytest has split as it splits its own.
                 node_id = f"{self.nodeid}::{label}"
@@ -90,7 +90,7 @@ class Collection:
         config, (_, subfolders) = parent.config, scan_folder(path)
         for mark in {mark for case in cases for mark in case.marks} - self._marks:
             self._marks.add(mark)
-            config.addinivalue_line("markers", f"{mark}: given in a case.json")
+            config.addinivalue_line("markers", f"{mark}: given by a case")
         node_id = _folder_id(path, config)
         return CaseFolder.from_parent(
             parent, path=path, nodeid=node_id, cases=cases, subfolders=subfolders, state=self._state
@@ -123,7 +123,7 @@ def tests_by_id(state: RunState, config: pytest.Config) -> dict[str, tuple[Case,
     for folder, cases in state.cases_by_folder.items():
         for case in cases:
             file_id = _file_id(_folder_id(folder, config), _source_file(folder, case))
-            tests |= {f"{file_id}::{_label(case, t)}": (case, t) for t in state.targets}
+            tests |= {f"{file_id}::{_label(case, t)}": (case, t) for t in state.targets_of(case)}
     return tests
 
 

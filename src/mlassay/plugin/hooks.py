@@ -1,7 +1,7 @@
 """The plugin's entry: options, and the objects that hold a run's state."""
 
 import gc
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,21 @@ from typing import Any
 import pytest
 
 from mlassay.cases.walk import locate
-from mlassay.plugin import fixture, patches
-from mlassay.plugin.collection import Collection
+from mlassay.pipeline.target import Target
+from mlassay.plugin import fixture, iree_workflows, patches
+from mlassay.plugin.collection import Collection, tests_by_id
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.items import RECORDS, CaseItem
 from mlassay.plugin.options import add_options, run_options
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
 from mlassay.records import Outcome
+from mlassay.spec.cases import Case
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import MlassayError
+from mlassay.system.files import printable
 from mlassay.system.interrupts import signals_as_interrupts
+from mlassay.system.log_stream import without_commands
 from mlassay.system.machine import bundle_root
 
 _REPORTING = pytest.StashKey[Reporting]()
@@ -42,6 +46,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     """Set the defaults that must be in place before any other plugin reads them."""
     if not (config.option.help or config.option.version or is_guest(config)):
         _default_to_bundled_suites(config)
+        iree_workflows.apply(config)
         _keep_pytests_cache_out_of_suites(config)
     return (yield)
 
@@ -92,6 +97,26 @@ def pytest_collection() -> Generator[None, Any, Any]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    items = (item for item in session.items if isinstance(item, CaseItem))
+    _check_selected(session.config, [(item.case, item.target) for item in items])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
+    tests = tests_by_id(node.config.stash[STATE], node.config)
+    _check_selected(node.config, [tests[test_id] for test_id in ids if test_id in tests])
+
+
+def _check_selected(config: pytest.Config, tests: list[tuple[Case, Target]]) -> None:
+    state = config.stash[STATE]
+    try:
+        state.check_selected(tests)
+    except (MlassayError, OSError) as error:
+        state.refusal = printable(error)
+        raise pytest.UsageError(without_commands(state.refusal)) from error
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -9,6 +9,7 @@ from pytest_timeout import get_env_settings
 
 from mlassay.pipeline import options
 from mlassay.pipeline.options import RunOptions
+from mlassay.plugin import iree_workflows
 from mlassay.system.errors import MlassayError
 from mlassay.system.options import Option, full_path
 
@@ -37,6 +38,7 @@ SESSION_OPTIONS = (
         metavar="FILE",
         help="an earlier --results-file, by whose times shards are balanced and tests ordered",
     ),
+    *iree_workflows.OPTIONS,
     Option("--cases-only", action="store_true", help=argparse.SUPPRESS),
 )
 

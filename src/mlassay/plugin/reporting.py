@@ -110,7 +110,7 @@ class Reporting:
         elif exitstatus and all(record.outcome.green for record in self._records):
             ending = ending or "pytest failed outside the tests."
         try:
-            self.finish(ending)
+            self.finish(self._state.refusal or ending)
         except UnfitError as error:
             self._state.warnings.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import pytest
 
 from mlassay.cases.walk import cases_by_folder
-from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit
+from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import run_options
@@ -29,6 +30,9 @@ class RunState:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.warnings: list[str] = []
+        self.refusal: str | None = None
+        """Why the run was stopped once its tests were selected."""
+        self._own_targets: dict[tuple[Path, str], Target] = {}
         options = run_options(config)
         handed: dict[str, Any] = getattr(config, "workerinput", {}).get(_WORKER_KEY, {})
         self._stacks = {name: Stack(**stack) for name, stack in handed.get("stacks", {}).items()}
@@ -41,9 +45,9 @@ class RunState:
 
     @cached_property
     def finder(self) -> SuiteFinder:
-        cwd = self._config.invocation_params.dir
+        cwd, directories = self._config.invocation_params.dir, self.workspace.options.directories
         paths = [cwd / argument.partition("::")[0] for argument in self._config.args]
-        return SuiteFinder([path for path in paths if path.exists()], cwd)
+        return SuiteFinder([path for path in paths if path.exists()], cwd, directories)
 
     @cached_property
     def cases_by_folder(self) -> dict[Path, list[Case]]:
@@ -54,6 +58,19 @@ class RunState:
         configs = load_configs(self._config.option.config_files)
         return [Target(c, self.workspace, self._stacks.get(c.name)) for c in configs]
 
+    def targets_of(self, case: Case) -> list[Target]:
+        key = case.file, case.variant
+        if case.own_config and key not in self._own_targets:
+            (self._own_targets[key],) = targets_for([], [case], self.workspace)
+        return [self._own_targets[key]] if case.own_config else self.targets
+
+    @property
+    def runs_here(self) -> bool:
+        """Tell whether tests are going to run on this machine."""
+        specs = getattr(self._config.option, "tx", None) or []
+        elsewhere = any("popen" not in spec.partition("//")[0] for spec in specs)
+        return not (self._config.option.collectonly or elsewhere)
+
     def check_fitness(self) -> None:
         """Refuse a bad config or an unfit machine, once, before any test runs."""
         self.workspace.check_writable()
@@ -61,12 +78,26 @@ class RunState:
         cases = self._given_cases()
         if not cases:
             return
-        specs = getattr(self._config.option, "tx", None) or []
-        elsewhere = any("popen" not in spec.partition("//")[0] for spec in specs)
-        if not (self._config.option.collectonly or elsewhere):
+        if self.runs_here:
             probe_all(targets, cases)
         refuse_unfit(targets)
         self.warnings += check_lists(targets, cases, self.finder.given)
+
+    def check_selected(self, tests: Iterable[tuple[Case, Target]]) -> None:
+        """Try the configs that tests carry, which must wait until it is known which are selected.
+
+        A worker refuses nothing: its controller does, or else its tests end in the error.
+        """
+        own = {target: case for case, target in tests if case.own_config}
+        in_worker = hasattr(self._config, "workerinput")
+        if not (own and (in_worker or self.runs_here)):
+            return
+        if given := self._config.option.config_files:
+            note = f"tests that carry their own flags and device ignore {', '.join(given)}"
+            self.warnings = list(dict.fromkeys([*self.warnings, note]))
+        probe_all(list(own), list(own.values()))
+        if not in_worker:
+            refuse_unfit(list(own))
 
     def check_own_machine(self) -> None:
         """A worker on another machine tries its own devices. If one is unfit, its tests say so."""
@@ -82,7 +113,9 @@ class RunState:
         }
 
     def _given_cases(self) -> list[Case]:
-        return [case for cases in self.cases_by_folder.values() for case in cases]
+        """Return the cases that run under --config-files."""
+        found = (case for cases in self.cases_by_folder.values() for case in cases)
+        return [case for case in found if case.own_config is None]
 
 
 STATE = pytest.StashKey[RunState]()

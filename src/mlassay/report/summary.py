@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlassay.metrics import Metric
+from mlassay.metrics import METRICS, Metric
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
@@ -35,8 +35,10 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     yield verdict_of(results).heading
     if results.incomplete:
         yield md.code_block(results.incomplete)
-    if records:
-        yield _grid(records, rows)
+    if shared := [record for record in records if not record.own_config]:
+        yield _grid(shared, rows)
+    yield from _own_configs([record for record in records if record.own_config], rows)
+    yield from _goldens(records, rows)
     if causes := wording.by_cause(records):
         yield "### Failures, by cause"
         yield from (_cause(line, group, rows, examples) for line, group in causes[:rows])
@@ -85,6 +87,30 @@ def _grid(records: list[Record], limit: int) -> str:
         ]
         rows.append([f"{len(rest):,} {'more ' if shown else ''}cases", *counts])
     return md.table(["Case", *map(md.text, configs)], rows)
+
+
+def _own_configs(records: list[Record], limit: int) -> Iterator[str]:
+    """Each of these tests has one config, so a grid of them would be nearly all blank."""
+    records = sorted(records, key=lambda r: (r.outcome.green, r.outcome is Outcome.SKIPPED))
+    if rows := [[md.text(r.name), md.text(r.config), _cell(r)] for r in records]:
+        yield md.table(["Case", "Its own config", "Result"], rows[:limit])
+        yield from _more(len(rows) - limit, "tests")
+
+
+def _goldens(records: list[Record], limit: int) -> Iterator[str]:
+    by_name = {metric.name: metric for metric in METRICS}
+    checks = [(record, check) for record in records for check in record.goldens]
+    rows = []
+    for record, check in sorted(checks, key=lambda pair: pair[1].passes):
+        metric, figures = by_name[check.metric], (check.value, check.golden, check.limit)
+        # A size is given to the byte, since it is copied into the test's file.
+        texts = [wording.ms_text(x) if metric.sampled else f"{x:,.0f}" for x in figures]
+        mark = "✅" if check.passes else _MARKS[Outcome.FAILED]
+        rows.append([md.text(record.label), f"{mark} {metric.label}", *texts])
+    if rows:
+        yield "### Golden values"
+        yield md.table(["Test", "Figure", "Measured", "Golden", "Limit"], rows[:limit], range(2, 5))
+        yield from _more(len(rows) - limit, "figures")
 
 
 def _cell(record: Record) -> str:

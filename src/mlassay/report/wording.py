@@ -41,6 +41,8 @@ def verdict_line(results: Results) -> str:
     line = f"{unfinished}{tally(results.records)}"
     if idle := results.idle_configs:
         line += f"; nothing was tested under {', '.join(idle)}"
+    elif results.tested_nothing:
+        line += "; nothing was tested"
     return line
 
 

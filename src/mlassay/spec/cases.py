@@ -8,12 +8,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from mlassay.documents.reading import did_you_mean
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor
 from mlassay.spec.case_file import InputSpec, ParameterManifest
+from mlassay.spec.goldens import Golden, TimingRule
 from mlassay.spec.suite import Suite
 from mlassay.system.cache import Cache
 from mlassay.system.download import Report, download
@@ -28,6 +29,20 @@ _LFS_POINTER = b"version https://git-lfs"
 class Remote:
     url: str
     sha256: str | None = None
+    optional: bool = True
+    """A test may be skipped if the file cannot be had."""
+    copy: Path | None = None
+    """Where the file already lies, so that it is not downloaded."""
+
+
+@dataclass(frozen=True)
+class OwnConfig:
+    """The flags and device that a case carries. It is tested under these, and no other config."""
+
+    settings: Mapping[str, Any]
+    """What a config file would hold."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The variables of the environment by which its format chose them."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,10 @@ class Case:
     precision: str = "f32"
     input_specs: tuple[InputSpec, ...] = ()
     """The inputs, if the format declares them. Calibrating and cutting a model need these."""
+    own_config: OwnConfig | None = None
+    compile_only: bool = False
+    timing: TimingRule | None = None
+    goldens: tuple[Golden, ...] = ()
     skip: str | None = None
     is_lone_module: bool = False
     """An MLIR file that was named on its own. Its `skip` is lifted when no run is asked for."""
@@ -103,6 +122,10 @@ class Case:
     def onnx_form(self) -> Self:
         """Return the case without its MLIR, so that every stack reads its ONNX model."""
         return replace(self, modules=())
+
+    def without_goldens(self) -> Self:
+        """Return the case for a command that measures and judges it by rules of its own."""
+        return replace(self, timing=None, goldens=())
 
     def has_tolerances(self, precision: str) -> bool | None:
         """Tell whether it says how close its outputs must be once lowered to this precision.
@@ -186,11 +209,19 @@ class FileFinder:
                 raise BadFileError(f"{path} does not have the checksum that the case pins")
             return path
         if remote:
-            return download(remote.url, remote.sha256, self.cache, self.report)
+            return remote.copy or self._download(remote)
         if present:
             raise OptionalFileError(f"{path} is a Git LFS pointer; run 'git lfs pull'")
         neighbours = [file.name for file in path.parent.glob("*")]
         raise BadFileError(f"{path} is missing{did_you_mean(path.name, neighbours)}")
+
+    def _download(self, remote: Remote) -> Path:
+        try:
+            return download(remote.url, remote.sha256, self.cache, self.report)
+        except OptionalFileError as error:
+            if remote.optional:
+                raise
+            raise BadFileError(str(error)) from error
 
 
 def is_lfs_pointer(path: Path) -> bool:

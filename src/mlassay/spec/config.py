@@ -11,8 +11,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, create_model, model_validator
 
 from mlassay.documents.reading import did_you_mean, read_document
-from mlassay.spec.cases import Case
+from mlassay.spec.cases import Case, OwnConfig
+from mlassay.spec.goldens import DEFAULT_TIME_FACTOR, Positive
 from mlassay.spec.lists import (
+    CasePattern,
     ListIndex,
     Listing,
     Lists,
@@ -43,6 +45,10 @@ class ConfigFile(Lists):
     """Set for every compiler and runtime process."""
     suite_lists: dict[str, str] = {}
     """By a suite's name, a file with that suite's lists, relative to this file."""
+    golden_times_ms: dict[CasePattern, Positive] = {}
+    """For the tests that are timed, by their names as in a list."""
+    tolerance_factor: Positive = DEFAULT_TIME_FACTOR
+    """Such a test fails if it takes longer than its golden time times this."""
 
     @model_validator(mode="before")
     @classmethod
@@ -110,6 +116,12 @@ class Config:
     path: Path
     settings: ConfigFile
     lists: ListIndex
+    own: OwnConfig | None = None
+    """What it was made from, if it is one case's own."""
+
+    def is_for(self, case: Case) -> bool:
+        """A config from a file is for all cases but those that carry their own."""
+        return case.own_config is self.own
 
     def section(self, model: type[Settings]) -> Settings:
         """Return the back end's own settings, as an instance of the class that it declared."""
@@ -151,6 +163,14 @@ def load_config(path: Path) -> Config:
         file = path.parent / name
         listings += listings_of(read_document(file, ListsFile), file, suite)
     return Config(settings.config_name, path, settings, ListIndex(listings))
+
+
+def own_config_of(case: Case) -> Config | None:
+    if case.own_config is None:
+        return None
+    settings = config_model().model_validate(case.own_config.settings)
+    lists = ListIndex(listings_of(settings, case.file))
+    return Config(settings.config_name, case.file, settings, lists, case.own_config)
 
 
 def load_configs(names: Sequence[str] | None) -> list[Config]:

@@ -16,7 +16,7 @@ def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]
     """
     judged = [item for item in config.lists.listings if item.suite is None or item.suite in suites]
     index, unseen = ListIndex(judged), set(judged)
-    patterns = config.settings.section.case_patterns(suites)
+    patterns = config.settings.section.case_patterns(suites) | set(config.settings.golden_times_ms)
     parents = set()
     for case in cases if unseen or patterns else ():
         unseen.difference_update(index.naming(case.folder.parts, case.variant, case.suite.name))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -36,6 +36,19 @@ _NO_SETTINGS = SuiteFile(file_format="mlassay_suite_v1")
 
 
 @dataclass(frozen=True)
+class Directories:
+    """Where the user says that files lie which tests name, for the formats that keep them apart."""
+
+    modules: Path | None = None
+    external: Path | None = None
+    artifacts: Path | None = None
+    """Downloads that another harness has made. It is only read."""
+
+
+NO_DIRECTORIES = Directories()
+
+
+@dataclass(frozen=True)
 class Suite:
     root: Path
     name: str | None = None
@@ -43,6 +56,7 @@ class Suite:
     settings: SuiteFile = _NO_SETTINGS
     named_from: Path | None = None
     """A folder above the root, where names must start to differ from another suite's."""
+    directories: Directories = NO_DIRECTORIES
 
     def case_name(self, folder: Path) -> str:
         """Name a case by the trailing parts of its path, so that the name works in a list."""
@@ -61,7 +75,9 @@ def read_suite(root: Path) -> Suite:
 class SuiteFinder:
     """Tells which suite a folder belongs to, given the paths that the user asked for."""
 
-    def __init__(self, given: Iterable[Path], cwd: Path) -> None:
+    def __init__(
+        self, given: Iterable[Path], cwd: Path, directories: Directories = NO_DIRECTORIES
+    ) -> None:
         paths = [Path(os.path.normpath(cwd / path)) for path in given]
         self.given = [path if path.is_dir() else path.parent for path in paths]
         self.modules = [path for path in paths if path.suffix in MLIR_SUFFIXES and path.is_file()]
@@ -72,7 +88,7 @@ class SuiteFinder:
             if path not in self.modules
         ]
         """The folders to search for cases."""
-        self._cwd = cwd
+        self._cwd, self._directories = cwd, directories
         self._marked: dict[Path, Suite | None] = {}
 
     def suite_of(self, folder: Path) -> Suite:
@@ -83,7 +99,7 @@ class SuiteFinder:
         top = min(inside, key=lambda path: len(path.parts), default=folder)
         if self._cwd in top.parents:
             top = self._cwd / top.parts[len(self._cwd.parts)]
-        return Suite(top.parent if top == folder else top)
+        return Suite(top.parent if top == folder else top, directories=self._directories)
 
     def note_files(self, folder: Path, files: Collection[str]) -> None:
         """Take a listing that the caller has anyway: asking for absent files is slow."""
@@ -100,7 +116,7 @@ class SuiteFinder:
     def _marked_suite(self, folder: Path) -> Suite | None:
         if folder not in self._marked:
             if any(os.path.isfile(f"{folder}/{mark}") for mark in _ROOT_MARKS):  # noqa: PTH113
-                self._marked[folder] = read_suite(folder)
+                self._marked[folder] = replace(read_suite(folder), directories=self._directories)
             else:
                 top = folder.parent == folder
                 self._marked[folder] = None if top else self._marked_suite(folder.parent)

@@ -7,7 +7,7 @@ from mlassay.cases.walk import cases_at, cases_under, locate, walk_folders
 from mlassay.documents.reading import did_you_mean
 from mlassay.spec.cases import Case
 from mlassay.spec.lists import names_path
-from mlassay.spec.suite import SUITE_FILE, SuiteFinder
+from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import bundle_root
@@ -15,7 +15,7 @@ from mlassay.system.machine import bundle_root
 _NAMES_SHOWN = 5
 
 
-def find_case(text: str, cache: Cache) -> Case:
+def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES) -> Case:
     """Take a folder, `FOLDER/VARIANT`, a pytest id, or the end of a bundled case's name.
 
     Of a `case.json`'s tests, the first is meant unless one is named.
@@ -25,10 +25,12 @@ def find_case(text: str, cache: Cache) -> Case:
     if path.name == SUITE_FILE and test:  # The id of a generated case.
         cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
     elif path.is_file():
-        cases = _with_variant(cases_at(path.parent), test.partition("[")[0], text)
+        beside = cases_at(path.parent, directories)
+        of_file = [case for case in beside if case.file == path]
+        cases = _with_variant(of_file or beside, test.partition("[")[0], text)
     elif path.is_dir():
-        cases = cases_at(path)
-    elif "/" in place and path.parent.is_dir() and (siblings := cases_at(path.parent)):
+        cases = cases_at(path, directories)
+    elif "/" in place and path.parent.is_dir() and (siblings := cases_at(path.parent, directories)):
         cases = _with_variant(siblings, path.name, text)
     else:
         cases = _bundled(place, cache)

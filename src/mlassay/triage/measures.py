@@ -48,6 +48,8 @@ class Measure:
 
     def prepare(self, trials: Trials) -> None:
         """Have the trials do what this measure needs, and no more."""
+        if self.metric:  # The old side takes the place of the golden values.
+            trials.case = trials.case.without_goldens()
         if not self.needs_runs:
             trials.compile_only()
         if self.metric and self.metric.compile_cost:

@@ -10,12 +10,13 @@ from pathlib import Path
 from mlassay.backends.faults import excerpt
 from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.pipeline.stages import Attempt
-from mlassay.records import Record, Stage
+from mlassay.records import FailureKind, Record, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
 from mlassay.spec.config import Config
 from mlassay.system.cache import Cache
 from mlassay.system.command import Completed
+from mlassay.system.errors import UnfitError
 from mlassay.system.process import run_tool
 from mlassay.triage import repro_script
 from mlassay.triage.repro_script import SCRIPT_FILE
@@ -29,6 +30,11 @@ def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: b
     target = trials.first_target(config)
     record, attempt = target.test_with_attempt(trials.case)
     failure = stacks_failure(sound(record))
+    if failure.kind is FailureKind.GOLDEN:
+        raise UnfitError(
+            f"no tool fails on {record.name}: {failure.cause}.\n{failure.details}\n"
+            "'mlassay bisect releases' and 'mlassay kernels' find what changed."
+        )
     assert attempt is not None
     trials.say(f"{record.name}: {describe(record)}")
     reproducer = Reproducer(folder.with_name(f".{folder.name}.draft"), dump_ir)

@@ -39,7 +39,9 @@ def settings_of(config: Config, case: Case, *, for_piece: bool = False) -> Setti
 
 def with_settings(config: Config, settings: Mapping[Key, Any]) -> Config:
     """Return the config with these settings in place of its own."""
-    data: dict[str, Any] = {"config_name": config.settings.config_name}
+    data: dict[str, Any] = config.settings.model_dump(
+        include={"config_name", "golden_times_ms", "tolerance_factor"}
+    )
 
     def object_at(path: Key) -> Any:
         return reduce(lambda outer, name: outer.setdefault(name, {}), path, data)

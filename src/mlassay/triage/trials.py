@@ -109,10 +109,10 @@ def stacks_failure(record: Record) -> Failure:
 
 
 def same_failure(one: Failure | None, other: Failure) -> bool:
-    """Wrong numbers are one failure, whether they end as a NaN or not."""
+    """Wrong numbers are one failure, whether they end as a NaN or not. So are golden values."""
     if one is None or (one.stage, one.kind) != (other.stage, other.kind):
         return False
-    return one.kind is FailureKind.WRONG_OUTPUT or one.cause == other.cause
+    return one.kind in (FailureKind.WRONG_OUTPUT, FailureKind.GOLDEN) or one.cause == other.cause
 
 
 def describe(record: Record) -> str:

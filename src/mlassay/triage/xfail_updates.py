@@ -51,6 +51,8 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
     With `given`, those configs are edited in place of the files that the records name.
     """
     records = sorted(records, key=lambda record: record.started)
+    own = {record.label: record for record in records if record.own_config}
+    records = [record for record in records if not record.own_config]
     configs = _configs_of(records, given)
     tries: dict[tuple[Path, str], list[Record]] = defaultdict(list)
     for record in records:
@@ -65,6 +67,11 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
         f"{record.label}: an error is never listed: {record.failure.cause}"
         for record in latest
         if record.failure and record.outcome is Outcome.ERROR
+    ]
+    update.left_alone += [
+        f"{label}: it carries its own config, which has no lists; edit {record.config_file}"
+        for label, record in own.items()
+        if not record.outcome.green
     ]
     return update
 

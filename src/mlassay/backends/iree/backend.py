@@ -7,7 +7,7 @@ from pathlib import Path
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
-from mlassay.backends.iree import probe, reproducing, resident, tools
+from mlassay.backends.iree import probe, reproducing, resident, rocprof, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import DUMPS_FOLDER, Compiler
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
@@ -15,7 +15,7 @@ from mlassay.backends.iree.devices import describe_device, device_uri, driver_of
 from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
-from mlassay.backends.iree.timing import measure
+from mlassay.backends.iree.timing import TIMER, measure, time_once
 from mlassay.backends.job import Job, Program
 from mlassay.backends.reproducer import Reproducer
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
@@ -32,7 +32,7 @@ _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test th
 
 class IreeBackend(Backend):
     section = IreeOptions
-    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION)
+    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION, rocprof.OPTION)
     build_option = _BIN_DIR
     release_packages = ("iree-base-compiler", "iree-base-runtime")
     has_bundles = True
@@ -69,6 +69,10 @@ class IreeBackend(Backend):
         stack = self._identify(job.cache, run=run)
         # Old configs name files that lie beside the cases.
         folders = list(dict.fromkeys(case.folder for case in cases))
+        for module in self._settings.module_compile_flags:
+            self._probe_compile(job, self._compile_flags([], folders, module))
+        if run and self.toolchains.value_of(rocprof.OPTION):
+            rocprof.find_profiler()
         for extras in [*([extra] for extra in self._settings.case_flags), []]:
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
@@ -82,9 +86,9 @@ class IreeBackend(Backend):
     def compile(self, job: Job) -> Program:
         case = job.case
         flags = self._case_compile_flags(case)
-        job.compile_flags = flags.flags
-        if flags.missing:
-            raise BadFileError("\n".join(self._missing_files(flags)))
+        job.compile_flags = flags[0].flags
+        if missing := [line for of_module in flags for line in self._missing_files(of_module)]:
+            raise BadFileError("\n".join(dict.fromkeys(missing)))
         sources = [job.files.locate(name) for name in case.modules or [str(case.onnx)]]
         time_kernels = bool(self.toolchains.value_of(TIME_KERNELS))
         program = self._program(
@@ -107,6 +111,14 @@ class IreeBackend(Backend):
         return measure(
             self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
         )
+
+    def time_once(
+        self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]
+    ) -> Timing:
+        timer = replace(self.runtime(self._settings.flags_for(job.case)), tool=self.tool(TIMER))
+        job.run_flags = [*timer.flags, *invocation.run_flags, *flags]
+        with_rocprof = bool(self.toolchains.value_of(rocprof.OPTION))
+        return time_once(timer, job, program, invocation, flags, with_rocprof=with_rocprof)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         extras = self._settings.flags_for(job.case)
@@ -162,11 +174,13 @@ class IreeBackend(Backend):
         self,
         job: Job,
         sources: list[Path],
-        flags: ResolvedFlags,
+        each_flags: Sequence[ResolvedFlags],
         *,
         is_onnx: bool = False,
         time_kernels: bool = False,
     ) -> Program:
+        flags, *others = each_flags
+
         def compile_now() -> Program:
             if self._compiler is None:
                 tool = self.tool(tools.COMPILER)
@@ -174,21 +188,29 @@ class IreeBackend(Backend):
                 self._compiler = Compiler(tool, build, self._environment)
             modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
             job.warnings += demotion_warnings(modules, flags)
-            return self._compiler.compile(job, modules, flags, time_kernels=time_kernels)
+            return self._compiler.compile(job, modules, each_flags, time_kernels=time_kernels)
 
         if not (bundle := self._bundle or self._new_bundle):
             return compile_now()
         content = job.onnx_model().digest if is_onnx else [*map(job.cache.file_digest, sources)]
-        key = [content, flags.key(job.cache), flags.host_cpu, self._environment]
+        key: list[object] = [content, flags.key(job.cache), flags.host_cpu, self._environment]
+        if any(other != flags for other in others):
+            key += [[other.key(job.cache), other.host_cpu] for other in others]
         return bundle.load(job, key) if self._bundle else bundle.save(job, key, compile_now)
 
-    def _case_compile_flags(self, case: Case) -> ResolvedFlags:
-        flags = self._compile_flags(self._settings.flags_for(case), [case.folder])
-        return keeping_f64(flags, case)
+    def _case_compile_flags(self, case: Case) -> list[ResolvedFlags]:
+        """Return the flags for each of its sources."""
+        extras = self._settings.flags_for(case)
+        return [
+            keeping_f64(self._compile_flags(extras, [case.folder], name), case)
+            for name in case.modules or [str(case.onnx)]
+        ]
 
-    def _compile_flags(self, extras: Sequence[CaseFlags], folders: list[Path]) -> ResolvedFlags:
+    def _compile_flags(
+        self, extras: Sequence[CaseFlags], folders: list[Path], module: str = ""
+    ) -> ResolvedFlags:
         settings = self._settings
-        flags = list(settings.iree_compile_flags)
+        flags = list(settings.module_compile_flags.get(module, settings.iree_compile_flags))
         if settings.tuning_spec:
             flags.append(f"--iree-codegen-tuning-spec-path={settings.tuning_spec}")
         flags += [flag for extra in extras for flag in extra.iree_compile_flags]
@@ -205,7 +227,7 @@ class IreeBackend(Backend):
         job.enter(Stage.COMPILE)
         problems = self._missing_files(flags)
         try:
-            program = self._program(job, [probe.SOURCE], flags)
+            program = self._program(job, [probe.SOURCE], [flags])
         except StageError as error:
             failure = error.failure
             problems += [

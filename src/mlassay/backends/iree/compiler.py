@@ -1,7 +1,7 @@
 """Compiling a case's sources with `iree-compile`, each one once."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -41,12 +41,17 @@ class Compiler:
         self._identity = [astuple(build), inherited | dict(environment)]
 
     def compile(
-        self, job: Job, sources: list[Path], flags: ResolvedFlags, *, time_kernels: bool = False
+        self,
+        job: Job,
+        sources: list[Path],
+        each_flags: Sequence[ResolvedFlags],
+        *,
+        time_kernels: bool = False,
     ) -> Program:
         """With `time_kernels`, also compile a benchmark of each kernel."""
         entries, counts, kernels = [], [], []
         benchmarks: dict[Path, str] = {}
-        for source in sources:
+        for source, flags in zip(sources, each_flags, strict=True):
             entries.append(self._compile_module(job, source, flags))
             facts = ModuleFacts.model_validate_json((entries[-1].folder / _FACTS_FILE).read_bytes())
             counts.append(facts.dispatch_count)

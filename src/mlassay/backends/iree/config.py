@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from mlassay.backends.iree.compile_flags import resolve_flags
 from mlassay.documents.reading import Document
@@ -28,6 +28,8 @@ class IreeOptions(Section):
     tuning_spec: str | None = None
     """An IREE tuning spec, relative to this file."""
     case_flags: tuple[CaseFlags, ...] = ()
+    module_compile_flags: dict[str, tuple[str, ...]] = {}
+    """By the name that a case gives one of its modules, flags in place of iree_compile_flags."""
 
     at_top_level: ClassVar[bool] = True
     flag_lists: ClassVar[tuple[str, ...]] = ("iree_compile_flags", "iree_run_module_flags")
@@ -54,7 +56,11 @@ class IreeOptions(Section):
             compile_flags += extra.iree_compile_flags
             run_flags += extra.iree_run_module_flags
         resolved = resolve_flags(compile_flags, [folder, case.folder])
-        spec = {"tuning_spec": str(folder / self.tuning_spec)} if self.tuning_spec else {}
+        spec: dict[str, Any] = (
+            {"tuning_spec": str(folder / self.tuning_spec)} if self.tuning_spec else {}
+        )
+        if self.module_compile_flags:
+            spec["module_compile_flags"] = self.module_compile_flags
         return type(self)(
             iree_compile_flags=(*resolved.flags, *resolved.missing),
             iree_run_module_flags=tuple(run_flags),

@@ -49,14 +49,14 @@ def add_sources(job: Job, reproducer: Reproducer, bin_dir: Path | None) -> list[
 
 
 def add_compiles(
-    reproducer: Reproducer, sources: Sequence[str], resolved: ResolvedFlags
+    reproducer: Reproducer, sources: Sequence[str], each_flags: Sequence[ResolvedFlags]
 ) -> Program:
-    flags = resolved.flags
-    for path in resolved.files:
-        name = reproducer.add(path, f"flags/{path.name}", weights=".mlir" not in path.suffix)
-        flags = [flag.replace(str(path), name) for flag in flags]
     modules = [Path(OUTPUT_FOLDER, f"module_{index}.vmfb") for index in range(len(sources))]
-    for source, module in zip(sources, modules, strict=True):
+    for source, module, resolved in zip(sources, modules, each_flags, strict=True):
+        flags = resolved.flags
+        for path in resolved.files:
+            name = reproducer.add(path, f"flags/{path.name}", weights=".mlir" not in path.suffix)
+            flags = [flag.replace(str(path), name) for flag in flags]
         dump = [f"--dump-compilation-phases-to={IR_FOLDER}"] if reproducer.dump_ir else []
         reproducer.command(
             Stage.COMPILE, [COMPILER, f"./{source}", *flags, *dump, "-o", str(module)]

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
+from mlassay.backends.iree import rocprof
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernel_benchmarks import kernel_of
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
@@ -101,6 +102,23 @@ def measure(
     return Timing(TIMER, tuple(report.latencies_ms[warm_up:]), pilot.kernels_ms)
 
 
+def time_once(
+    timer: Runtime,
+    job: Job,
+    program: Program,
+    invocation: Invocation,
+    flags: Sequence[str],
+    *,
+    with_rocprof: bool,
+) -> Timing:
+    function = invocation.function or _only_function(timer, job, program)
+    arguments = invocation_arguments(job, program, replace(invocation, function=function))
+    if with_rocprof:
+        _run(timer, job, arguments, flags, rocprof.launcher(job))
+        return Timing(rocprof.PROFILER, (rocprof.shortest_kernel_ms(job),))
+    return Timing(TIMER, tuple(_run(timer, job, arguments, flags).latencies_ms))
+
+
 def _pilot(
     timer: Runtime, job: Job, program: Program, invocation: Invocation, seconds: float
 ) -> _Pilot:
@@ -153,11 +171,19 @@ def _only_function(timer: Runtime, job: Job, program: Program) -> str:
     return names[0]
 
 
-def _run(timer: Runtime, job: Job, arguments: Sequence[str], flags: Sequence[str]) -> Report:
+def _run(
+    timer: Runtime,
+    job: Job,
+    arguments: Sequence[str],
+    flags: Sequence[str],
+    launcher: Sequence[str] = (),
+) -> Report:
     path = job.folder / "times.json"
     path.unlink(missing_ok=True)
     shown = Command(
-        [str(timer.tool), *timer.flags, *arguments, *flags], job.case.folder, timer.environment
+        [*launcher, str(timer.tool), *timer.flags, *arguments, *flags],
+        job.case.folder,
+        timer.environment,
     )
     to_file = [f"--benchmark_out={path}", "--benchmark_out_format=json"]
     done = job.run_tool(TIMER, replace(shown, argv=[*shown.argv, *to_file]), shown)

@@ -1,0 +1,175 @@
+"""What `torch_models` and `sharktank_models` share: a test of modules that bring their own flags.
+
+Each lists flags for IREE's tools in one heap. Here they are sorted by who needs them: how to
+compile and where to run become the test's own config, what to run and how to judge it become its
+invocation, and the rest goes to the timer.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag, read_invocation
+from mlassay.cases.iree_ci.artifacts import artifact_directory, random_weights_copy
+from mlassay.cases.iree_ci.made_weights import random_weights, splat_weights
+from mlassay.documents.reading import did_you_mean
+from mlassay.spec.cases import Case, FileFinder, Flag, Invocation, OwnConfig, Weights
+from mlassay.spec.suite import Suite
+from mlassay.system.cache import digest_of
+from mlassay.system.errors import BadFileError
+
+_EXTERNAL_FOLDER = "test_suite_files"
+_TIMER_FLAG = re.compile(r"benchmark_\w+|batch_(size|concurrency)|enable_output_processing")
+# These say where and how a tool reports, and mlassay asks for the reports that it reads.
+_REPORT_FLAG = re.compile(
+    r"--(iree-scheduling-dump-statistics-\w+|benchmark_(format|out|\w+_only)\w*|time_unit)(=|$)"
+)
+_FILE_NAME = re.compile(r"(?<=[=,])[^\s=,@{}()]+\.[A-Za-z]\w*")
+_NAMES_A_FILE = re.compile(r"[@*]|\+[^\d.]")
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    """As tests refer to it."""
+    source: str
+    """Its MLIR file, by the name that the case locates."""
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ArchiveWeights:
+    scope: str
+    file: str
+
+    def load(self, files: FileFinder) -> Weights:
+        return Weights(self.scope, files.locate(self.file))
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    scope: str
+    module: Module
+    seed: int
+
+    def load(self, files: FileFinder) -> Weights:
+        source = files.locate(self.module.source)
+        copy = random_weights_copy(files.case.suite, self.module.name, self.seed, source)
+        return Weights(self.scope, copy or random_weights(source, self.seed, files))
+
+
+@dataclass(frozen=True)
+class SplatWeights:
+    scope: str
+    module: Module
+
+    def load(self, files: FileFinder) -> Weights:
+        return Weights(self.scope, splat_weights(files.locate(self.module.source)))
+
+
+ModelWeights = ArchiveWeights | RandomWeights | SplatWeights
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCase(Case):
+    invocation_flags: tuple[Flag, ...] = ()
+    weights: tuple[ModelWeights, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def load_invocation(
+        self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
+    ) -> Invocation:
+        def locate(name: str) -> Path:
+            places = [external_directory(self.suite, self.folder), artifact_directory(self.suite)]
+            found = [place / name for place in places if (place / name).is_file()]
+            return files.locate(str(found[0]) if found else name)
+
+        invocation = read_invocation([*config_flags, *self.invocation_flags], locate)
+        weights = [source.load(files) for source in self.weights]
+        # A module that names no parameter gets no archive of splats.
+        needed = [w for w in weights if isinstance(w.source, Path) or w.source.parameters]
+        return replace(invocation, weights=(*needed, *invocation.weights), warnings=self.warnings)
+
+
+@dataclass
+class RunFlags:
+    invocation: list[Flag] = field(default_factory=list)
+    device: list[str] = field(default_factory=list)
+    timer: list[str] = field(default_factory=list)
+
+
+def sort_run_flags(texts: Iterable[str], file: Path) -> RunFlags:
+    """Also refuse whatever can be found wrong without the files that the flags name."""
+    flags = RunFlags()
+    for flag in (parse_flag(text, str(file)) for text in texts if not _REPORT_FLAG.match(text)):
+        if flag.name in INVOCATION_FLAGS:
+            _check_value(flag)
+            flags.invocation.append(flag)
+        elif hint := did_you_mean(flag.name, INVOCATION_FLAGS, cutoff=0.8):
+            raise BadFileError(f"{file}: unknown flag --{flag.name}{hint}")
+        else:
+            (flags.timer if _TIMER_FLAG.fullmatch(flag.name) else flags.device).append(flag.text)
+    return flags
+
+
+def value_flag(name: str, value: str | None, file: str | None) -> str:
+    """Spell an input or an expected output that has a literal or a type, a file, or both."""
+    return "=".join(filter(None, [f"--{name}", value, file and f"@{file}"]))
+
+
+def external_directory(suite: Suite, folder: Path) -> Path:
+    """Return the folder of tuning specs and other files that flags name by a relative path."""
+    nearby = (above / _EXTERNAL_FOLDER for above in (folder, *folder.parents))
+    return suite.directories.external or next(filter(Path.is_dir, nearby), folder)
+
+
+def compile_flags(texts: Iterable[str], external: Path) -> tuple[str, ...]:
+    """The old harnesses ran the compiler in the external directory, so name its files in full."""
+
+    def in_full(name: re.Match[str]) -> str:
+        path = os.path.normpath(external / name[0])
+        return path if Path(path).is_file() or path.endswith(".mlir") else name[0]
+
+    return tuple(_FILE_NAME.sub(in_full, text) for text in texts if not _REPORT_FLAG.match(text))
+
+
+def own_config(
+    name: str,
+    modules: Sequence[Module],
+    device_flags: Sequence[str] = (),
+    lists: Mapping[str, Any] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> OwnConfig:
+    """Return the config for these modules on this device, which `name` is extended by.
+
+    The name does not depend on the compiler's flags, so that a test's history goes on when they
+    are edited.
+    """
+    devices = [flag for flag in device_flags if flag.startswith("--device=")]
+    others = [flag for flag in device_flags if flag not in devices]
+    parts = [name, *(flag.removeprefix("--device=") for flag in devices)]
+    if others:
+        parts.append(digest_of(sorted(others))[:4])
+    first = modules[0].flags
+    settings = {
+        "config_name": re.sub(r"[^\w+-]+", ".", ".".join(parts)),
+        "iree_compile_flags": first,
+        "iree_run_module_flags": tuple(device_flags),
+        "module_compile_flags": {m.source: m.flags for m in modules if m.flags != first},
+    }
+    return OwnConfig({**settings, **(lists or {})}, variables or {})
+
+
+def _check_value(flag: Flag) -> None:
+    def no_file(name: str) -> Path:
+        raise ValueError(f"'{name}' is not understood")
+
+    if flag.name in ("parameters", "module", "flagfile", "output"):
+        return
+    if _NAMES_A_FILE.search(flag.value):
+        flag = replace(flag, value=_NAMES_A_FILE.split(flag.value)[0].rstrip("="))
+    if flag.value:
+        read_invocation([flag], no_file)

@@ -1,0 +1,58 @@
+"""Telling a format's tests from the other JSON files of a folder, and reading each on its own."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from mlassay.documents.reading import parse_json5
+from mlassay.spec.case_file import CASE_FILE
+from mlassay.spec.cases import Case
+from mlassay.spec.suite import Suite
+from mlassay.system.errors import BadFileError
+from mlassay.system.files import MIB, read_bytes, read_text
+
+# These tests take a few kilobytes. Larger files are results and data, and slow to search.
+_LARGEST_TEST = MIB
+_KEY = re.compile(r"""(\w+)["']?\s*:""")
+_FEWEST_KEYS = 2
+
+
+def files_with_keys(folder: Path, names: Sequence[str], keys: Iterable[str]) -> Iterator[Path]:
+    """Yield the JSON files that have two or more of a format's keys at their top level.
+
+    These formats have no marker of their own. Going by any two keys means that one misspelt key, or
+    a slip in the syntax, makes a test an error and does not make it vanish.
+    """
+    if CASE_FILE in names:
+        return
+    wanted = set(keys)
+    for path in (folder / name for name in sorted(names) if name.endswith(".json")):
+        small = path.is_file() and path.stat().st_size <= _LARGEST_TEST
+        if small and not path.name.startswith(".") and _has_keys(path, wanted):
+            yield path
+
+
+def read_each(
+    files: Iterable[Path], suite: Suite, read: Callable[[Path], Sequence[Case]]
+) -> list[Case]:
+    """A file that cannot be read is one test that ends in an error. Its neighbours still run."""
+    cases: list[Case] = []
+    for file in files:
+        try:
+            cases += read(file)
+        except BadFileError as error:
+            cases.append(Case(suite, file.parent, file, file.stem, problem=str(error)))
+    return cases
+
+
+def _has_keys(path: Path, wanted: set[str]) -> bool:
+    # Without its zero bytes, UTF-16 is recognised too, and then refused with the reason.
+    letters = read_bytes(path).replace(b"\0", b"").decode("latin-1")
+    if sum(key in letters for key in wanted) < _FEWEST_KEYS:
+        return False
+    try:
+        data = parse_json5(read_text(path), path)
+    except BadFileError:
+        data = dict.fromkeys(_KEY.findall(letters))
+    is_object = isinstance(data, dict) and "file_format" not in data
+    return is_object and len(wanted & data.keys()) >= _FEWEST_KEYS

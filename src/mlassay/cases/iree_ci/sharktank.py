@@ -1,0 +1,296 @@
+"""IREE's `sharktank_models`: quality tests and benchmarks, one to a JSON file.
+
+A file is named SUBMODEL_BACKEND.json, in a folder named after its model. Variables of the
+environment choose the back end, the chip and the SKU. A benchmark defines no module of its own: it
+times what the quality test of the same name compiles.
+"""
+
+import glob
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import PositiveInt, model_validator
+
+from mlassay.cases.iree_ci.artifacts import RemoteFiles, Url
+from mlassay.cases.iree_ci.model_case import (
+    ArchiveWeights,
+    ModelCase,
+    ModelWeights,
+    Module,
+    RunFlags,
+    SplatWeights,
+    compile_flags,
+    external_directory,
+    own_config,
+    sort_run_flags,
+    value_flag,
+)
+from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
+from mlassay.documents.reading import Document, read_document
+from mlassay.metrics import DISPATCHES, SIZE, TIME
+from mlassay.spec.cases import Case
+from mlassay.spec.goldens import Figure, Golden, Positive, TimingRule
+from mlassay.spec.lists import ListName
+from mlassay.spec.suite import Suite
+from mlassay.system.download import file_name_of
+from mlassay.system.errors import BadFileError
+
+_DEFAULTS = {"BACKEND": "cpu", "ROCM_CHIP": "gfx942", "SKU": "mi300"}
+_SCOPE = "model"
+# Not compiler_flags: with mlir, that is a module of torch_models.
+_QUALITY_KEYS = ("mlir", "compile_only", "run_function", "threshold_args", "real_weights")
+_BENCHMARK_KEYS = ("function_run", "benchmark_flags", "device", "golden_dispatch", "golden_size")
+
+
+class _Source(Document):
+    source: Url
+    value: str | None = None
+
+
+class _Quality(Document):
+    mlir: Url
+    compiler_flags: tuple[str, ...] = ()
+    tuner_file: dict[str, str] = {}
+    pipeline_mlir: Url | None = None
+    pipeline_compiler_flags: tuple[str, ...] = ()
+    add_pipeline_module: bool = False
+    real_weights: Url | None = None
+    custom_real_weights_group: str | None = None
+    device: str | None = None
+    run_function: str | None = None
+    inputs: tuple[_Source, ...] = ()
+    outputs: tuple[_Source, ...] = ()
+    threshold_args: tuple[str, ...] = ()
+    compile_only: bool = False
+    run_test_expecting_to_fail: bool = False
+    compile_chip_expecting_to_fail: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not (self.compile_only or (self.device and self.run_function)):
+            raise ValueError("give 'device' and 'run_function', or set 'compile_only'")
+        if self.add_pipeline_module and not self.pipeline_mlir:
+            raise ValueError("'add_pipeline_module' needs a 'pipeline_mlir'")
+        return self
+
+
+class _Benchmark(Document):
+    function_run: str
+    device: str
+    inputs: tuple[str, ...] = ()
+    benchmark_flags: tuple[str, ...] = ()
+    benchmark_repetitions: PositiveInt | None = None
+    benchmark_min_warmup_time: Figure | None = None
+    golden_time_ms: dict[str, Figure] = {}
+    golden_time_tolerance_multiplier: dict[str, Positive] = {}
+    golden_dispatch: dict[str, Figure] = {}
+    golden_size: dict[str, Figure] = {}
+    specific_chip_to_ignore: tuple[str, ...] = ()
+    real_weights_file_name: str | None = None
+    modules: tuple[str, ...] = ()
+    """Quality tests, as MODEL_SUBMODEL, whose modules the benchmark's own source calls."""
+    compilation_required: bool = False
+    mlir_file_name: str | None = None
+    compile_flags: tuple[str, ...] = ()
+    compiled_file_name: Any = None
+    """Where the old harness put the module."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.compilation_required or self.modules) and not self.mlir_file_name:
+            raise ValueError("'compilation_required' and 'modules' need a 'mlir_file_name'")
+        for sku in self.golden_time_ms.keys() - self.golden_time_tolerance_multiplier.keys():
+            raise ValueError(f"golden_time_tolerance_multiplier has no entry for '{sku}'")
+        return self
+
+
+def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
+    quality = list(files_with_keys(folder, files, _QUALITY_KEYS))
+    timed = [f for f in files_with_keys(folder, files, _BENCHMARK_KEYS) if f not in quality]
+    return [
+        *read_each(quality, suite, lambda file: _TestReader(file, suite).quality()),
+        *read_each(timed, suite, lambda file: [_TestReader(file, suite).benchmark()]),
+    ]
+
+
+@dataclass(frozen=True)
+class _Submodel:
+    """What a quality test compiles, which benchmarks use too."""
+
+    group: str
+    """MODEL_SUBMODEL, by which benchmarks and the artifact folder know it."""
+    test: _Quality
+    module: Module
+    weights: ModelWeights
+
+
+class _TestReader:
+    def __init__(self, file: Path, suite: Suite) -> None:
+        self._file, self._suite = file, suite
+        self._variables = {name: os.environ.get(name) or text for name, text in _DEFAULTS.items()}
+        self._chip, self._sku = self._variables["ROCM_CHIP"], self._variables["SKU"]
+        self._backend = file.stem.rpartition("_")[2]
+        self._external = external_directory(suite, file.parent)
+        self._remote = RemoteFiles()
+
+    def quality(self) -> list[Case]:
+        submodel = self._submodel(self._file)
+        test, modules, beside = submodel.test, [submodel.module], []
+        if test.pipeline_mlir:
+            source = self._fetched(test.pipeline_mlir, submodel.group, "pipeline")
+            pipeline = Module("pipeline", source, self._flags(test.pipeline_compiler_flags))
+            if test.add_pipeline_module:
+                modules.append(pipeline)
+            else:
+                beside.append(self._case("_pipeline", [pipeline], self._lists(test)))
+        if test.compile_only:
+            return [self._case("", modules, self._lists(test)), *beside]
+        values = [
+            value_flag(name, entry.value, self._fetched(entry.source, submodel.group))
+            for name, entries in (("input", test.inputs), ("expected_output", test.outputs))
+            for entry in entries
+        ]
+        call = [f"--device={test.device}", f"--function={test.run_function}"]
+        flags = sort_run_flags([*call, *test.threshold_args, *values], self._file)
+        case = self._case("", modules, self._lists(test), flags, weights=(submodel.weights,))
+        return [case, *beside]
+
+    def benchmark(self) -> Case:
+        test = read_document(self._file, _Benchmark)
+        groups = test.modules or (() if test.compilation_required else (_group_of(self._file),))
+        submodels = [self._submodel(self._quality_file(group)) for group in groups]
+        modules = [submodel.module for submodel in submodels]
+        if test.modules or test.compilation_required:
+            source = str(self._external / str(test.mlir_file_name))
+            modules.append(Module("pipeline", source, self._flags(test.compile_flags)))
+        texts = [f"--device={test.device}", f"--function={test.function_run}"]
+        texts += [f"--input={value}" for value in test.inputs]
+        for key in ("benchmark_repetitions", "benchmark_min_warmup_time"):
+            if (value := getattr(test, key)) is not None:
+                texts.append(f"--{key}={value}")
+        flags = sort_run_flags([*texts, *test.benchmark_flags], self._file)
+        lists = {}
+        if self._chip in test.specific_chip_to_ignore:
+            lists[ListName.SKIP_COMPILE] = f"specific_chip_to_ignore has {self._chip}"
+        case = self._case(
+            "_benchmark",
+            modules,
+            lists,
+            flags,
+            weights=tuple(self._timed_weights(test, submodel) for submodel in submodels),
+            timing=TimingRule("mean", tuple(flags.timer)),
+            goldens=self._goldens(test),
+            warnings=self._unjudged(test),
+        )
+        return replace(case, marks=("benchmark",))
+
+    def _case(
+        self,
+        suffix: str,
+        modules: Sequence[Module],
+        reasons: Mapping[ListName, str],
+        flags: RunFlags | None = None,
+        **fields: Any,
+    ) -> ModelCase:
+        """Without run flags, the test only compiles."""
+        file, chosen = self._file, self._variables["BACKEND"]
+        target = [self._chip, self._sku] if self._backend == "rocm" else []
+        piped = "+pipeline" if modules[-1].name == "pipeline" else ""
+        name = ".".join([file.parent.name, file.stem + piped, *target])
+        # The old harness did not try a test that it expected to fail, so a pass stays green.
+        lists = {
+            list_name.value: [{"case": "*", "reason": reason, "intermittent": True}]
+            for list_name, reason in reasons.items()
+        }
+        device_flags = flags.device if flags else ()
+        return ModelCase(
+            self._suite,
+            file.parent,
+            file,
+            file.stem + suffix,
+            tuple(module.source for module in modules),
+            remote_files=self._remote.by_name,
+            marks=("quality",),
+            skip=None if chosen in file.name else f"BACKEND={chosen} leaves out {self._backend}",
+            own_config=own_config(name, modules, device_flags, lists, self._variables),
+            compile_only=flags is None,
+            invocation_flags=tuple(flags.invocation) if flags else (),
+            **fields,
+        )
+
+    def _submodel(self, file: Path) -> _Submodel:
+        test, group = read_document(file, _Quality), _group_of(file)
+        flags = list(test.compiler_flags)
+        if spec := test.tuner_file.get(self._sku):
+            flags.append(f"--iree-codegen-transform-dialect-library={spec}")
+        module = Module(group, self._fetched(test.mlir, group, group), self._flags(flags))
+        if not test.real_weights:
+            return _Submodel(group, test, module, SplatWeights(_SCOPE, module))
+        archive = self._fetched(test.real_weights, test.custom_real_weights_group or group)
+        return _Submodel(group, test, module, ArchiveWeights(_SCOPE, archive))
+
+    def _quality_file(self, group: str) -> Path:
+        """Look in the folders beside the benchmarks' own, which IREE calls quality_tests."""
+        root = self._file.parent.parent.parent
+        for file in sorted(root.glob(f"*/*/*_{glob.escape(self._backend)}.json")):
+            named = _group_of(file) == group
+            if named and any(files_with_keys(file.parent, [file.name], _QUALITY_KEYS)):
+                return file
+        raise BadFileError(
+            f"{self._file}: no quality test defines the module {group} for {self._backend}; "
+            f"it belongs in {root / 'quality_tests'}, as MODEL/SUBMODEL_{self._backend}.json"
+        )
+
+    def _timed_weights(self, test: _Benchmark, submodel: _Submodel) -> ModelWeights:
+        """A file other than the quality test's has no URL, and must be in the artifact folder."""
+        name, url = test.real_weights_file_name, submodel.test.real_weights
+        if name in (None, file_name_of(url) if url else "fake_weights.irpa"):
+            return submodel.weights
+        return ArchiveWeights(_SCOPE, str(self._artifacts / submodel.group / str(name)))
+
+    def _goldens(self, test: _Benchmark) -> tuple[Golden, ...]:
+        factor = test.golden_time_tolerance_multiplier.get(self._sku, 1.0)
+        rules = [
+            (DISPATCHES, "golden_dispatch", 1.0),
+            (SIZE, "golden_size", 1.0),
+            (TIME, "golden_time_ms", factor),
+        ]
+        return tuple(
+            Golden(metric, value, f"{key}.{self._sku} in {self._file.name}", factor)
+            for metric, key, factor in rules
+            if (value := getattr(test, key).get(self._sku))
+        )
+
+    def _unjudged(self, test: _Benchmark) -> tuple[str, ...]:
+        skus = sorted({*test.golden_time_ms, *test.golden_dispatch, *test.golden_size})
+        if not skus or self._sku in skus:
+            return ()
+        return (f"no golden value is for SKU={self._sku}; the test has {', '.join(skus)}",)
+
+    def _lists(self, test: _Quality) -> dict[ListName, str]:
+        reasons = {}
+        if self._chip in test.compile_chip_expecting_to_fail:
+            reasons[ListName.COMPILE_FAILURES] = f"compile_chip_expecting_to_fail has {self._chip}"
+        if test.run_test_expecting_to_fail:
+            reasons[ListName.RUN_FAILURES] = "run_test_expecting_to_fail is set"
+        return reasons
+
+    def _flags(self, flags: Sequence[str]) -> tuple[str, ...]:
+        chip = [f"--iree-rocm-target={self._chip}"] if self._backend == "rocm" else []
+        return compile_flags([*flags, *chip], self._external)
+
+    def _fetched(self, url: str, group: str, stem: str | None = None) -> str:
+        name = file_name_of(url)
+        return self._remote.add(url, stem, copy=self._artifacts / group / name)
+
+    @property
+    def _artifacts(self) -> Path:
+        root = Path(os.environ.get("IREE_TEST_FILES", "")).expanduser().absolute()
+        return self._suite.directories.artifacts or root / "artifacts"
+
+
+def _group_of(file: Path) -> str:
+    return f"{file.parent.name}_{file.stem.rpartition('_')[0]}"

@@ -1,0 +1,197 @@
+"""IREE's `torch_models`: quality, benchmark and compstat tests, one to a JSON file.
+
+A test names its modules, each a JSON file of its own with the URL of its MLIR and its flags.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+
+from mlassay.cases.iree_ci.artifacts import RemoteFiles, Url, by_manifest
+from mlassay.cases.iree_ci.model_case import (
+    ArchiveWeights,
+    ModelCase,
+    ModelWeights,
+    Module,
+    RandomWeights,
+    compile_flags,
+    external_directory,
+    own_config,
+    sort_run_flags,
+    value_flag,
+)
+from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
+from mlassay.documents.reading import Document, did_you_mean, read_document
+from mlassay.metrics import DISPATCHES, SIZE, TIME
+from mlassay.spec.cases import Case
+from mlassay.spec.goldens import DEFAULT_TIME_FACTOR, Figure, Golden, Positive, TimingRule
+from mlassay.spec.lists import ListName
+from mlassay.spec.suite import Suite
+from mlassay.system.errors import BadFileError
+
+_KEYS = ("type", "markers", "modules", "run_args", "golden_dispatch_count", "golden_binary_size")
+# pytest would act on these markers behind the record's back, so they become entries of lists.
+_MARKER_LISTS = {
+    "skip": (ListName.SKIP_COMPILE,),
+    "xfail": (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES),
+}
+
+
+class _ModuleFile(Document):
+    mlir: Url
+    compiler_flags: tuple[str, ...] = ()
+
+
+class _Argument(Document):
+    url: Url | None = None
+    value: str | None = None
+
+    @model_validator(mode="after")
+    def _is_given(self) -> Self:
+        if not (self.url or self.value):
+            raise ValueError("give a 'url', a 'value' or both")
+        return self
+
+
+class _Weights(Document):
+    type: Literal["url", "random"]
+    scope: str
+    url: Url | None = None
+    module: str | None = None
+    seed: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        for key in ("url",) if self.type == "url" else ("module", "seed"):
+            if getattr(self, key) is None:
+                raise ValueError(f"weights of the type '{self.type}' need the key '{key}'")
+        return self
+
+
+class _Typed(BaseModel):
+    type: Literal["quality", "benchmark", "compstat"]
+
+
+class _Test(Document):
+    type: str
+    markers: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]*$")], ...]
+
+
+class _Compstat(_Test):
+    module: str
+    golden_dispatch_count: Figure | None = None
+    golden_binary_size: Figure | None = None
+
+
+class _Quality(_Test):
+    modules: Annotated[tuple[str, ...], Field(min_length=1)]
+    weights: tuple[_Weights, ...] = ()
+    inputs: tuple[_Argument, ...] = ()
+    outputs: tuple[_Argument, ...] = ()
+    """Files for the tool to write. They are dropped, as in flag files."""
+    expected_outputs: tuple[_Argument, ...] = ()
+    run_args: tuple[str, ...] = ()
+
+
+class _Benchmark(_Quality):
+    golden_time_ms: Positive | None = None
+    tolerance_factor: Positive = DEFAULT_TIME_FACTOR
+
+
+def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
+    tests = files_with_keys(folder, files, _KEYS)
+    return read_each(tests, suite, lambda file: [_TestReader(file, suite).read()])
+
+
+class _TestReader:
+    def __init__(self, file: Path, suite: Suite) -> None:
+        self._file, self._suite = file, suite
+        self._remote: RemoteFiles = by_manifest(suite)
+
+    def read(self) -> Case:
+        match read_document(self._file, _Typed).type:
+            case "compstat":
+                return self._compstat(read_document(self._file, _Compstat))
+            case "quality":
+                return self._run(read_document(self._file, _Quality))
+            case "benchmark":
+                return self._run(read_document(self._file, _Benchmark))
+
+    def _compstat(self, test: _Compstat) -> Case:
+        goldens = [
+            Golden(metric, value, f"{key} in {self._file.name}")
+            for metric, key in ((DISPATCHES, "golden_dispatch_count"), (SIZE, "golden_binary_size"))
+            if (value := getattr(test, key)) is not None
+        ]
+        return self._case(test, [test.module], (), compile_only=True, goldens=tuple(goldens))
+
+    def _run(self, test: _Quality) -> Case:
+        values = [
+            *(self._value_flag("input", argument) for argument in test.inputs),
+            *(self._value_flag("expected_output", argument) for argument in test.expected_outputs),
+        ]
+        flags = sort_run_flags([*values, *test.run_args], self._file)
+        fields: dict[str, Any] = {
+            "invocation_flags": tuple(flags.invocation),
+            "weights": tuple(map(self._weights, test.weights)),
+        }
+        if isinstance(test, _Benchmark):
+            fields["timing"] = TimingRule("minimum", tuple(flags.timer))
+            if test.golden_time_ms:
+                origin = f"golden_time_ms in {self._file.name}"
+                golden = Golden(TIME, test.golden_time_ms, origin, test.tolerance_factor)
+                fields["goldens"] = (golden,)
+        return self._case(test, test.modules, flags.device, **fields)
+
+    def _case(
+        self, test: _Test, names: Sequence[str], device_flags: Sequence[str], **fields: Any
+    ) -> Case:
+        file, modules = self._file, [self._module(name) for name in names]
+        lists = {
+            list_name.value: [{"case": "*", "reason": f"marked {marker}", "intermittent": True}]
+            for marker in test.markers
+            for list_name in _MARKER_LISTS.get(marker, ())
+        }
+        stems = [modules[0].name.replace("modules/", ""), *(Path(m.name).name for m in modules[1:])]
+        return ModelCase(
+            self._suite,
+            file.parent,
+            file,
+            file.stem,
+            tuple(module.source for module in modules),
+            remote_files=self._remote.by_name,
+            marks=(test.type, *(marker for marker in test.markers if marker not in _MARKER_LISTS)),
+            own_config=own_config("+".join(stems), modules, device_flags, lists),
+            **fields,
+        )
+
+    def _module(self, name: str) -> Module:
+        definition = read_document(self._module_file(name), _ModuleFile)
+        source = self._remote.add(definition.mlir, os.path.normpath(name))
+        external = external_directory(self._suite, self._file.parent)
+        return Module(name, source, compile_flags(definition.compiler_flags, external))
+
+    def _module_file(self, name: str) -> Path:
+        """Without --module-directory, take the nearest folder above the test that has it."""
+        given = self._suite.directories.modules
+        folders = [given] if given else list(self._file.parents)
+        paths = [folder / f"{name.removesuffix('.json')}.json" for folder in folders]
+        if found := next(filter(Path.is_file, paths), None):
+            return found
+        near = [
+            file.stem for path in paths if path.parent.is_dir() for file in path.parent.iterdir()
+        ]
+        where = f"in {given}" if given else "above the test (see --module-directory)"
+        hint = did_you_mean(Path(name).name, near)
+        raise BadFileError(f"{self._file}: the module '{name}' is not defined {where}{hint}")
+
+    def _weights(self, weights: _Weights) -> ModelWeights:
+        if weights.type == "url":
+            return ArchiveWeights(weights.scope, self._remote.add(str(weights.url)))
+        return RandomWeights(weights.scope, self._module(str(weights.module)), weights.seed or 0)
+
+    def _value_flag(self, name: str, argument: _Argument) -> str:
+        return value_flag(name, argument.value, argument.url and self._remote.add(argument.url))

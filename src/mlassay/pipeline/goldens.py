@@ -1,0 +1,63 @@
+"""Holding a test's figures against the golden values of its case and its config."""
+
+from mlassay.backends.job import Job
+from mlassay.metrics import TIME, Figures, Unit
+from mlassay.records import Failure, FailureKind, GoldenCheck, Stage
+from mlassay.spec.cases import Case
+from mlassay.spec.config import Config
+from mlassay.spec.goldens import Golden
+from mlassay.spec.lists import names_path
+from mlassay.system.errors import UnfitError
+
+
+def judge(job: Job, config: Config, figures: Figures) -> tuple[list[GoldenCheck], Failure | None]:
+    """Return every check, and one failure for all that are over. Without a run, times are left."""
+    case, was_timed = job.case, TIME.name in figures
+    goldens = [golden for golden in _goldens_of(case, config) if was_timed or golden.metric != TIME]
+    checks = {golden: _check(golden, figures) for golden in goldens}
+    failure = None
+    if over := [golden for golden, check in checks.items() if not check.passes]:
+        only_time = all(golden.metric == TIME for golden in over)
+        labels = " and ".join(golden.metric.label for golden in over)
+        failure = Failure(
+            stage=Stage.RUN if only_time else Stage.COMPILE,
+            kind=FailureKind.GOLDEN,
+            cause=f"over the golden value{'s' * (len(over) > 1)} for {labels}",
+            details="\n".join(_explain(golden, checks[golden]) for golden in over),
+            command=job.last_command if only_time else "",
+        )
+    elif was_timed and not goldens and case.timing and case.timing.needs_golden:
+        entry = f'"{"/".join(case.folder.parts[-2:])}": {figures[TIME.name]:.3g}'
+        failure = Failure(
+            stage=Stage.COMPARE,
+            kind=FailureKind.GOLDEN,
+            cause="it has no golden time",
+            details=f"Add {entry} to golden_times_ms in {config.path}, or give --ignore-goldens.",
+        )
+    return list(checks.values()), failure
+
+
+def _goldens_of(case: Case, config: Config) -> list[Golden]:
+    settings, origin = config.settings, f"golden_times_ms in {config.path.name}"
+    of_config = [
+        Golden(TIME, ms, origin, settings.tolerance_factor)
+        for name, ms in settings.golden_times_ms.items()
+        if case.timing and any(names_path(name, path) for path in case.paths)
+    ]
+    return [*case.goldens, *of_config]
+
+
+def _check(golden: Golden, figures: Figures) -> GoldenCheck:
+    name = golden.metric.name
+    if name not in figures:
+        raise UnfitError(f"the stack gave no figure to hold against {golden.origin}")
+    limit = golden.value * golden.factor
+    return GoldenCheck(metric=name, value=figures[name], golden=golden.value, limit=limit)
+
+
+def _explain(golden: Golden, check: GoldenCheck) -> str:
+    unit = golden.metric.label if golden.metric.unit is Unit.COUNT else golden.metric.unit
+    style = ",.6g" if golden.metric == TIME else ",.0f"
+    factor = f"{check.golden:{style}} x {golden.factor:g}, " if golden.factor != 1 else ""
+    limit = f"{check.limit:{style}} ({factor}{golden.origin})"
+    return f"{check.value:{style}} {unit}; the limit is {limit}"
