@@ -10,6 +10,7 @@ class FileServer(ThreadingHTTPServer):
         self.files = {}
         self.faults = []
         """One for each coming request: truncate, stall, ignore range, or a delay in seconds."""
+        self.status_of_absent = 404
         self.requests = []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -29,7 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.requests.append((name, wanted))
         fault = server.faults.pop(0) if server.faults else None
         if name not in server.files:
-            self.send_error(404)
+            self.send_error(server.status_of_absent)
             return
         if isinstance(fault, int):
             server.closing.wait(fault)
@@ -42,6 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "stall":
             self.wfile.flush()
             server.closing.wait(10)
+
+    do_HEAD = do_GET  # Only for absent files, whose answer has no body.
 
     def log_message(self, *_):
         pass

@@ -9,7 +9,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from harness import run_cases
+from mlassay.backends.faults import common_fault
 from mlassay.records import read_results
+from mlassay.system.command import Command
+from mlassay.system.process import run_tool
 from support import (
     ABS,
     HANG,
@@ -63,6 +67,39 @@ def test_no_list_excuses_the_machine(run_faulty, fault, says):
     done = run_faulty(config=LISTED_EVERYWHERE, **fault)
     assert (done.code, done.record.outcome) == (1, "error")
     assert says in done.record.failure.cause
+
+
+def test_a_failure_without_a_temporary_folder_is_an_error_and_is_not_cached(tmp_path, monkeypatch):
+    case = write_case(tmp_path / "case", source=f"{ABS}// {tmp_path}")
+    config = write_config(tmp_path / "c.json", **LISTED_EVERYWHERE)
+    run_cases(write_case(tmp_path / "warms_the_probe"), config)
+    with monkeypatch.context() as patch:
+        patch.setenv("TMPDIR", str(tmp_path / "gone"))
+        (record,) = run_cases(case, config)
+    assert (record.outcome, "gone" in record.failure.cause) == ("error", True)
+    assert run_cases(case, config)[0].outcome == "passed"
+
+
+def test_a_crash_is_an_error_if_a_trivial_model_now_fails_too(run_faulty):
+    # It leaves a compiler that crashes on anything.
+    breaks = '''printf '#!/bin/sh\\nkill -SEGV $$' >"$0.new"; chmod +x "$0.new"; mv "$0.new" "$0"'''
+    record = run_faulty(config=LISTED_EVERYWHERE, compiler=f"{breaks}; kill -SEGV $$").record
+    assert (record.outcome, "no longer fit" in record.failure.cause) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("stderr", "kind"),
+    [
+        ("MIGraphX Error: hip.cpp:76: allocate: Failed: out of memory", "machine fault"),
+        ("no ROCm-capable device is detected", "machine fault"),
+        ("RESOURCE_EXHAUSTED; libc allocator failed the request", "machine fault"),
+        ("Killed\nLinking failed; escaped command line returned exit code 35072", "machine fault"),
+        ("an illegal memory access was encountered", "GPU memory fault"),
+    ],
+)
+def test_the_runtimes_own_words_for_a_fault_are_known(stderr, kind):
+    done = run_tool(Command(["sh", "-c", 'echo "$0" >&2; exit 1', stderr]))
+    assert common_fault("tool", done)[0] == kind
 
 
 def test_a_runtime_that_succeeds_without_results_is_red(run_faulty):

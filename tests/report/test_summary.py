@@ -1,13 +1,22 @@
 import html
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from mlassay.records import Failure, OutputError, Record, Results, read_results, write_results
+from mlassay.records import (
+    Failure,
+    OutputError,
+    Record,
+    Results,
+    Stack,
+    read_results,
+    write_results,
+)
 from mlassay.report import markdown
+from mlassay.report.merging import merge_results
 from mlassay.report.summary import render_summary
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -49,6 +58,27 @@ def test_thousands_of_failures_fit_githubs_limit_and_stay_well_formed():
 def test_a_large_green_run_is_counted_not_listed():
     summary = render_summary(results(*(record(f"c{n}") for n in range(1000))))
     assert "| 1,000 cases | 1,000 passed (1,000 verified) |" in summary
+
+
+def test_cases_that_no_config_suits_are_counted_and_bury_nothing():
+    skip = {"outcome": "skipped", "skip_kind": "unsuited", "reason": "no form"}
+    skips = [Record(case=f"a{n}", config="cpu", started=NOW, **skip) for n in range(500)]
+    summary = render_summary(results(record("z"), *skips))
+    assert "| z | ✅ verified |\n| 500 more cases | 500 skipped |" in summary
+    assert "| 500 | no form |" in summary
+
+
+def test_results_of_other_compilers_or_days_do_not_merge_in_silence():
+    parts = {name: results(record(name)) for name in "ab"}
+    for part in parts.values():
+        part.records[0].stack = Stack(backend="iree", compiler_version="3.14")
+    assert (merge_results(parts).green, merge_results(parts).warnings) == (True, [])
+    parts["b"].records[0].stack.compiler_version = "3.11"
+    parts["b"].started -= timedelta(days=2)
+    merged = merge_results(parts)
+    assert merged.incomplete.endswith("different compilers: 3.14 in a, 3.11 in b.")
+    assert merged.warnings[0].startswith("b started 48 hours before a")
+    assert {"iree 3.14", "iree 3.11"} == set(re.findall(r"iree 3\.\d+", render_summary(merged)))
 
 
 def test_a_tools_output_cannot_leave_its_block():

@@ -1,12 +1,14 @@
 import hashlib
 import random
+import time
+from functools import partial
 
 import pytest
 
 from mlassay.system import download as download_module
 from mlassay.system.cache import Cache
 from mlassay.system.download import download
-from mlassay.system.errors import BadFileError, OptionalFileError
+from mlassay.system.errors import BadFileError, OptionalFileError, UnfitError
 
 BODY = random.Random(0).randbytes(1 << 20)
 SHA256 = hashlib.sha256(BODY).hexdigest()
@@ -64,6 +66,31 @@ def test_a_file_is_fetched_once_unless_its_copy_is_damaged(fetch, server):
 def test_a_404_is_an_absent_file(fetch):
     with pytest.raises(OptionalFileError, match=r"gone\.bin answers 404"):
         fetch("gone.bin")
+
+
+def test_a_server_that_is_down_is_no_absent_file(fetch, server):
+    server.close()
+    with pytest.raises(UnfitError, match="cannot reach"):
+        fetch()
+
+
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [(401, OptionalFileError), (404, OptionalFileError), (429, UnfitError), (503, UnfitError)],
+)
+def test_only_an_absent_or_forbidden_hub_file_is_optional(
+    server, tmp_path, monkeypatch, status, error
+):
+    import huggingface_hub
+
+    server.status_of_absent = status
+    ours = {"endpoint": server.url("")[:-1], "cache_dir": tmp_path, "token": False}
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **ours)
+    )
+    monkeypatch.setattr(time, "sleep", lambda _seconds: None)  # The client tries again and again.
+    with pytest.raises(error, match=str(status)):
+        download("hf://some/model/w.bin", None, Cache(tmp_path), print)
 
 
 def test_only_web_and_hub_addresses_are_fetched(tmp_path):

@@ -1,5 +1,8 @@
+import subprocess
 import sys
+import time
 import tracemalloc
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -13,14 +16,13 @@ def shell(script):
     return Command(["sh", "-c", script])
 
 
-def assert_ended(pids):
+def assert_ended(pids, seconds=1):
+    deadline = time.monotonic() + seconds
     for pid in map(int, pids.split()):
-        try:
-            process = psutil.Process(pid)
-            psutil.wait_procs([process], timeout=0.3)
-            assert process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            pass
+        with suppress(psutil.NoSuchProcess):
+            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
 
 def test_a_deadline_kills_children_that_left_the_group():
@@ -34,6 +36,13 @@ def test_a_tool_that_succeeds_leaves_nothing_behind():
     done = run_tool(shell("sleep 99 & echo $!; setsid sleep 99 & echo $!"), timeout=60)
     assert (done.exit_code, done.timed_out) == (0, False)
     assert_ended(done.stdout)
+
+
+def test_kill_9_of_the_harness_ends_the_tools_whole_tree(tmp_path):
+    tool = f"setsid sleep 99 & echo $! $$ > {tmp_path}/pids; kill -KILL $PPID; wait"
+    imports = "from mlassay.system.process import Command, run_tool"
+    subprocess.run([sys.executable, "-c", f"{imports}; run_tool(Command(['sh', '-c', {tool!r}]))"])
+    assert_ended((tmp_path / "pids").read_text(), seconds=20)
 
 
 def test_a_tool_that_closes_its_streams_still_meets_the_deadline():

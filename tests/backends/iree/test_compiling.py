@@ -3,13 +3,15 @@
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import run_cases, was_cached
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
-from mlassay.backends.iree.tools import find_tool
+from mlassay.backends.iree.tools import compiler_build, find_tool
+from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
@@ -107,6 +109,46 @@ def test_whatever_can_change_the_module_misses_the_cache(
     )
     monkeypatch.setenv("IREE_LLVM_SOMETHING", "1")
     assert not was_cached(compile_case())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--spec=table"],
+        ["--spec", "table"],
+        ["--plugin=id=table"],
+        ["--p=a{x=table y=1}"],
+        ["@more"],
+    ],
+)
+def test_a_file_is_in_the_key_however_a_flag_spells_it(tmp_path, flags):
+    (tmp_path / "more").write_text("--other --spec=table\n")
+    keys = []
+    for content in ("old", "new"):
+        (tmp_path / "table").write_text(content)
+        keys.append(compile_flags.resolve_flags(flags, [tmp_path]).key(Cache(tmp_path / "cache")))
+    assert keys[0] != keys[1]
+
+
+def test_a_library_that_the_compiler_loads_is_part_of_its_build(tmp_path, shared_cache):
+    any_library = next(m.path for m in psutil.Process().memory_maps() if "/libm." in m.path)
+    library = shutil.copyfile(any_library, tmp_path / "libpass.so")
+    compiler, environment = find_tool("iree-compile", None), {"LD_PRELOAD": str(library)}
+    before = compiler_build(compiler, Cache(shared_cache), environment)
+    with library.open("ab") as file:
+        file.write(b"rebuilt")
+    after = compiler_build(compiler, Cache(shared_cache), environment)
+    assert before.version == after.version
+    assert before.digests != after.digests
+
+
+def test_what_a_flag_dumps_stays_out_of_the_case(compile_case, own_case):
+    before = sorted(own_case.iterdir())
+    flags = [*CPU_FLAGS, "--iree-hal-dump-executable-sources-to=sources"]
+    (warning,) = compile_case(iree_compile_flags=flags).warnings
+    dumps = Path(warning.rpartition(" are in ")[2])
+    assert [path.name for path in dumps.iterdir()] == ["sources"]
+    assert sorted(own_case.iterdir()) == before
 
 
 def test_a_diagnostic_is_cached(compile_case, tmp_path):
