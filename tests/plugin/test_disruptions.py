@@ -8,6 +8,7 @@ import ctypes
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ import pytest
 
 from mlassay.cli.main import main
 from mlassay.records import Outcome, read_results
+from mlassay.report import wording
 from mlassay.system.cache import Cache, default_cache_root
 from support import (
     ABS,
@@ -80,7 +82,7 @@ class SmallRun:
 
     def wait_for_tool(self):
         """Return the n-th compiler, linker or runtime that the run is seen to start, if any."""
-        seen, wanted = set(), self.random.randint(1, 4)
+        seen, wanted = set(), self.random.randint(2, 5)
         while self._harness.is_alive():
             for pid in descendants(self._harness.pid):
                 with suppress(psutil.Error):
@@ -91,11 +93,10 @@ class SmallRun:
             time.sleep(0.02)
         return None
 
-    def check_disrupted(self):
+    def check_disrupted(self, *, may_break_pytest=False):
         exit_code, log = self.wait(), (self.folder / "log").read_text()
         assert exit_code != 0
-        assert "Traceback" not in log
-        assert "INTERNALERROR" not in log
+        assert may_break_pytest or not re.search("Traceback|INTERNALERROR", log), log
         deadline = time.monotonic() + 20
         while (left := processes_marked(self.folder)) and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -104,7 +105,7 @@ class SmallRun:
             return  # With no room to say that it is unfinished, it removes the earlier file.
         results = read_results(self.results_file)
         outcomes = {record.case: record.outcome for record in results.records}
-        print(f"exit code {exit_code}, {outcomes}, {results.incomplete}")
+        print(f"exit code {exit_code}, {wording.verdict_line(results)}")
         assert results.incomplete or outcomes.keys() == RIGHT_OUTCOMES.keys()
         for case, outcome in outcomes.items():
             assert outcome in (RIGHT_OUTCOMES[case], Outcome.ERROR), log
@@ -159,7 +160,7 @@ def starve(run):
         for process in (harness, tool):
             with suppress(psutil.Error):
                 process.rlimit(resource, (limit, limit))
-    run.check_disrupted()
+    run.check_disrupted(may_break_pytest=True)  # It cannot import a module without a descriptor.
     run.check_next_run()
 
 
@@ -179,8 +180,8 @@ def fill_disk(run):
         run.environment |= {"TMPDIR": str(disk), "MLASSAY_CACHE": str(disk)}
         run.namespaces_of, run.results_file = holder.pid, from_outside / "r.json"
         run.results_file.write_text("Of an earlier run.")
-        left = run.random.randrange(0, 64, 4) * 1024
-        at_once = run.random.random() < 0.4
+        left = run.random.randrange(0, 96, 4) * 1024
+        at_once = run.random.random() < 0.25
 
         def fill():
             with suppress(OSError):  # The run may be writing too.

@@ -48,7 +48,7 @@ class Workspace:
         self.residents.close()
         if not keep:
             shutil.rmtree(self.folder, ignore_errors=True)
-        for folder in self.folder.parent.glob("*"):
-            with suppress(OSError):
+        with suppress(OSError):  # A machine that has given out must still get its results written.
+            for folder in self.folder.parent.glob("*"):
                 if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
-                    shutil.rmtree(folder)
+                    shutil.rmtree(folder, ignore_errors=True)

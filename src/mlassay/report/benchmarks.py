@@ -24,7 +24,9 @@ _STANDINGS = (*_RED, Change.NOISY, "no baseline", "not timed", "unchecked", _HEL
 
 
 def is_red(run: BenchmarkRun, checks: Sequence[Check]) -> bool:
-    return run.incomplete is not None or any(_standing(check) in _RED for check in checks)
+    if run.incomplete is not None or run.as_test_results().tested_nothing:
+        return True
+    return any(_standing(check) in _RED for check in checks)
 
 
 def verdict_line(run: BenchmarkRun, checks: Sequence[Check]) -> str:

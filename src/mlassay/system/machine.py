@@ -12,6 +12,7 @@ import psutil
 
 from mlassay.records import Runner
 from mlassay.system.command import Command
+from mlassay.system.errors import UnfitError
 from mlassay.system.process import run_tool
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -55,5 +56,8 @@ def this_runner() -> Runner:
 def _checkout_commit() -> str | None:
     if not (bundle_root() / ".git").exists() or not shutil.which("git"):
         return None
-    head = run_tool(Command(["git", "rev-parse", "HEAD"], bundle_root()), timeout=10)
+    try:
+        head = run_tool(Command(["git", "rev-parse", "HEAD"], bundle_root()), timeout=10)
+    except (UnfitError, OSError):  # The record of a machine's fault must not fail on it too.
+        return None
     return head.stdout.strip() if head.exit_code == 0 else None
