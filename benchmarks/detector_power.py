@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Measure how often `mlassay history check` flags seeded series, beside a golden value plus 10%.
 
-Each series has 60 nights, with 2% noise and 2% of nights spiking by 30%. The exit code is 1 if a
-target is missed.
+Each series has 60 nights, with 2% noise and 2% of nights spiking by 30%. Four kinds of noise that
+are not plain follow. The exit code is 1 if a target is missed.
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,26 +22,75 @@ NIGHTS, NOISE, SPIKE_RATE, SPIKE = 60, 0.02, 0.02, 1.3
 GOLDEN_LIMIT = 1.1
 """The golden value is the true level, which is kinder to that rule than one typed from a run."""
 CROWD = 500
+MOST_FALSE_ALARMS, LEAST_POWER = 0.01, 0.9
+LEAST_ODD_POWER = 0.8
 
 _NIGHTS_LEFT = np.arange(NIGHTS, 0, -1)
 FLAT = np.ones(NIGHTS)
 STEP = np.where(_NIGHTS_LEFT <= 5, 1.05, 1)
+LARGE_STEP = np.where(_NIGHTS_LEFT <= 10, 1.15, 1)
 DRIFT = 1 + 0.005 * np.maximum(21 - _NIGHTS_LEFT, 0)
+
+Random = np.random.Generator
+
+
+def plain(levels: Floats, random: Random) -> Floats:
+    return levels * random.normal(1, NOISE, NIGHTS)
+
+
+def two_modes(levels: Floats, random: Random) -> Floats:
+    """From 10% to 90% of nights are slower, by 10% to 120%."""
+    slow = random.random(NIGHTS) < random.uniform(0.1, 0.9)
+    return plain(levels, random) * np.where(slow, np.exp(random.uniform(0.1, 0.8)), 1)
+
+
+def rounded(levels: Floats, random: Random) -> Floats:
+    """Times of 10 to 40 ms in whole ms. In half of the series a finer tool takes over."""
+    times = plain(levels, random) * random.uniform(10, 40)
+    finer_from = random.choice([NIGHTS, random.integers(10, NIGHTS - 2)])
+    times[:finer_from] = times[:finer_from].round()
+    return times
+
+
+def autocorrelated(levels: Floats, random: Random) -> Floats:
+    """Each night keeps from 30% to 80% of the noise of the night before."""
+    kept, noise = random.uniform(0.3, 0.8), random.normal(0, NOISE, NIGHTS)
+    for night in range(1, NIGHTS):
+        noise[night] = kept * noise[night - 1] + math.sqrt(1 - kept**2) * noise[night]
+    return levels * (1 + noise)
+
+
+def changing(levels: Floats, random: Random) -> Floats:
+    """The noise goes from 1% to 5%, or back, on some night."""
+    before, after = random.permutation([0.01, 0.05])
+    noise = np.where(np.arange(NIGHTS) < random.integers(5, NIGHTS - 4), before, after)
+    return levels * random.normal(1, noise)
 
 
 @dataclass(frozen=True)
 class Scenario:
     name: str
     levels: Floats
-    target: str
-    is_met: Callable[[float], bool]
+    noise: Callable[[Floats, Random], Floats] = plain
+
+    def series(self, count: int, random: Random) -> list[Floats]:
+        return [self.noise(self.levels * _spikes(random), random) for _ in range(count)]
+
+    def target(self, share: float) -> tuple[str, bool]:
+        if self.levels is FLAT:
+            return f"at most {MOST_FALSE_ALARMS:.0%}", share <= MOST_FALSE_ALARMS
+        return f"at least {LEAST_POWER:.0%}", share >= LEAST_POWER
 
 
-SCENARIOS = (
-    Scenario("flat", FLAT, "at most 1%", lambda share: share <= 0.01),
-    Scenario("5% step, after 5 nights", STEP, "at least 90%", lambda share: share >= 0.9),
-    Scenario("0.5% a night, after 20", DRIFT, "at least 90%", lambda share: share >= 0.9),
-)
+PLAIN_FLAT = Scenario("flat", FLAT)
+PLAIN_STEP = Scenario("5% step, after 5 nights", STEP)
+PLAIN = (PLAIN_FLAT, PLAIN_STEP, Scenario("0.5% a night, after 20", DRIFT))
+ODD_NOISES = {
+    "two modes": two_modes,
+    "rounded": rounded,
+    "autocorrelated": autocorrelated,
+    "changing": changing,
+}
 
 
 def main() -> int:
@@ -48,46 +98,67 @@ def main() -> int:
     parser.add_argument("--series", type=int, default=2000, help="of each kind (default: 2000)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    random, rows, all_met = np.random.default_rng(args.seed), [], True
-    for scenario in SCENARIOS:
-        series = _noisy(scenario.levels, args.series, random)
-        ours = float(np.mean([bool(_regressions(times)) for times in series]))
-        over = series > GOLDEN_LIMIT
-        met = scenario.is_met(ours)
+    random = np.random.default_rng(args.seed)
+    met = [_print_plain_noise(args.series, random), _print_odd_noises(args.series, random)]
+    _print_harder_cases(args.series, random)
+    return int(not all(met))
+
+
+def _print_plain_noise(count: int, random: Random) -> bool:
+    rows, all_met = [], True
+    for scenario in PLAIN:
+        series = scenario.series(count, random)
+        ours, over = flagged_share(series), np.array(series) > GOLDEN_LIMIT
+        target, met = scenario.target(ours)
         all_met &= met
         shares = (f"{share:.1%}" for share in (ours, over[:, -1].mean(), over.any(axis=1).mean()))
-        rows.append([scenario.name, *shares, f"{scenario.target}: {'met' if met else 'MISSED'}"])
+        rows.append([scenario.name, *shares, f"{target}: {'met' if met else 'MISSED'}"])
     header = ["Series", "mlassay", "Golden + 10%, last night", "Golden + 10%, any night", "Target"]
     print(Table(header, rows, (1, 2, 3)).markdown(), end="\n\n")
-    _print_harder_cases(args.series, random)
-    return int(not all_met)
+    return all_met
 
 
-def _print_harder_cases(count: int, random: np.random.Generator) -> None:
+def _print_odd_noises(count: int, random: Random) -> bool:
+    """A detector that is never fooled because it has gone blind would miss the second target."""
+    rows, all_met = [], True
+    for name, noise in ODD_NOISES.items():
+        flat = flagged_share(Scenario(name, FLAT, noise).series(count, random))
+        found = flagged_share(Scenario(name, LARGE_STEP, noise).series(count // 5, random))
+        met = flat <= MOST_FALSE_ALARMS and found >= LEAST_ODD_POWER
+        all_met &= met
+        rows.append([name, f"{flat:.2%}", f"{found:.1%}", "met" if met else "MISSED"])
+    header = ["Noise", "Flat", "15% step, after 10 nights", "At most 1%, and at least 80%"]
+    print(Table(header, rows, (1, 2)).markdown(), end="\n\n")
+    return all_met
+
+
+def _print_harder_cases(count: int, random: Random) -> None:
     nightly = [
         any(_regressions(times[:night]) for night in range(SHORTEST_SERIES, NIGHTS + 1))
-        for times in _noisy(FLAT, max(count // 10, 1), random)
+        for times in PLAIN_FLAT.series(max(count // 10, 1), random)
     ]
     print(f"Flat series flagged on any night, when checked every night: {np.mean(nightly):.1%}")
     crowds = [
-        [shift for times in _noisy(FLAT, CROWD, random) for shift in _regressions(times)]
+        [shift for times in PLAIN_FLAT.series(CROWD, random) for shift in _regressions(times)]
         for _ in range(max(count // 100, 1))
     ]
     red = sum(any(control_false_discoveries(crowd, CROWD)) for crowd in crowds)
     print(f"Histories of {CROWD} flat series that are red: {red} of {len(crowds)}")
-    steps = [_regressions(times) for times in _noisy(STEP, count, random)]
+    steps = [_regressions(times) for times in PLAIN_STEP.series(count, random)]
     alone = [any(control_false_discoveries(shifts, CROWD)) for shifts in steps]
     print(f"A 5% step in one of {CROWD} series, open after 5 nights: {np.mean(alone):.1%}")
 
 
-def _noisy(levels: Floats, count: int, random: np.random.Generator) -> Floats:
-    shape = (count, NIGHTS)
-    spikes = np.where(random.random(shape) < SPIKE_RATE, SPIKE, 1)
-    return levels * random.normal(1, NOISE, shape) * spikes
+def flagged_share(series: list[Floats]) -> float:
+    return float(np.mean([bool(_regressions(times)) for times in series]))
+
+
+def _spikes(random: Random) -> Floats:
+    return np.where(random.random(NIGHTS) < SPIKE_RATE, SPIKE, 1)
 
 
 def _regressions(times: Floats) -> list[Shift]:
-    return open_regressions(fit_series(times.tolist()))
+    return open_regressions(fit_series(times))
 
 
 if __name__ == "__main__":

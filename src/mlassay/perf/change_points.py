@@ -1,4 +1,7 @@
-"""Steps and slow drift in a series of nightly times, and which of them are still open."""
+"""Steps and slow drift in a nightly series, and which of them are still open.
+
+`fit_series` is for measurements with noise, such as times. `fit_exact` is for counts and sizes.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,17 +10,20 @@ from itertools import groupby
 
 import numpy as np
 
+from mlassay.metrics import Direction
 from mlassay.perf import segmentation
 from mlassay.perf.changes import DEFAULT_THRESHOLD
+from mlassay.perf.noise import SHORTEST_LEVEL, Usable, rounding_error, usable_nights
+from mlassay.perf.segmentation import Explanation, Move
 from mlassay.perf.statistics import Floats
 
 SHORTEST_SERIES = 8
 
-_RAMP_KNOTS = 64
-_SHORTEST_RAMP = 6
-# In units of the noise's variance: what a ramp must gain over a step, and what each step costs.
-_RAMP_COST = 8.0
-_STEP_COST = 14.0
+_HOPELESS_COST = 60.0
+"""Once dropping cuts has cost this much, dropping more will not win it back."""
+_UNCONFIRMED_SCORE = 6.0
+_HABIT_NIGHTS = 90
+_HABIT_CHANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -31,109 +37,193 @@ class Shift:
     before: float
     after: float
     p_value: float
+    onset: tuple[int, int] | None = None
+    """The earliest and latest that `first` may really be, if there is any doubt."""
 
     @property
     def change(self) -> float:
+        """The move as a share of the old level. A rise from zero is infinite."""
+        if self.before == 0:
+            return math.inf if self.after else 0.0
         return self.after / self.before - 1
+
+    def is_towards(self, direction: Direction) -> bool:
+        if direction is Direction.HIGHER:
+            return self.after > self.before
+        return self.after < self.before
+
+    @property
+    def earliest(self) -> int:
+        """The night before this one was surely at the old level."""
+        return self.onset[0] if self.onset else self.first
+
+    @property
+    def latest(self) -> int:
+        """By this night the shift had surely happened, or for a drift ended."""
+        return max(self.onset[1], self.last) if self.onset else self.last
 
 
 @dataclass(frozen=True)
 class Fit:
     shifts: list[Shift]
     levels: Floats
-    """The time expected on each night."""
+    """The value expected on each night."""
     noise: float
-    """The standard deviation around the levels, as a share of them."""
+    """The standard deviation around the latest level, as a share of it."""
     spikes: list[int]
+    """The nights that were set aside."""
+    nightly_noise: Floats
+    """As `noise`, for each night."""
+    unconfirmed: Shift | None = None
+    """A worsening in the last nights that is far beyond the noise, but too young to be a level."""
 
 
-def fit_series(times: Sequence[float], threshold: float = DEFAULT_THRESHOLD) -> Fit:
+def fit_series(
+    times: Sequence[float] | Floats,
+    threshold: float = DEFAULT_THRESHOLD,
+    worse: Direction = Direction.HIGHER,
+) -> Fit:
     """Find the shifts of at least `threshold`, in a series of at least `SHORTEST_SERIES` times.
 
     Spikes are set aside and the rest is cut into levels. Successive cuts in one direction become
-    one drift if a ramp fits them better. A shift needs three nights at its new level, and the night
-    of one that is about as small as the noise can be off by a few.
+    one drift if a ramp fits them better. A shift needs three nights at its new level.
     """
     logs = np.log(times)
-    spikes = segmentation.spike_mask(logs)
-    nights = np.flatnonzero(~spikes)
-    values = logs[nights]
-    cuts = segmentation.find_cuts(values)
-    levels = values - segmentation.residuals(values, cuts)
-    noise = segmentation.residual_noise(values, cuts)
-    shifts = []
-    for start, end, steps in _stretches_in_one_direction(values, cuts):
-        if drift := _as_drift(values[start:end], start, steps, noise):
-            ends = np.log([drift.before, drift.after])
-            levels[start:end] = np.interp(range(start, end), [drift.first - 1, drift.last], ends)
-        shifts += [drift] if drift else _with_small_steps_joined(steps, threshold)
-    return Fit(
-        [
-            replace(shift, first=int(nights[shift.first]), last=int(nights[shift.last]))
-            for shift in shifts
-            if abs(shift.change) >= threshold
-        ],
-        np.exp(np.interp(range(len(logs)), nights, levels)),
-        noise,
-        np.flatnonzero(spikes).tolist(),
-    )
+    usable = usable_nights(logs)
+    best = _best_explanation(usable)
+    every_night = np.arange(len(logs))
+    levels = np.interp(every_night, usable.nights, best.levels)
+    noise = np.interp(every_night, usable.nights, usable.noise_around(best.levels))
+    shifts = [
+        _among_all_nights(shift, usable.nights.tolist())
+        for shift in _with_small_steps_joined(list(_shifts(usable, best, threshold)), threshold)
+        if abs(shift.change) >= threshold
+    ]
+    excess = logs - levels if worse is Direction.HIGHER else levels - logs
+    limit = max(_UNCONFIRMED_SCORE * noise[-1], math.log1p(threshold))
+    unconfirmed = None
+    if young := _unusual_last_nights(excess[usable.latest_era_start :], limit):
+        first, after = len(logs) - young, math.exp(logs[-young:].mean())
+        unconfirmed = Shift(first, first, math.exp(levels[-1]), after, p_value=1.0)
+    spikes = np.delete(every_night, usable.nights).tolist()
+    return Fit(shifts, np.exp(levels), float(noise[-1]), spikes, noise, unconfirmed)
 
 
-def open_regressions(fit: Fit, threshold: float = DEFAULT_THRESHOLD) -> list[Shift]:
-    """Return the slowdowns that were never won back. `after` leaves out any part that was."""
+def fit_exact(values: Sequence[float] | Floats, threshold: float = 0.0) -> Fit:
+    """Find every move of more than `threshold` in a series that has no noise, on its first night.
+
+    Moves are measured from the last one that counted, so that small ones add up.
+    """
+    exact = np.asarray(values, dtype=float)
+    levels, shifts = np.full(len(exact), exact[0]), []
+    for night in (np.flatnonzero(np.diff(exact)) + 1).tolist():
+        shift = Shift(night, night, float(levels[night]), float(exact[night]), p_value=0.0)
+        smaller, larger = sorted((shift.before, shift.after))
+        if larger > smaller * (1 + threshold):
+            shifts.append(shift)
+            levels[night:] = shift.after
+    return Fit(shifts, levels, 0.0, [], np.zeros(len(exact)))
+
+
+def open_regressions(
+    fit: Fit, threshold: float = DEFAULT_THRESHOLD, worse: Direction = Direction.HIGHER
+) -> list[Shift]:
+    """Return the worsenings that were never won back. `after` leaves out any part that was."""
+    best = np.min if worse is Direction.HIGHER else np.max
     remaining = [
-        replace(shift, after=min(shift.after, float(fit.levels[shift.last :].min())))
+        replace(shift, after=float(best(fit.levels[shift.last :], initial=shift.after)))
         for shift in fit.shifts
     ]
-    return [shift for shift in remaining if shift.change >= threshold]
+    return [s for s in remaining if s.is_towards(worse) and abs(s.change) >= threshold]
 
 
-def _stretches_in_one_direction(
-    values: Floats, cuts: list[int]
-) -> Iterator[tuple[int, int, list[Shift]]]:
-    """Yield successive steps up, or down, with the span of the levels either side of them."""
+def _best_explanation(usable: Usable) -> Explanation:
+    """Start from too many cuts, drop the weakest again and again, and keep the likeliest stage."""
+    values, noise = usable.values, usable.noise
+    cuts = segmentation.proposed_cuts(values, noise)
     if not cuts:
-        return
-    means = np.exp(segmentation.level_means(values, cuts)).tolist()
-    p_values = segmentation.cut_p_values(values, cuts).tolist()
-    steps = [Shift(cut, cut, means[i], means[i + 1], p_values[i]) for i, cut in enumerate(cuts)]
-    bounds, done = [0, *cuts, len(values)], 0
-    for _, group in groupby(steps, key=lambda step: step.change > 0):
+        level = np.full(len(values), np.average(values, weights=noise**-2))
+        return Explanation([], level, np.empty(0), 0.0)
+    stages: list[Explanation] = []
+    while True:
+        cuts = segmentation.settled_cuts(values, noise, cuts)
+        steps = segmentation.explain(usable, [Move(cut, cut) for cut in cuts])
+        stages.append(steps)
+        if (moves := _with_drifts(values, noise, steps)) != steps.moves:
+            stages.append(segmentation.explain(usable, moves))
+        best = min(stages, key=lambda stage: stage.cost)
+        if not cuts or min(steps.cost, stages[-1].cost) > best.cost + _HOPELESS_COST:
+            return best
+        del cuts[int(steps.p_values.argmax())]
+
+
+def _with_drifts(values: Floats, noise: Floats, steps: Explanation) -> list[Move]:
+    """Replace successive steps up, or down, by a ramp wherever that fits better for its cost."""
+    moves: list[Move] = []
+    rises = np.diff(steps.levels, prepend=0) > 0
+    for _, group in groupby(steps.moves, key=lambda step: rises[step.first]):
         stretch = list(group)
-        yield bounds[done], bounds[done + len(stretch) + 1], stretch
-        done += len(stretch)
+        start = moves[-1].last if moves else 0
+        end = next((step.first for step in steps.moves if step > stretch[-1]), len(values))
+        ramp = segmentation.best_ramp(values[start:end], noise[start:end])
+        stairs = np.sum(((values - steps.levels) / noise)[start:end] ** 2)
+        saving = segmentation.MOVE_COST * (len(stretch) - 1) - segmentation.RAMP_COST
+        if ramp and ramp.squares - saving < stairs:
+            stretch = [Move(start + ramp.first, start + ramp.last)]
+        moves += stretch
+    return moves
 
 
-def _as_drift(values: Floats, offset: int, steps: list[Shift], noise: float) -> Shift | None:
-    """Fit level, ramp, level by least squares, and return it if it beats the steps."""
-    count = len(values)
-    if count <= _SHORTEST_RAMP:
-        return None
-    # A ramp is the difference of two hinges, so their products give every ramp's fit at once.
-    knots = np.unique(np.linspace(0, count - 1, _RAMP_KNOTS).round().astype(int))
-    hinges = np.maximum(np.arange(count) - knots[:, None], 0.0)
-    hinges -= hinges.mean(axis=1, keepdims=True)
-    products, overlaps = hinges @ hinges.T, hinges @ values
-    starts, ends = np.nonzero(knots - knots[:, None] >= _SHORTEST_RAMP)
-    norms = products[starts, starts] + products[ends, ends] - 2 * products[starts, ends]
-    slopes = (overlaps[starts] - overlaps[ends]) / norms
-    best = int(np.argmax(slopes**2 * norms))
-    ramp = values.mean() + slopes[best] * (hinges[starts[best]] - hinges[ends[best]])
-    staircase = segmentation.residuals(values, [step.first - offset for step in steps])
-    gain = (np.sum(staircase**2) - np.sum((values - ramp) ** 2)) / noise**2
-    if gain < _RAMP_COST - _STEP_COST * (len(steps) - 1):
-        return None
-    first, last = offset + int(knots[starts[best]]) + 1, offset + int(knots[ends[best]])
-    p_value = min(step.p_value for step in steps)
-    return Shift(first, last, math.exp(ramp[0]), math.exp(ramp[-1]), p_value)
+def _shifts(usable: Usable, explanation: Explanation, threshold: float) -> Iterator[Shift]:
+    """Yield the moves with their sizes and onsets, but for any that rounding alone can explain."""
+    values, moves = usable.values, explanation.moves
+    noise, levels = usable.noise_around(explanation.levels), np.exp(explanation.levels).tolist()
+    starts = [0, *(move.last for move in moves)]
+    ends = [*(move.first for move in moves[1:]), len(values)]
+    for index, (first, last) in enumerate(moves):
+        start, end = starts[index], ends[index]
+        before, after = levels[first - 1], levels[last]
+        rounding = rounding_error(values[start:first], values[last:end])
+        if rounding and abs(after - before) - rounding < threshold * before:
+            continue
+        around = values[start:end], noise[start:end]
+        if first == last:
+            earliest, latest = segmentation.plausible_cuts(*around, first - start)
+        elif ramp := segmentation.best_ramp(*around):
+            earliest, latest = ramp.onset
+        else:
+            earliest = latest = first - start
+        onset = (min(start + earliest, first), max(start + latest, first))
+        yield Shift(first, last, before, after, float(explanation.p_values[index]), onset)
 
 
 def _with_small_steps_joined(steps: list[Shift], threshold: float) -> list[Shift]:
     """Steps that are each too small to report can add up to a drift that is not."""
     shifts = []
-    for small, group in groupby(steps, key=lambda step: abs(step.change) < threshold):
+    groups = groupby(steps, key=lambda step: (abs(step.change) < threshold, step.change > 0))
+    for (small, _), group in groups:
         run = list(group)
-        p_value = min(step.p_value for step in run)
-        joined = Shift(run[0].first, run[-1].last, run[0].before, run[-1].after, p_value)
-        shifts += [joined] if small else run
+        if small:
+            p_value = min(step.p_value for step in run)
+            shifts.append(replace(run[0], last=run[-1].last, after=run[-1].after, p_value=p_value))
+        else:
+            shifts += run
     return shifts
+
+
+def _among_all_nights(shift: Shift, nights: list[int]) -> Shift:
+    """Count the spikes in again. Any just before the shift may have been its first nights."""
+    earliest, latest = shift.onset or (shift.first, shift.first)
+    onset = (nights[earliest - 1] + 1, nights[latest])
+    return replace(shift, first=nights[shift.first], last=nights[shift.last], onset=onset)
+
+
+def _unusual_last_nights(excess: Floats, limit: float) -> int:
+    """Count the nights beyond the limit that end the series, unless such nights are its habit."""
+    within = np.flatnonzero(excess <= limit)
+    beyond = len(excess) - 1 - int(within[-1]) if len(within) else 0
+    for count in range(beyond, 0, -1):
+        as_far = excess[:-count][-_HABIT_NIGHTS:] > 0.75 * excess[-count:].min()
+        if as_far.sum() < SHORTEST_LEVEL or as_far.mean() ** count <= _HABIT_CHANCE:
+            return count
+    return 0
