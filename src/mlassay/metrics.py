@@ -16,6 +16,7 @@ class Unit(StrEnum):
     BYTES = "bytes"
     MILLISECONDS = "ms"
     SECONDS = "s"
+    RATIO = "ratio"
 
 
 class Direction(StrEnum):

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.perf.history.csv_import import CSV_LIMIT, read_sheet
+from mlassay.perf.history.csv_import import read_sheet
+from mlassay.perf.history.importing import IMPORT_LIMIT
 from mlassay.perf.history.spellings import CellError, read_dates, read_numbers
 from mlassay.system.errors import BadFileError
 from perf_samples import stepped
@@ -36,6 +37,10 @@ def read(tmp_path):
         "Nightly times\n\nms\tnote\tbenchmark\tdate\n1206.5 ms\t\tunet\t2-Mar-26\n"
         "12\tnew\tvae, f16\tMarch 25th, 2026\n",
         'date, benchmark, ms\n2026/3/2 1:05 AM, unet , 1.2065E3\n# note\n46106, "vae, f16", 12\n',
+        'date,benchmark,Time (s)\n2026-03-02,unet,1.2065\n2026-03-25,"vae, f16",0.012\n',
+        'date,benchmark,latency_\u00b5s\n2026-03-02,unet,1206500\n2026-03-25,"vae, f16",12000\n',
+        'date,benchmark,time\n2026-03-02,unet,1.2065 sec\n2026-03-25,"vae, f16",12e6ns\n',
+        'date,benchmark,value,unit\n2026-03-02,unet,1.2065,s\n2026-03-25,"vae, f16",12,ms\n',
         HEADER + "2026-03-01T23:30:00-05:00,unet,1206.5\n2026-03-03,unet,n/a\n"
         f'{HEADER}2026-03-25,"vae, f16",\uff11\uff12\n',
     ],
@@ -54,11 +59,14 @@ def test_sheets_as_people_save_them(read, text):
         (HEADER + "2026-02-30,a,1\n", ":2: '2026-02-30' is not a date"),
         (HEADER + "2026-01-01,a,12,5\n", ":2: has more cells than the header"),
         (HEADER + '2026-01-01,a,1.5\n2026-01-02,a,"1,5"\n', ":3: '1,5' is not a time"),
-        (HEADER + "2026-01-01,a,0\n", ":2: '0' is not a time in ms above zero"),
-        (HEADER + "2026-01-01,a,2 s\n", ":2: '2 s' is not a time"),
+        (HEADER + "2026-01-01,a,0\n", ":2: '0' is not a time above zero"),
+        (HEADER + "2026-01-01,a,2 fps\n", ":2: '2 fps' is not a time"),
         (HEADER + "2026-01-01,,1\n", ":2: has a time, but no benchmark"),
         (HEADER + '2026-01-01,"a,1\n2026-01-02,a,1\n', ":2: a quote opens here"),
-        ("date,benchmark,seconds\n2026-01-01,a,1\n", "columns date, benchmark and ms"),
+        ("date,benchmark,items/s\n2026-01-01,a,1\n", "columns date, benchmark and a time"),
+        ("date,benchmark,time\n2026-01-01,a,1\n", ":2: '1' has no unit: give --unit"),
+        ("date,benchmark,time,unit\n2026-01-01,a,1,kg\n", ":2: 'kg' is not a unit of time"),
+        ("date,benchmark,cpu_us,wall_us\n", "'cpu_us' and 'wall_us' may each be the time"),
         ("date,benchmark,ms,ms\n", "two columns named 'ms'"),
         (HEADER, "has no times"),
     ],
@@ -74,9 +82,15 @@ def test_options_settle_what_the_sheet_does_not(read):
     assert read(text, date_order="mdy", decimal_mark=".") == [(date(2026, 1, 2), "a", 1.234)]
 
 
+def test_a_unit_can_be_given_but_not_against_the_header(read):
+    assert read("date,benchmark,time\n2026-01-01,a,2\n", unit="s")[0][2] == 2000
+    with pytest.raises(BadFileError, match="says ms, but --unit says s"):
+        read(HEADER + "2026-01-01,a,2\n", unit="s")
+
+
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (path := tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(CSV_LIMIT + 1)
+        file.truncate(IMPORT_LIMIT + 1)
     with pytest.raises(BadFileError, match="larger than the limit"):
         read_sheet(path)
 

@@ -2,15 +2,21 @@
 
 import argparse
 import json
+from dataclasses import replace
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from mlassay.cli import common, perf_common
-from mlassay.perf.history.accepting import acceptance_entries, restart_of, select_series
-from mlassay.perf.history.csv_import import entry_of_new, read_sheet
+from mlassay.metrics import TIME, Metric
+from mlassay.perf.history import accepting
+from mlassay.perf.history.csv_import import read_sheet
 from mlassay.perf.history.entries import entries_of
 from mlassay.perf.history.findings import Status, analyse, findings_of
-from mlassay.perf.history.series import load_history
+from mlassay.perf.history.google_benchmark import read_report
+from mlassay.perf.history.importing import Imported, entry_of_new
+from mlassay.perf.history.series import load_history, tracked_metrics
+from mlassay.perf.history.spellings import MS_PER_UNIT
 from mlassay.perf.history.store import add_entry
 from mlassay.perf.results import read_any_results
 from mlassay.report import regressions
@@ -28,24 +34,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--machine", metavar="NAME", help="default: the name of its hardware")
 
     sheets = _action(actions, "import", _import)
-    sheets.add_argument("files", nargs="+", type=full_path, metavar="TIMES.csv")
+    sheets.add_argument("files", nargs="+", type=full_path, metavar="FILE")
     sheets.add_argument("--config", default="", metavar="NAME", help="what the times belong to")
     sheets.add_argument("--machine", default="", metavar="NAME", help="where they were taken")
     sheets.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates like 01/02/2026")
     sheets.add_argument("--decimal-mark", choices=(".", ","), metavar="MARK", help="'.' or ','")
+    sheets.add_argument("--unit", choices=MS_PER_UNIT, help="of times in a CSV that names none")
+    sheets.add_argument(
+        "--benchmark", metavar="NAME", help="store each file's one benchmark under this name"
+    )
 
     check = _action(actions, "check", _check)
     check.add_argument("--json", action="store_true", help="print the open regressions as JSON")
+    check.add_argument(
+        "--all", action="store_true", help="list every shift, also those that are not open"
+    )
     perf_common.add_report_files(check)
 
     accept = _action(actions, "accept", _accept)
-    accept.add_argument("benchmarks", nargs="+", metavar="BENCHMARK", help="a name or a glob")
-    accept.add_argument("--reason", required=True, help="why the shift is there to stay")
+    _add_selection(accept, "why the shift is there to stay")
     accept.add_argument(
         "--date", type=date.fromisoformat, help="its night (default: of the latest regression)"
     )
-    accept.add_argument("--config", metavar="NAME", help="only under this config")
-    accept.add_argument("--machine", metavar="NAME", help="only on this machine")
+    labels = [metric.label for metric in tracked_metrics()]
+    for narrowed in (check, accept):
+        narrowed.add_argument("--metric", choices=labels, help="only this metric (default: all)")
+
+    _add_selection(_action(actions, "retire", _retire), "why it no longer reports")
 
     report = _action(actions, "report", _report)
     report.add_argument(
@@ -65,64 +80,109 @@ def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
     return parser
 
 
+def _add_selection(parser: argparse.ArgumentParser, reason: str) -> None:
+    parser.add_argument("benchmarks", nargs="+", metavar="BENCHMARK", help="a name or a glob")
+    parser.add_argument("--reason", required=True, help=reason)
+    parser.add_argument("--config", metavar="NAME", help="only under this config")
+    parser.add_argument("--machine", metavar="NAME", help="only on this machine")
+
+
+def _chosen_metric(args: argparse.Namespace) -> Metric | None:
+    return next((metric for metric in tracked_metrics() if metric.label == args.metric), None)
+
+
 def _add(args: argparse.Namespace) -> int:
     """Add the results files of benchmark runs or test runs."""
     runs = {path: entries_of(read_any_results(path), args.machine) for path in args.files}
     for path, entries in runs.items():
         added = [entry for entry in entries if add_entry(args.history, entry)]
         rows = counted(sum(len(entry.rows) for entry in added), "result")
-        nothing = "already in the history" if entries else "holds no results"
-        print(f"{path.name}: {f'added {rows}' if added else nothing}")
+        if not added:
+            print(f"{path.name}: {'already in the history' if entries else 'holds no results'}")
+        elif added[0].header.incomplete:
+            print(f"{path.name}: added {rows}, marked as an unfinished run")
+        else:
+            print(f"{path.name}: added {rows}")
     return 0
 
 
 def _import(args: argparse.Namespace) -> int:
-    """Add times from CSV files with the columns date, benchmark and ms."""
-    sheets = {path: read_sheet(path, args.date_order, args.decimal_mark) for path in args.files}
+    """Add times from CSV files, or from Google Benchmark's files named *.json."""
+    files = {path: _read_import(path, args) for path in args.files}
     history = load_history(args.history, missing_ok=True)
-    for path, sheet in sheets.items():
-        if entry := entry_of_new(sheet, history, args.config, args.machine):
-            add_entry(args.history, entry)
-        added, times = len(entry.rows) if entry else 0, [found.time for found in sheet.measurements]
+    for path, imported in files.items():
+        entry = entry_of_new(imported, history, args.config, args.machine)
+        added = len(entry.rows) if entry and add_entry(args.history, entry) else 0
+        times = [measurement.time for measurement in imported.measurements]
         notes = [f"added {counted(added, 'time')}"]
         if known := len(times) - added:
             notes.append(f"{known:,} already there")
-        if lines := sheet.lines_without_time:
-            notes.append(f"left out {counted(len(lines), 'row')} without one, from line {lines[0]}")
+        if rows := imported.without_time:
+            notes.append(f"left out {counted(len(rows), 'row')} without one, from {rows[0]}")
         print(f"{path.name} ({min(times):%Y-%m-%d} to {max(times):%Y-%m-%d}): {', '.join(notes)}")
     return 0
+
+
+def _read_import(path: Path, args: argparse.Namespace) -> Imported:
+    if path.suffix.lower() == ".json":
+        imported = read_report(path, args.date_order)
+    else:
+        imported = read_sheet(path, args.date_order, args.decimal_mark, args.unit)
+    if not args.benchmark:
+        return imported
+    if len(names := {measurement.benchmark for measurement in imported.measurements}) > 1:
+        raise UnfitError(f"{path} holds {len(names):,} benchmarks, and --benchmark renames one")
+    renamed = [one._replace(benchmark=args.benchmark) for one in imported.measurements]
+    return replace(imported, measurements=renamed)
 
 
 def _check(args: argparse.Namespace) -> int:
     """Find steps and drift. The exit code is 1 while a regression is open."""
     history = load_history(args.history)
-    analyses = analyse(history, args.threshold)
-    found = findings_of(analyses, Status.OPEN)
+    analyses = analyse(history, args.threshold, _chosen_metric(args))
+    review = regressions.Review(history, analyses)
+    statuses = list(Status) if args.all else [Status.OPEN]
+    listed = [finding for status in statuses for finding in findings_of(analyses, status)]
     if args.json:
-        print(json.dumps(list(map(regressions.finding_object, found)), indent=1))
+        print(json.dumps(list(map(regressions.finding_object, listed)), indent=1))
     else:
-        table = [regressions.findings_table(found).aligned()] if found else []
-        remarks = regressions.remarks(history, analyses)
-        print("\n\n".join([*table, *remarks, regressions.verdict_line(analyses)]))
-    sections = list(regressions.render_regressions(history, analyses))
-    perf_common.publish(args, regressions.verdict_of(history, analyses), sections)
-    return int(bool(found))
+        print(review.text(listed))
+    perf_common.publish(args, review.verdict, list(review.sections()))
+    return int(bool(review.open))
 
 
 def _accept(args: argparse.Namespace) -> int:
     """Record a shift with its reason, and restart the baseline there."""
-    if not args.reason.strip():
-        raise UnfitError("--reason is empty: say why the shift is there to stay")
-    analyses = analyse(load_history(args.history), args.threshold)
-    chosen = select_series(analyses, args.benchmarks, args.config, args.machine)
-    restarts = {a.key: time for a in chosen if (time := restart_of(a, args.date))}
+    history, metric = load_history(args.history), _chosen_metric(args)
+    keys = accepting.select_keys(history.keys, args.benchmarks, args.config, args.machine)
+    chosen = [a for a in analyse(history, args.threshold, metric) if a.key in keys]
+    restarts = [r for a in chosen if (r := accepting.restart_of(a, args.date, metric or TIME))]
     if not restarts:
         raise UnfitError("there is no open regression to accept; give the night with --date")
-    for entry in acceptance_entries(restarts, args.reason):
-        add_entry(args.history, entry)
-    for key, time in restarts.items():
-        print(f"{key}: the baseline restarts on {time:%Y-%m-%d}")
+    _store_restarts(args, restarts)
+    for key, time, restarted in restarts:
+        assert restarted
+        print(f"{key}: {restarted.label}: the baseline restarts on {time:%Y-%m-%d}")
     return 0
+
+
+def _retire(args: argparse.Namespace) -> int:
+    """Record that tests or benchmarks which have stopped reporting are not coming back."""
+    history = load_history(args.history)
+    keys = accepting.select_keys(history.keys, args.benchmarks, args.config, args.machine)
+    if not (restarts := accepting.retirements(history, keys)):
+        raise UnfitError("there is nothing to retire: each of those still reports, or is retired")
+    _store_restarts(args, restarts)
+    for key, time, _ in restarts:
+        print(f"{key}: retired after {time:%Y-%m-%d}")
+    return 0
+
+
+def _store_restarts(args: argparse.Namespace, restarts: list[accepting.Restart]) -> None:
+    if not args.reason.strip():
+        raise UnfitError("--reason is empty: those who read the history later will need it")
+    for entry in accepting.acceptance_entries(restarts, args.reason):
+        add_entry(args.history, entry)
 
 
 def _report(args: argparse.Namespace) -> int:

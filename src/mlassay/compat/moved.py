@@ -16,6 +16,11 @@ MOVED = {
     },
     "backends.registry": {"create_backend": "backends.interface:create_backend"},
     "export.generated_suites": {"generated_cases": "cases.generated:generated_cases"},
+    "perf.history.csv_import": {
+        "CSV_LIMIT": "perf.history.importing:IMPORT_LIMIT",
+        "Sheet": "perf.history.importing:Imported",
+        "entry_of_new": "perf.history.importing:entry_of_new",
+    },
     "perf.history.entries": {
         "Entry": "perf.history.entries:HistoryEntry",
         "Row": "perf.history.entries:HistoryRow",

@@ -1,55 +1,49 @@
-"""The dashboard: one HTML file that needs no server and no network."""
+"""The dashboard: one HTML file that needs no server and no network.
 
+The page is a small program, in templates/, that draws the data of `dashboard_data` with Plotly.
+"""
+
+import base64
+import gzip
+import json
 from collections.abc import Sequence
+from importlib import resources
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs, get_plotlyjs_version  # type: ignore[import-untyped]
 
-from mlassay.perf.history.findings import Analysis, Status, findings_of
+from mlassay.perf.history.findings import Analysis
 from mlassay.perf.history.series import History
-from mlassay.report import charts, regressions, wording
+from mlassay.report.dashboard_data import PageData
+from mlassay.report.regressions import Review
 
-_ROWS_SHOWN = 200
+# They are joined in this order, and share one scope.
+_SCRIPTS = [
+    *("elements", "data", "state", "charts", "findings"),
+    *("overview", "series", "compare", "tests", "main"),
+]
 
 
 def render_dashboard(history: History, analyses: Sequence[Analysis]) -> str:
-    templates = Environment(
-        loader=PackageLoader("mlassay.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    failing = [
-        (key, course)
-        for key, course in sorted(history.courses.items())
-        if course.latest.outcome and not course.latest.outcome.green
-    ]
-    grown = [
-        (key, course)
-        for key, course in history.courses.items()
-        if course.first_error and (course.latest.error or 0) > course.first_error
-    ]
-    grown.sort(key=lambda item: (item[1].first_error or 0) / (item[1].latest.error or 1))
-    listed = [key for key, _ in (*failing[:_ROWS_SHOWN], *grown[:_ROWS_SHOWN])]
-    keys = [*history.series, *listed]
-    return templates.get_template("dashboard.html").render(
-        history=history,
-        verdict=regressions.verdict_line(analyses),
-        remarks=regressions.remarks(history, analyses),
-        regressions=findings_of(analyses, Status.OPEN),
-        analyses=sorted(analyses, key=lambda analysis: -_open_change(analysis)),
-        failing=failing,
-        grown=grown,
-        rows_shown=_ROWS_SHOWN,
-        configs=sorted({*history.outcomes, *(key.config for key in keys)} - {""}),
-        models=sorted({key.benchmark for key in keys}),
-        open_change=_open_change,
-        findings_table=regressions.findings_table,
-        charts=charts,
-        words=wording,
-        size_text=wording.size_text,
+    folder = resources.files("mlassay.report") / "templates"
+    templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    review = Review(history, analyses)
+    data = PageData(review)
+    parts = {f"chunk-{number}": _packed(_json(chunk)) for number, chunk in enumerate(data.chunks())}
+    parts |= {"index": _packed(_json(data.index())), "plotly": _packed(get_plotlyjs())}
+    return templates.from_string((folder / "dashboard.html").read_text("utf-8")).render(
+        review=review,
+        style=(folder / "dashboard.css").read_text("utf-8"),
+        scripts=[(folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS],
+        plotly_version=get_plotlyjs_version(),
+        parts=parts,
     )
 
 
-def _open_change(analysis: Analysis) -> float:
-    return sum(f.shift.change for f in analysis.findings if f.status is Status.OPEN)
+def _json(content: object) -> str:
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+
+
+def _packed(text: str) -> str:
+    """Browsers unpack gzip themselves. In base64, no one's text can end the script element."""
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()

@@ -1,101 +1,162 @@
-"""The stored files, folded into series of times and into the course of each test."""
+"""The stored files, folded into a series for each metric and into the outcomes of each night."""
 
-from collections import Counter, defaultdict
+import math
+import operator
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import date, datetime
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from mlassay.perf.history.entries import Header, HistoryRow
+from mlassay.metrics import METRICS, TIME, Figures, Metric, Unit
+from mlassay.perf.history.entries import Header, HistoryRow, Key, Source
+from mlassay.perf.history.outcomes import Course, Night, Outcomes
 from mlassay.perf.history.store import read_file, stored_files
-from mlassay.records import Outcome
 from mlassay.system.errors import BadFileError
 
+ERROR = Metric("error", "error", Unit.RATIO, slack=1.0, heading="Numerical error")
+"""The relative L2 error. Its gate is the case's tolerance, so here it is followed but never red."""
 
-class Key(NamedTuple):
-    """Times from different configs or machines are never put in one series."""
 
-    benchmark: str
-    config: str
-    machine: str
+def tracked_metrics() -> list[Metric]:
+    return [*METRICS, ERROR]
 
-    def __str__(self) -> str:
-        where = ", ".join(filter(None, (self.config, self.machine)))
-        return f"{self.benchmark} [{where}]" if where else self.benchmark
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """When and how a value was measured. An imported file is one run for each of its dates."""
+
+    time: datetime
+    header: Header
+    path: Path
 
 
 class Point(NamedTuple):
+    """One value of a series of times."""
+
     time: datetime
     ms: float
     run: Header
+
+
+@dataclass
+class Series:
+    """One metric of one benchmark, oldest first. A history can hold millions of values."""
+
+    runs: list[Run] = field(default_factory=list)
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, index: int) -> Point:
+        return Point(self.runs[index].time, self.values[index], self.runs[index].header)
 
 
 class Acceptance(NamedTuple):
     time: datetime
     """Where the baseline restarts."""
     reason: str
-
-
-@dataclass
-class Course:
-    """How one test has fared."""
-
-    latest: HistoryRow
-    since: datetime
-    """When it began to end as it now does."""
-    first_error: float | None
+    metric: str | None = TIME.name
+    """None if the benchmark was retired, which restarts every metric."""
 
 
 @dataclass
 class History:
-    series: dict[Key, list[Point]] = field(default_factory=lambda: defaultdict(list))
+    figures: dict[Key, dict[str, Series]] = field(default_factory=dict)
+    """Every series, by benchmark and then by the metric's name."""
     acceptances: dict[Key, list[Acceptance]] = field(default_factory=lambda: defaultdict(list))
     courses: dict[Key, Course] = field(default_factory=dict)
-    outcomes: dict[str, dict[date, Counter[Outcome]]] = field(default_factory=dict)
-    """By config, then by night."""
+    nights: dict[Source, list[Night]] = field(default_factory=dict)
     untimed_since: dict[Key, datetime] = field(default_factory=dict)
-    """Series whose latest benchmarks ended without a time."""
+    """Benchmarks whose latest runs ended without a time."""
+    with_kernels: set[Key] = field(default_factory=set)
+    """Benchmarks of which some run has recorded kernels."""
+    newest: datetime | None = None
+    """The time of the latest run."""
+
+    @cached_property
+    def series(self) -> dict[Key, Series]:
+        """The series of times."""
+        return {key: its[TIME.name] for key, its in self.figures.items() if TIME.name in its}
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return sorted({*self.figures, *self.courses})
 
 
 def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     files = stored_files(folder)
     if not files and not missing_ok:
         raise BadFileError(f"{folder} holds no history: fill it with 'history add' or 'import'")
-    history = History()
+    history, outcomes = History(), Outcomes()
     for path in files:
         header, rows = read_file(path)
-        for row in rows:
-            _fold(history, header, row)
-    for key, points in history.series.items():
-        # Two branches may each have imported the same rows.
-        distinct = {(point.time, point.ms): point for point in points}
-        history.series[key] = sorted(distinct.values(), key=lambda point: point.time)
-    history.series = dict(sorted(history.series.items()))
+        if header.kind == "acceptance":
+            _add_acceptances(history, header, rows)
+        elif header.kind == "import":
+            _add_figures(history, header, path, rows)
+        else:
+            ended = list(rows)
+            _add_figures(history, header, path, ended)
+            outcomes.add(header, [row for row in ended if row.outcome])
+    outcomes.finish()
+    history.courses, history.nights = outcomes.courses, dict(outcomes.nights)
+    history.figures = {
+        key: {name: _in_order(series) for name, series in by_metric.items()}
+        for key, by_metric in sorted(history.figures.items())
+        if by_metric
+    }
     return history
 
 
-def _fold(history: History, header: Header, row: HistoryRow) -> None:
-    key, time = Key(row.name, header.config, header.machine), row.time or header.time
-    if header.kind == "acceptance":
-        history.acceptances[key].append(Acceptance(time, header.reason or ""))
-    if row.ms is not None:
-        history.series[key].append(Point(time, row.ms, header))
-        history.untimed_since.pop(key, None)
-    elif header.kind == "benchmarks" and key in history.series:
-        history.untimed_since.setdefault(key, time)
-    if row.outcome is not None:
-        nights = history.outcomes.get(header.config) or defaultdict(Counter)
-        nights[time.date()][row.outcome] += 1
-        history.outcomes[header.config] = nights
-        _follow(history.courses, key, row, time)
+def _add_acceptances(history: History, header: Header, rows: Iterable[HistoryRow]) -> None:
+    for row in rows:
+        metric = None if row.retired else row.accepted_metric or TIME.name
+        acceptance = Acceptance(row.time or header.time, header.reason or "", metric)
+        history.acceptances[header.key_of(row)].append(acceptance)
 
 
-def _follow(courses: dict[Key, Course], key: Key, row: HistoryRow, time: datetime) -> None:
-    if (course := courses.get(key)) is None:
-        courses[key] = Course(row, time, row.error)
-        return
-    if row.outcome is not course.latest.outcome:
-        course.since = time
-    if course.first_error is None:
-        course.first_error = row.error
-    course.latest = row
+def _add_figures(history: History, header: Header, path: Path, rows: Iterable[HistoryRow]) -> None:
+    history.newest = max(header.time, history.newest or header.time)
+    runs: dict[datetime, Run] = {}
+    costs = [metric.name for metric in METRICS if metric.compile_cost and header.host]
+    for row in rows:
+        key, time, figures = header.key_of(row), row.time or header.time, row.figures
+        run = runs.get(time) or runs.setdefault(time, Run(time, header, path))
+        if row.error is not None:
+            figures[ERROR.name] = row.error
+        # A program is the same whoever compiled it, but what that cost depends on the host.
+        if cost := {name: figures.pop(name) for name in costs if name in figures}:
+            _append(history, key._replace(machine=header.host or ""), run, cost)
+        _append(history, key, run, figures)
+        if row.kernels or row.kernels_ms:
+            history.with_kernels.add(key)
+        if row.ms is not None:
+            history.untimed_since.pop(key, None)
+        elif header.kind == "benchmarks" and TIME.name in history.figures[key]:
+            history.untimed_since.setdefault(key, time)
+
+
+def _append(history: History, key: Key, run: Run, figures: Figures) -> None:
+    by_metric = history.figures.setdefault(key, {})
+    for name, value in figures.items():
+        if math.isfinite(value):
+            if (series := by_metric.get(name)) is None:
+                series = by_metric[name] = Series()
+            series.runs.append(run)
+            series.values.append(value)
+
+
+def _in_order(series: Series) -> Series:
+    """Imports can come in any order, and two branches may each have imported the same rows."""
+    times = [run.time for run in series.runs]
+    if all(map(operator.lt, times, times[1:])):
+        return series
+    points = zip(series.runs, series.values, strict=True)
+    distinct = {(run.time, value): run for run, value in points}
+    order = sorted(distinct, key=lambda point: point[0])
+    return Series([distinct[point] for point in order], array("d", [value for _, value in order]))

@@ -1,4 +1,4 @@
-"""Dates and numbers as people and spreadsheets spell them.
+"""Dates, numbers and units as people and spreadsheets spell them.
 
 A column is read as a whole, because one cell often settles what the others mean: 25/03/2026 shows
 that 01/02/2026 is in February. If nothing settles it, nothing is guessed.
@@ -17,6 +17,8 @@ from mlassay.perf.history.entries import in_utc
 DateOrder = Literal["dmy", "mdy"]
 DecimalMark = Literal[".", ","]
 
+MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4}
+
 _CLOCK = re.compile(
     r"(?:[T ]|, ?)(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?$",
     re.IGNORECASE,
@@ -32,7 +34,15 @@ _WORDED_FORMS = [
 ]
 _SERIAL = re.compile(r"[3-6]\d{4}([.,]\d+)?")
 _SERIAL_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
-_UNIT_OR_GROUPING = re.compile(r"\s*ms$|(?<=\d)[ '\u2019](?=\d{3}\b)", re.IGNORECASE)
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}\b)")
+_UNIT_WORDS = {
+    "ns": "ns|nsecs?|nanos|nanoseconds?",
+    "us": "[u\u03bc]s|[u\u03bc]secs?|micros|microseconds?",
+    "ms": "ms|msecs?|millis|milliseconds?",
+    "s": "s|secs?|seconds?",
+    "min": "mins|minutes?",  # A column named "min" is usually the least of several times.
+}
+_UNIT_SUFFIX = re.compile(r"(?<=[\d.,])\s*([^\W\d]+)$")
 _NUMBERS = {
     mark: re.compile(rf"\+?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, other in (".,", ",.")
@@ -56,15 +66,37 @@ def read_dates(cells: Collection[str], order: DateOrder | None) -> dict[str, dat
 def read_numbers(
     cells: Collection[str], mark: DecimalMark | None, usual: DecimalMark | None
 ) -> dict[str, float]:
-    """Return each cell's positive value. `usual` is the mark to assume if no cell shows it."""
+    """Return each cell's positive number. `usual` is the mark to assume if no cell shows it."""
     mark = mark or _decimal_mark(cells, usual)
     numbers = {}
     for cell in cells:
         number = _number(cell, mark)
         if number is None or not 0 < number < math.inf:
-            raise CellError(cell, f"is not a time in ms above zero, with '{mark}' as decimal mark")
+            raise CellError(cell, f"is not a time above zero, with '{mark}' as decimal mark")
         numbers[cell] = number
     return numbers
+
+
+def unit_named(word: str) -> str | None:
+    """Return the key of `MS_PER_UNIT` that a word such as "seconds" stands for."""
+    word = normalize("NFKC", word).lower()
+    return next((unit for unit, words in _UNIT_WORDS.items() if re.fullmatch(words, word)), None)
+
+
+def split_unit(cell: str) -> tuple[str, str | None]:
+    """Split "1.5 sec" into "1.5" and "s". A cell that ends in no unit stays whole."""
+    cell = normalize("NFKC", cell)
+    if found := _UNIT_SUFFIX.search(cell):
+        unit = "min" if found[1] == "min" else unit_named(found[1])
+        if unit:
+            return cell[: found.start()], unit
+    return cell, None
+
+
+def in_ms(number: float, unit: str) -> float:
+    if unit == "ms":
+        return number
+    return float(f"{number * MS_PER_UNIT[unit]:.14g}")  # So that 0.2064 s is exactly 206.4 ms.
 
 
 def _date_order(cells: Collection[str]) -> DateOrder:
@@ -125,7 +157,7 @@ def _decimal_mark(cells: Collection[str], usual: DecimalMark | None) -> DecimalM
 
 
 def _number(cell: str, mark: DecimalMark) -> float | None:
-    text = _UNIT_OR_GROUPING.sub("", normalize("NFKC", cell))
+    text = _GROUPING.sub("", split_unit(cell)[0])
     if _NUMBERS[mark].fullmatch(text):
         with suppress(ValueError):
             return float(text.replace("," if mark == "." else ".", "").replace(",", "."))

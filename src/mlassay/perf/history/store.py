@@ -4,12 +4,12 @@ Each file is named after its content. So two writers, or two git branches, never
 with different text, and adding a run again finds its file already there.
 """
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
-from mlassay.records import RESULTS_LIMIT, parse_stored
+from mlassay.kernels import Kernel
+from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow, KernelList, digest_of
+from mlassay.records import RESULTS_LIMIT, parse_stored, read_stored
 from mlassay.system.errors import BadFileError
 from mlassay.system.files import read_text, write_atomically
 
@@ -21,10 +21,13 @@ def add_entry(folder: Path, entry: HistoryEntry) -> bool:
     header = entry.header
     lines = (part.model_dump_json(exclude_defaults=True) for part in (header, *entry.rows))
     text = "\n".join(lines) + "\n"
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    digest = digest_of(text)
     path = folder / f"{header.time:%Y-%m}" / f"{header.time:%dT%H%M%S}-{header.kind}-{digest}.jsonl"
     if path.exists():
         return False
+    for name, kernels in entry.kernel_lists.items():  # First, so that no row names a missing one.
+        if not _kernels_path(folder, name).exists():
+            write_atomically(_kernels_path(folder, name), kernels)
     write_atomically(path, text)
     return True
 
@@ -41,6 +44,17 @@ def read_file(path: Path) -> tuple[Header, Iterator[HistoryRow]]:
     if len(lines) != header.rows:
         raise BadFileError(f"{path}: has {len(lines):,} of its {header.rows:,} rows; {_REMEDY}")
     return header, _rows(path, lines)
+
+
+def read_kernels(folder: Path, digest: str) -> list[Kernel]:
+    """Return no kernels if their file has been deleted, which is a way to save room."""
+    if not (path := _kernels_path(folder, digest)).exists():
+        return []
+    return read_stored(path, KernelList, "a history's list of kernels", _REMEDY).kernels
+
+
+def _kernels_path(folder: Path, digest: str) -> Path:
+    return folder / "kernels" / f"{digest}.json"
 
 
 def _rows(path: Path, lines: list[str]) -> Iterator[HistoryRow]:

@@ -1,0 +1,179 @@
+// Charts over nights. Plotly draws them. Pointing, tapping and the arrow keys pick a night, and
+// what is known about it is written below the chart, where its link can be reached.
+
+const MARGIN = { l: 54, r: 10, t: 20, b: 26 };
+const LINE_COLORS = ["blue", "orange", "green", "purple", "red", "teal", "amber", "quiet"];
+const TOUCH_ONLY = matchMedia("(hover: none)").matches;
+
+function color(name, opacity = "") {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim() + opacity;
+}
+
+/** Plotly would show a number of milliseconds in the reader's zone, and nights are UTC. */
+function plotTime(time) {
+  return new Date(time).toISOString().slice(0, 19);
+}
+
+function trace(points, valueOf, style) {
+  return { type: "scatter", x: points.map(({ time }) => plotTime(time)), y: points.map(valueOf), ...style };
+}
+
+// Unpacking the library is the slowest step, so the text of the page does not wait for it.
+const plotlyLoaded = unpack("plotly").then((source) => document.head.append(h("script", source)));
+
+const drawers = new WeakMap();
+const nearTheScreen = new IntersectionObserver(
+  (entries) => {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+      nearTheScreen.unobserve(target);
+      drawers.get(target)();
+    }
+  },
+  { rootMargin: "200px" },
+);
+
+/**
+ * Return a chart that is drawn when it comes near the screen.
+ *
+ * `prepare` resolves to {range, traces, yaxis, shapes, annotations, stops}. A stop is a time that
+ * can be picked, with a function that describes it. `remembered` keeps the pick in the address.
+ */
+function chart(label, prepare, { tall = false, remembered = false } = {}) {
+  const plot = h("div.plot");
+  const frame = h("div.frame", { tabindex: 0, role: "group", "aria-label": `${label}. Arrow keys pick a night.` }, plot);
+  const readout = h("p.readout", { "aria-live": "off" });
+  const whole = h(tall ? "div.chart.tall" : "div.chart", frame, readout);
+  drawers.set(whole, async () => {
+    const [content] = await Promise.all([prepare(), plotlyLoaded]);
+    if (!whole.isConnected) return;
+    if (!content.stops.length) {
+      fill(frame, h("p.empty", "Nothing in these nights."));
+      return;
+    }
+    await draw(plot, content);
+    letNightsBePicked(frame, readout, content, remembered);
+  });
+  nearTheScreen.observe(whole);
+  return whole;
+}
+
+async function draw(plot, { range, traces, yaxis, shapes = [], annotations = [] }) {
+  const axis = { gridcolor: color("grid"), zeroline: false, automargin: false };
+  const nights = (range[1] - range[0]) / DAY;
+  const ticks = Math.floor(plot.clientWidth / 90);
+  const layout = {
+    margin: MARGIN,
+    font: { family: "system-ui, sans-serif", size: 12, color: color("quiet") },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    showlegend: false,
+    hovermode: false,
+    xaxis: {
+      ...axis,
+      type: "date",
+      range: range.map(plotTime),
+      tickformat: nights > 300 ? "%b %Y" : "%b %-d",
+      ...(nights <= ticks ? { dtick: DAY } : { nticks: ticks + 1 }),
+    },
+    yaxis: { ...axis, fixedrange: true, nticks: 6, ticklabelstandoff: 4, ...yaxis },
+    shapes,
+    annotations,
+  };
+  // On a touch screen a drag must scroll the page, so there the range is chosen in the filters.
+  const config = { displayModeBar: false, doubleClick: false, showTips: false, responsive: true, staticPlot: TOUCH_ONLY };
+  await Plotly.newPlot(plot, traces, layout, config);
+  plot.on("plotly_relayout", (change) => {
+    const ends = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    // This goes through the address, so that the Back button undoes a zoom.
+    if (ends.every(Boolean)) location.hash = addressOf({ range: ends.map((end) => end.slice(0, 10)).join("..") });
+  });
+}
+
+function letNightsBePicked(frame, readout, { range: [from, to], stops }, remembered) {
+  const cursor = h("div.cursor");
+  cursor.style.inset = `${MARGIN.t}px auto ${MARGIN.b}px`;
+  frame.append(cursor);
+  let picked;
+  let held = false; // After a click, the pointer can travel to the link without picking again.
+
+  function pick(index) {
+    picked = Math.min(Math.max(index, 0), stops.length - 1);
+    const share = (stops[picked].time - from) / (to - from);
+    cursor.style.left = `calc(${MARGIN.l}px + ${share} * (100% - ${MARGIN.l + MARGIN.r}px))`;
+    fill(readout, stops[picked].describe());
+  }
+  function nearest(time) {
+    const distances = stops.map((stop) => Math.abs(stop.time - time));
+    return distances.indexOf(Math.min(...distances));
+  }
+  function under({ clientX }) {
+    const { left, width } = frame.getBoundingClientRect();
+    return nearest(from + ((to - from) * (clientX - left - MARGIN.l)) / (width - MARGIN.l - MARGIN.r));
+  }
+  function choose(index) {
+    pick(index);
+    if (remembered) remember({ night: plotTime(stops[picked].time) });
+  }
+
+  frame.onpointermove = (event) => held || pick(under(event));
+  frame.onpointerdown = (event) => {
+    held = event.pointerType === "mouse";
+    choose(under(event));
+  };
+  frame.parentElement.onpointerleave = () => (held = false);
+  frame.onfocus = () => readout.setAttribute("aria-live", "polite");
+  frame.onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, Home: -stops.length, End: stops.length }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    choose(picked + step);
+  };
+  const asked = remembered ? Date.parse(`${state.night}Z`) : NaN;
+  pick(Number.isNaN(asked) ? stops.length - 1 : nearest(asked));
+}
+
+function forgetCharts(holder) {
+  nearTheScreen.disconnect();
+  for (const plot of holder.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
+}
+
+/** Return a vertical axis for these values, and the divisor that puts a value on it. */
+function valueAxis(metric, values) {
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  const [size, unit] = displayUnit(metric, most);
+  if (least > 0 && most / least > 20) {
+    const range = [least / 1.5, most * 1.5].map((value) => Math.log10(value / size));
+    return { size, unit, yaxis: { type: "log", range, dtick: 1, exponentformat: "e" }, low: least, high: most };
+  }
+  const margin = Math.max((most - least) * 0.12, most * 0.01, { count: 0.6, ratio: most * 0.2 }[metric.unit] ?? 0) || 1;
+  const yaxis = { range: [(least - margin) / size, (most + margin) / size], exponentformat: "SI" };
+  if (metric.unit === "ratio") yaxis.tickformat = ".1e";
+  if (metric.unit === "count" && most - least + 2 * margin < 7) Object.assign(yaxis, { dtick: 1, tickformat: ",d" });
+  return { size, unit, yaxis, low: least - margin * 0.8, high: most + margin * 0.8 };
+}
+
+function unitLabel(unit) {
+  return { text: unit, xref: "paper", yref: "paper", x: 0, y: 1, xanchor: "right", yanchor: "bottom", showarrow: false };
+}
+
+function runFacts(run) {
+  return [
+    run.compiler && `compiler ${run.compiler}`,
+    commitText(run.commit, run.job),
+    jobLink(run.job),
+    run.unfinished && badge("amber", "unfinished run"),
+  ];
+}
+
+function legend(labels) {
+  const keys = labels.map((label, index) => h("span", swatch(index), label));
+  return h("p.legend", keys);
+}
+
+function lineColor(index) {
+  return color(LINE_COLORS[index % LINE_COLORS.length]);
+}
+
+function swatch(index) {
+  return h("i.swatch", { style: `background: ${lineColor(index)}` });
+}

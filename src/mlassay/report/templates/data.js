@@ -1,0 +1,83 @@
+// The page's data, as dashboard_data.py wrote it, with its numbers turned back into references.
+
+async function unpack(id) {
+  const text = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
+const data = JSON.parse(await unpack("index"));
+const metrics = new Map(data.metrics.map((metric) => [metric.name, metric]));
+const TIME = data.metrics[0];
+
+for (const run of data.runs) run.time = Date.parse(run.time);
+for (const source of data.sources) {
+  source.id = [source.config, source.machine].filter(Boolean).join(" · ") || "no config";
+  // Machines have long names, so a label has one only if the config alone would not do.
+  const ambiguous = data.sources.some((other) => other !== source && other.config === source.config);
+  source.label = (!ambiguous && source.config) || source.id;
+  for (const night of source.nights) night.time = Date.parse(night.date);
+}
+data.items.forEach((item, place) => {
+  item.place = place;
+  item.source = data.sources[item.source];
+  item.findings = [];
+  item.spans = item.spans.map(([first, last, ending]) => ({ first, last, ...data.endings[ending] }));
+  for (const [name, [value, run, judged]] of Object.entries(item.latest)) {
+    item.latest[name] = { value, run: data.runs[run], judged };
+  }
+});
+for (const finding of data.findings) {
+  finding.item = data.items[finding.item];
+  finding.metric = metrics.get(finding.metric);
+  for (const name of ["first", "surelyOld", "earliest", "surelyNew"]) finding[name] = data.runs[finding[name]];
+  finding.item.findings.push(finding);
+}
+
+/** The start of the first and of the last night in the whole history. */
+const [FIRST_NIGHT, LAST_NIGHT] = (() => {
+  const times = [...data.runs, ...data.sources.flatMap((source) => source.nights)].map(({ time }) => time);
+  times.sort((one, other) => one - other);
+  return [times[0], times.at(-1)].map((time) => Date.parse(dateText(time ?? Date.now())));
+})();
+
+const chunks = new Map();
+
+/** Return a series' points, oldest first, and the corners of its fitted levels. */
+async function loadSeries(item, metric) {
+  const chunk = Math.floor(item.place / data.itemsPerChunk);
+  if (!chunks.has(chunk)) chunks.set(chunk, unpack(`chunk-${chunk}`).then(JSON.parse));
+  const packed = (await chunks.get(chunk))[item.place % data.itemsPerChunk][metric.name];
+  let runNumber = 0;
+  const points = packed.values.map((value, index) => {
+    const run = data.runs[(runNumber += packed.runSteps[index])];
+    return { time: run.time, value: value * 10 ** packed.exponent, run };
+  });
+  for (const index of packed.spikes) points[index].spike = true;
+  const levels = packed.levels.map((corners) =>
+    corners.map(([index, level, noise]) => ({ time: points[index].time, level, noise })),
+  );
+  return { points, levels };
+}
+
+function isRed(outcome) {
+  return data.redOutcomes.includes(outcome);
+}
+
+/** How a test ended last, unless it has stopped ending at all. */
+function currentEnding(item) {
+  return item.absence && !item.absence.stillRuns ? null : item.spans.at(-1);
+}
+
+/** The first of the nights on which a test has ended as it does now. */
+function endingSince(item) {
+  const { outcome } = item.spans.at(-1);
+  const different = item.spans.findLastIndex((span) => span.outcome !== outcome);
+  return item.source.nights[item.spans[different + 1].first];
+}
+
+/** It has stopped reporting, and no one has said why. */
+function isMissing(item) {
+  return Boolean(item.absence && !item.absence.moved && item.absence.retired === null);
+}
