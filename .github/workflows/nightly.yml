@@ -19,7 +19,7 @@ jobs:
   cpu-suites:
     name: CPU - Suites
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 105
     strategy:
       fail-fast: false
       matrix:
@@ -36,6 +36,10 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
+      - if: failure()
+        run: exec .venv/bin/mlassay github triage --budget 900
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
         with:
@@ -44,7 +48,7 @@ jobs:
   cpu-migraphx:
     name: CPU - MIGraphX
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 105
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -52,6 +56,10 @@ jobs:
       - uses: ./.github/actions/setup
       - run: make migraphx
       - run: exec .venv/bin/mlassay github run cpu-migraphx
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      - if: failure()
+        run: exec .venv/bin/mlassay github triage --budget 900
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
@@ -77,7 +85,7 @@ jobs:
   gfx90a-compile:
     name: gfx90a - Compile
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -88,6 +96,10 @@ jobs:
       - run: exec .venv/bin/mlassay github run gfx90a-compile
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      - if: failure()
+        run: exec .venv/bin/mlassay github triage --budget 900
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
 
@@ -95,7 +107,7 @@ jobs:
     name: MI250 - Suites
     if: vars.MI250_RUNNER != ''
     runs-on: ${{ fromJSON(vars.MI250_RUNNER || '[]') }}
-    timeout-minutes: 360
+    timeout-minutes: 375
     strategy:
       fail-fast: false
       matrix:
@@ -113,6 +125,10 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
+      - if: failure()
+        run: exec .venv/bin/mlassay github triage --budget 900
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
         uses: ./.github/actions/keep-results
         with:

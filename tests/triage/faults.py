@@ -1,6 +1,8 @@
 """Small models on which real stacks have real faults."""
 
 import json
+import shutil
+from datetime import UTC, datetime
 
 import numpy as np
 import onnx
@@ -8,9 +10,12 @@ from onnx import helper
 
 from backends.onnx_support import write_onnx_case
 from mlassay.numerics.seeded import seeded_tensor
+from mlassay.records import Results, write_results
+from support import CHECKOUT, write_case
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
 SPARSE_MFMA = "sparse MFMA (smfmac) only supported on gfx942+"
+CHAIN = ("math.absf", "math.sqrt", "math.exp", "arith.negf")
 
 
 def values(name, shape, dtype=np.float32, spread=1.0):
@@ -68,3 +73,32 @@ def write_ort_config(path, **options):
 
 
 APPROXIMATE = {"session_entries": {"optimization.enable_gelu_approximation": 1}}
+
+
+def write_chain(folder, operations=CHAIN):
+    """An MLIR case in builtin dialects, whose `main` calls a function of these operations."""
+    vector = "tensor<4xf32>"
+    steps = "".join(f"  %v{n + 1} = {op} %v{n} : {vector}\n" for n, op in enumerate(operations))
+    source = (
+        f"func.func private @forward(%v0: {vector}) -> {vector} {{\n{steps}"
+        f"  return %v{len(operations)} : {vector}\n}}\n"
+        f"func.func @main(%x: {vector}) -> {vector} {{\n"
+        f"  %y = call @forward(%x) : ({vector}) -> {vector}\n  return %y : {vector}\n}}\n"
+    )
+    result = -np.exp(np.sqrt([1, 2, 3, 4]))  # What CHAIN gives.
+    flags = f"--input=4xf32=-1 2 -3 4\n--expected_output=4xf32={' '.join(map(str, result))}\n"
+    return write_case(folder, flags, source)
+
+
+def write_edited_block(folder):
+    """A group norm that subtracts its bias."""
+    shutil.copytree(CHECKOUT / "suites/sdxl/blocks/group_norm", folder)
+    source = folder / "model.mlir"
+    source.write_text(source.read_text().replace("aten.add.Tensor", "aten.sub.Tensor"))
+    return folder
+
+
+def write_run(path, records):
+    now = datetime.now(UTC)
+    results = Results(file_format="mlassay_results_v1", started=now, seconds=1, records=records)
+    write_results(path, results)

@@ -13,7 +13,7 @@ from mlassay.numerics.tolerance import Tolerance
 from mlassay.system.cache import Cache
 from mlassay.system.errors import MlassayError
 from mlassay.triage.case_names import find_case
-from support import CHECKOUT, WRONG, write_case, write_config
+from support import ABS, CHECKOUT, WRONG, write_case, write_config
 from triage.faults import write_linears
 
 RUN = ("run", "suite", "--config-files", "c.json", "--summary-file", "s.md")
@@ -22,6 +22,7 @@ RUN = ("run", "suite", "--config-files", "c.json", "--summary-file", "s.md")
 def test_each_failure_ends_with_a_command_that_fits_it_and_works(mlassay, tmp_path):
     write_case(tmp_path / "suite/it's wrong", WRONG)
     write_case(tmp_path / "suite/my_unet", WRONG)
+    write_case(tmp_path / "suite/model", WRONG, f"{ABS}// {'Many operations. ' * 200}\n")
     write_case(tmp_path / "suite/broken", "--input=@absent.npy")
     write_linears(tmp_path / "suite/onnx", [8, 8], planted="w0")
     write_config(tmp_path / "c.json")
@@ -31,7 +32,8 @@ def test_each_failure_ends_with_a_command_that_fits_it_and_works(mlassay, tmp_pa
     }
     assert commands.pop("broken") == ""
     assert commands["onnx"] == "mlassay bisect layers suite/onnx --config-files c.json"
-    assert commands["my_unet"].endswith("suites/sdxl/blocks --config-files c.json --ignore-xfails")
+    assert commands["model"] == "mlassay bisect layers suite/model --config-files c.json"
+    assert commands["my_unet"] == "mlassay repro suite/my_unet --config-files c.json"
     for command in commands.values():
         assert f"To triage it:\n  {command}\n" in done.output
         assert f"{command}\n```" in (tmp_path / "s.md").read_text()

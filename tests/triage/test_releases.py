@@ -111,7 +111,8 @@ def test_a_step_calls_nothing_good_that_it_did_not_check(mlassay, builds, tmp_pa
     assert mlassay("bisect", "step", *COMMON, "--allow-unchecked").code == 0
 
 
-def test_a_step_refuses_a_config_whose_build_it_cannot_vary(mlassay):
+def test_a_step_refuses_a_config_whose_build_it_cannot_vary(mlassay, tmp_path):
+    write_case(tmp_path / "case")
     done = mlassay("bisect", "step", "case", "--config-files", "onnxruntime_cpu_default")
     assert (done.code, "nothing to vary" in done.output) == (255, True)
 

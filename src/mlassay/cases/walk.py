@@ -61,7 +61,7 @@ def cases_by_folder(
                 found[folder] = cases
     for file in dict.fromkeys(finder.modules):
         others = [case for case in found.get(file.parent, ()) if case.file != file]
-        found[file.parent] = [*others, _lone_module(file, finder.suite_of(file.parent))]
+        found[file.parent] = [*others, lone_module(file, finder.suite_of(file.parent))]
     # Records go by name, so cases of different suites must not share one.
     while clashes := _roots_that_share_a_name(found.values()):
         for cases in found.values():
@@ -164,7 +164,7 @@ def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]
     return cases or undefined_cases(folder, files, suite)
 
 
-def _lone_module(file: Path, suite: Suite) -> Case:
+def lone_module(file: Path, suite: Suite) -> Case:
     skip = (
         f"{file.name} has no inputs or references: --skip-all-runs compiles it, "
         "and 'mlassay add' makes it a case"

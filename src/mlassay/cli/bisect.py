@@ -11,13 +11,11 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.backends.interface import backend_of, installed_backends
-from mlassay.cli import perf_common, triage_common
+from mlassay.cli import bisect_layers, perf_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.metrics import METRICS
 from mlassay.perf.sampling import SamplingBudget
-from mlassay.pipeline.next_step import command_for
 from mlassay.records import Extent
-from mlassay.report.wording import failure_text
 from mlassay.spec.config import Config, load_configs, own_config_of
 from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.system.options import full_path
@@ -65,9 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     summary = "Of two configs, find the differences that make one fail, or make a metric worse."
     _add_measure(add_search("flags", _flags, summary))
 
-    layers = add_search("layers", _layers, "Cut the failing nodes out of an ONNX case.")
-    layers.add_argument("--reference", metavar="CASE", help="the same model with the right weights")
-    triage_common.add_destination(layers, "piece-of-CASE")
+    summary = "Cut the failing operations out of a model, in MLIR or ONNX."
+    bisect_layers.add_arguments(add_search("layers", bisect_layers.run, summary))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -214,24 +211,3 @@ def _flags(args: argparse.Namespace) -> int:
 
     searched = body if args.by == _OUTCOME else by_metric
     return search(args, case, "flags", searched)
-
-
-def _layers(args: argparse.Namespace) -> int:
-    from mlassay.triage.layers.search import bisect_layers, onnx_form
-
-    config, case = one_config(args), onnx_form(case_named(args.case, args))
-    reference = onnx_form(case_named(args.reference, args)) if args.reference else None
-    folder = triage_common.destination(args, "piece-of", case)
-
-    def body(trials: Trials) -> int:
-        found = bisect_layers(trials, config, reference, folder.absolute())
-        assert found.record.failure is not None
-        found.record.failure.command = found.record.triage_command = ""  # Those files are gone.
-        say(f"\n{failure_text(found.record)}\n")
-        say(f"Found in {trials.count} compiles:", *found.layers, sep="\n  ")
-        report = command_for("repro", str(folder), found.config, trials.options)
-        say(*found.notes, f"{folder} is that piece as a case. For a bug report:", sep="\n")
-        say(f"  {report}")
-        return 0
-
-    return search(args, case, "layers", body)

@@ -6,7 +6,9 @@
 import argparse
 import os
 import re
+import shutil
 import sys
+import time
 from pathlib import Path
 
 from pydantic import RootModel
@@ -21,12 +23,15 @@ from mlassay.ci.posts import VERDICT_LIMIT, RunEvent, post_comment, read_verdict
 from mlassay.ci.proposals import propose_lists
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.ci.summary import render_workflow, verdict_of
+from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, with_triage
 from mlassay.cli import perf_common
+from mlassay.cli import triage as triage_command
 from mlassay.cli.common import add_action
 from mlassay.documents.reading import read_document
 from mlassay.perf.history.entries import entries_of
 from mlassay.perf.results import read_any_results
-from mlassay.records import Stored, parse_stored, read_stored, write_stored
+from mlassay.pipeline.options import RunOptions
+from mlassay.records import Stored, parse_stored, read_results, read_stored, write_stored
 from mlassay.report.wording import counted
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.options import full_path
@@ -38,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = add_action(actions, "run", _run)
     job.add_argument("job", metavar="JOB", help=f"a job in {PLAN_FILE}")
     job.add_argument("--shard", type=shard, metavar="I/N", help="the I-th of N parts of its tests")
+
+    triage_command.add_limits(add_action(actions, "triage", _triage))
 
     summary = add_action(actions, "summary", _summary)
     jobs = summary.add_mutually_exclusive_group(required=True)
@@ -73,6 +80,17 @@ def _run(args: argparse.Namespace) -> int:
     for check, code in codes.items():
         print(f"{check}: {f'exited with {code}' if code else 'as expected'}")
     return int(any(codes.values()))
+
+
+def _triage(args: argparse.Namespace) -> int:
+    """Run 'mlassay triage' on this job's red tests, and keep the reports with their results."""
+    deadline, parts = time.monotonic() + args.budget, red_test_runs()
+    for index, part in enumerate(parts):
+        shutil.rmtree(folder := part.folder / TRIAGE_FOLDER, ignore_errors=True)
+        share = (deadline - time.monotonic()) / (len(parts) - index)
+        records = read_results(part.results).records
+        triage_command.triage(records, folder, share, args.releases, RunOptions())
+    return 0
 
 
 def _summary(args: argparse.Namespace) -> int:
@@ -136,5 +154,5 @@ def _comment(args: argparse.Namespace) -> int:
 
 def _issue(args: argparse.Namespace) -> int:
     """Open or update the tracking issue if the summary is red, and close it otherwise."""
-    print(track_issue(Repository(), read_verdict(args.verdict), args.author))
+    print(track_issue(Repository(), with_triage(read_verdict(args.verdict)), args.author))
     return 0

@@ -25,6 +25,7 @@ COMMANDS = {
     "compare": "Compare two benchmark runs.",
     "kernels": "List a case's kernels, or those that differ from another config's or compiler's.",
     "history": "Track benchmark runs over time, and find regressions.",
+    "triage": "Explain a run's red tests, with a reproducer for each cause.",
     "bisect": "Find the release, the flags or the layer that makes a case fail.",
     "repro": "Write a folder and a bug report that reproduce a failure without mlassay.",
     "github": "Do a workflow's steps: jobs, the pull-request comment, the tracking issue.",

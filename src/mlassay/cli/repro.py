@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     case = triage_common.case_named(args.case, args)
     config = triage_common.one_config(args, case)
-    folder = triage_common.destination(args, "repro", case)
+    folder = triage_common.destination(args, f"repro-{case.folder.name}")
 
     def body(trials: Trials) -> int:
         confirmed = write_reproducer(trials, config, folder.absolute(), dump_ir=args.dump_ir)

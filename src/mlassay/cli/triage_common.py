@@ -1,4 +1,4 @@
-"""What `bisect` and `repro` share."""
+"""What `bisect`, `repro` and `triage` share."""
 
 import argparse
 import re
@@ -18,24 +18,24 @@ from mlassay.triage.trials import NothingFoundError, Trials
 
 NOTHING_FOUND = 1
 # A search ignores lists, needs every file, and must see each failure.
-_NO_EFFECT = ("--ignore-xfails", "--skip-tests-missing-files", "--retries", "--write-bundle")
+NO_EFFECT = ("--ignore-xfails", "--skip-tests-missing-files", "--retries", "--write-bundle")
 say = partial(print, flush=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
-    add_run_options(add, leave_out=_NO_EFFECT)
+    add_run_options(add, leave_out=NO_EFFECT)
 
 
 def add_destination(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--to", type=Path, metavar="DIR", help=f"a new folder (default: {default})")
 
 
-def destination(args: argparse.Namespace, prefix: str, case: Case) -> Path:
+def destination(args: argparse.Namespace, default: str) -> Path:
     """Nothing is ever replaced: the default takes a number, and a folder with files is refused."""
     if args.to is None:
-        stem = re.sub(r"[^\w.-]+", "-", f"{prefix}-{case.folder.name}")
+        stem = re.sub(r"[^\w.-]+", "-", default)
         names = (Path(f"{stem}-{number}" if number > 1 else stem) for number in range(1, 10_000))
         return next(name for name in names if not name.exists())
     folder: Path = args.to.expanduser()

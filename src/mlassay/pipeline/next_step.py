@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from typing import Literal
 
 from mlassay.backends.interface import Backend
 from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions
@@ -12,7 +13,8 @@ from mlassay.spec.config import Config
 from mlassay.system.files import portable
 from mlassay.system.machine import bundle_root
 
-_BLOCKS = "suites/sdxl/blocks"
+_LARGEST_OPERATOR_SOURCE = 2048
+"""In bytes. A smaller MLIR file is a bug report's size already."""
 
 
 def triage_command(
@@ -21,17 +23,27 @@ def triage_command(
     if failure.kind is FailureKind.MACHINE and not config.own:
         return command_for("doctor", None, config, RunOptions(toolchains=options.toolchains))
     if failure.kind is FailureKind.GOLDEN and failure.stage is not Stage.COMPARE:
-        return command_for("kernels", _name_of(case), config, options)
+        return command_for("kernels", name_of(case), config, options)
     if list_for(failure) is None:
         return ""  # The message says what to mend.
-    read_as_onnx = not backend.accepts(replace(case, onnx=None))
-    if not read_as_onnx and "unet" in case.folder.name.lower() and not config.own:
-        blocks = portable(bundle_root() / _BLOCKS)
-        return f"{command_for('run', blocks, config, options)} --ignore-xfails"
-    # A generated case is a single operator already, and every piece that hangs costs a timeout.
-    divisible = read_as_onnx and case.input_specs and not case.suite.settings.generator
-    verb = "bisect layers" if divisible and failure.kind is not FailureKind.TIMEOUT else "repro"
-    return command_for(verb, _name_of(case), config, options)
+    verb = "bisect layers" if has_layers(case, backend) else "repro"
+    return command_for(verb, name_of(case), config, options)
+
+
+def form_compiled(case: Case, backend: Backend) -> Literal["MLIR", "ONNX"]:
+    """A case may have both forms. A stack that reads MLIR prefers it."""
+    return "MLIR" if backend.accepts(replace(case, onnx=None)) else "ONNX"
+
+
+def has_layers(case: Case, backend: Backend) -> bool:
+    """Tell whether the case may be more than one operation, and can be cut."""
+    if case.suite.settings.generator:
+        return False
+    if form_compiled(case, backend) == "ONNX":
+        return bool(case.input_specs)
+    source = case.folder / case.modules[-1]
+    downloaded = case.modules[-1] in case.remote_files or not source.is_file()
+    return downloaded or source.stat().st_size > _LARGEST_OPERATOR_SOURCE
 
 
 def command_for(verb: str, subject: str | None, config: Config, options: RunOptions) -> str:
@@ -55,6 +67,6 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
     return " ".join([*settings, "mlassay", verb, shlex.join(words)])
 
 
-def _name_of(case: Case) -> str:
+def name_of(case: Case) -> str:
     bundled = case.suite.settings.generator or case.folder.is_relative_to(bundle_root() / "suites")
     return "/".join(filter(None, [case.name if bundled else portable(case.folder), case.variant]))

@@ -164,7 +164,7 @@ class WeightFile(Document):
     """The weights of one parameter scope, by name."""
 
     file: str
-    """A safetensors file."""
+    """A safetensors file, or without `dtype` any archive that IREE reads."""
     dtype: ElementType | None = None
     """The type that the model takes, if the file holds its floats in another."""
 

@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-from mlassay.cases.walk import cases_at, cases_under, locate, walk_folders
+from mlassay.cases.flag_files import mlir_sources
+from mlassay.cases.walk import cases_at, cases_under, locate, lone_module, walk_folders
 from mlassay.documents.reading import did_you_mean
 from mlassay.spec.cases import Case
 from mlassay.spec.lists import names_path
-from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, SuiteFinder
+from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 from mlassay.system.machine import bundle_root
@@ -16,7 +17,7 @@ _NAMES_SHOWN = 5
 
 
 def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES) -> Case:
-    """Take a folder, `FOLDER/VARIANT`, a pytest id, or the end of a bundled case's name.
+    """Take a folder, `FOLDER/VARIANT`, a pytest id, an MLIR file, or a bundled case's name.
 
     Of a `case.json`'s tests, the first is meant unless one is named.
     """
@@ -26,6 +27,8 @@ def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES
         cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
     elif path.is_file():
         beside = cases_at(path.parent, directories)
+        if mlir_sources([path.name]) and not _have_module(beside, path):
+            return lone_module(path, Suite(path.parent))
         of_file = [case for case in beside if case.file == path]
         cases = _with_variant(of_file or beside, test.partition("[")[0], text)
     elif path.is_dir():
@@ -42,6 +45,19 @@ def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES
     if cases[0].problem or cases[0].skip:
         raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")
     return cases[0]
+
+
+def _have_module(cases: list[Case], source: Path) -> bool:
+    return any(source.name in case.modules and not case.skip for case in cases)
+
+
+def bundled_original(case: Case) -> Case | None:
+    """Return the bundled case that this one is a copy of: the one with the same definition."""
+    root = bundle_root() / "suites"
+    for file in sorted(root.rglob(case.file.name)):
+        if not file.samefile(case.file) and file.read_bytes() == case.file.read_bytes():
+            return next((x for x in cases_at(file.parent) if x.variant == case.variant), None)
+    return None
 
 
 def _with_variant(cases: list[Case], variant: str, text: str) -> list[Case]:

@@ -16,12 +16,16 @@ from mlassay.system.errors import UnfitError
 from mlassay.system.process import run_tool
 
 
-def releases_between(packages: Sequence[str], first: Version, last: Version) -> list[Version]:
-    """List them from `first` to `last`, with pre-releases only if either of those is one."""
-    nightly = first.is_prerelease or last.is_prerelease
+def published_releases(packages: Sequence[str], *, nightly: bool = False) -> list[Version]:
+    """List them from the oldest on."""
     listing = _pip("index", "versions", packages[0], *(["--pre"] if nightly else []))
     found = re.search(r"^Available versions: (.+)$", listing, re.MULTILINE)
-    known = sorted(map(Version, found[1].split(", "))) if found else []
+    return sorted(map(Version, found[1].split(", "))) if found else []
+
+
+def releases_between(packages: Sequence[str], first: Version, last: Version) -> list[Version]:
+    """List them from `first` to `last`, with pre-releases only if either of those is one."""
+    known = published_releases(packages, nightly=first.is_prerelease or last.is_prerelease)
     for end in (end for end in (first, last) if end not in known):
         newest = ", ".join(map(str, known[-12:]))
         raise UnfitError(f"pip finds no release {end} of {packages[0]}; the newest are {newest}")

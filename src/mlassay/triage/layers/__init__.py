@@ -1,1 +1,1 @@
-"""Finding the nodes of an ONNX model that make its test fail."""
+"""Finding the operations of a model that make its test fail. Start at `search.py`."""

@@ -1,27 +1,50 @@
-"""An ONNX model as layers that can be cut out.
+"""A model's graph, in MLIR or ONNX, as layers that can be cut out.
 
-A layer is a node that computes from the model's inputs. The other nodes work on constants or on
-shapes alone, and each piece takes along those that it needs.
+A layer is an operation that computes tensors from the model's inputs. The other operations work on
+constants, shapes or lists, and each piece takes along those that it needs.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import accumulate, pairwise
 
-import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+Layers = tuple[int, ...]
+"""By their places in the graph, in order."""
 
-from mlassay.export.onnx.evaluator import Evaluator
-from mlassay.numerics.element_types import Tensor
-from mlassay.tensors import onnx_graphs
+_FIRST_WINDOW = 256
+_LATER_WINDOWS = 1024
 
-_READS_ONLY_A_SHAPE = ("Shape", "Size")
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    label: str
+    """How a reader finds it in the source: a name or a line."""
+    reads: tuple[str, ...]
+    outputs: tuple[str, ...]
+    weights: tuple[str, ...] = ()
+    """The names of the weights that it loads or reads itself."""
+    reads_only_shapes: bool = False
+    can_end_a_piece: bool = True
+    """False if a result is not a tensor, or the reference has no such value."""
+
+
+@dataclass(frozen=True)
+class ValueType:
+    shape: tuple[int | None, ...]
+    """None stands for a dynamic dimension."""
+    element: str
+
+    def __str__(self) -> str:
+        sizes = ("?" if size is None else str(size) for size in self.shape)
+        return "x".join([*sizes, self.element])
 
 
 @dataclass(frozen=True)
 class Cut:
-    layers: tuple[int, ...]
-    """By their places in the graph."""
+    layers: Layers
     outputs: tuple[str, ...]
 
 
@@ -31,34 +54,50 @@ class Parts:
 
     nodes: list[int]
     constants: list[str]
+    """Values that no node makes: ONNX's initializers."""
     inputs: list[str]
     folded: list[str]
     """Shapes of values that the piece lacks. As inputs, they would make its own shapes dynamic."""
 
 
 class Network:
-    def __init__(self, path: Path) -> None:
-        self.path, self._model = path, onnx_graphs.read_graph(path)
-        graph = self._model.graph
-        self.nodes = list(graph.node)
-        self.maker = {name: i for i, node in enumerate(self.nodes) for name in node.output if name}
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.inputs = [info.name for info in graph.input]
-        self.outputs = [info.name for info in graph.output]
-        known = {*self.maker, *self.constants, *self.inputs}
-        self.reads = [[name for name in _names_read(node) if name in known] for node in self.nodes]
-        self.layers: list[int] = []
-        self._varying = set(self.inputs)
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        types: Mapping[str, ValueType],
+    ) -> None:
+        """`types` holds those of the tensors that the source declares."""
+        self.nodes, self.inputs, self.outputs, self.types = nodes, inputs, outputs, types
+        self.maker = {name: index for index, node in enumerate(nodes) for name in node.outputs}
+        self.needs: dict[int, list[str]] = {}
+        """For each layer, the inputs and the other layers' results that it computes from."""
+        self._sources = {name: [name] for name in inputs}
+        self._trace_sources()
+        self._finals = set(self.sources_of(outputs))
+        self.layers: Layers = tuple(sorted(self.behind(outputs)))
+        self._readers: dict[str, set[int]] = defaultdict(set)
+        for layer in self.layers:
+            for name in self.needs[layer]:
+                self._readers[name].add(layer)
+
+    def _trace_sources(self) -> None:
+        varying = set(self.inputs)
         for index, node in enumerate(self.nodes):
-            if node.op_type not in _READS_ONLY_A_SHAPE and self._varying & set(self.reads[index]):
-                self.layers.append(index)
-                self._varying.update(node.output)
+            sources = self.sources_of(node.reads)
+            varies = not node.reads_only_shapes and not varying.isdisjoint(node.reads)
+            if varies:
+                varying.update(node.outputs)
+            if varies and node.can_end_a_piece:
+                self.needs[index] = sources
+                self._sources |= {name: [name] for name in node.outputs}
+            else:
+                self._sources |= dict.fromkeys(node.outputs, sources)
 
-    def has_nodes_of(self, other: "Network") -> bool:
-        def outline(network: Network) -> list[object]:
-            return [(node.op_type, list(node.input), list(node.output)) for node in network.nodes]
-
-        return outline(self) == outline(other)
+    def sources_of(self, names: Iterable[str]) -> list[str]:
+        """Return the nearest inputs and results of layers that these values are, or come from."""
+        return list(dict.fromkeys(x for name in names for x in self._sources.get(name, ())))
 
     def behind(
         self,
@@ -67,88 +106,87 @@ class Network:
         given: Collection[str] = (),
     ) -> list[int]:
         """Return the layers that these values come from, the nearest first."""
-        layers = set(self.layers if within is None else within)
+        allowed = set(self.needs if within is None else within)
         found: dict[int, None] = {}
-        queue = list(names)
+        queue = self.sources_of(names)
         for name in queue:
-            index = self.maker.get(name)
-            if index is None or index in found or name in given:
-                continue
-            if index in layers or name not in self._varying:
-                found[index] = None
-                queue += self.reads[index]
-        return [index for index in found if index in layers]
+            layer = self.maker.get(name, -1)
+            if layer in allowed and layer not in found and name not in given:
+                found[layer] = None
+                queue += self.needs[layer]
+        return list(found)
 
-    def used_outputs(self, layers: Collection[int], *, only_outside: bool) -> tuple[str, ...]:
-        inside = set(layers) if only_outside else set()
-        read = {
-            name for index, names in enumerate(self.reads) if index not in inside for name in names
-        }
-        wanted = read | set(self.outputs)
-        return tuple(
-            name for index in layers for name in self.nodes[index].output if name in wanted
-        )
+    def cut(self, layers: Iterable[int]) -> Cut:
+        """Return the piece whose outputs are the values that the rest of the model needs."""
+        inside = set(layers)
+        made = (name for layer in sorted(inside) for name in self.nodes[layer].outputs)
+        needed = (name for name in made if name in self._finals or self._readers[name] - inside)
+        return Cut(tuple(sorted(inside)), tuple(needed))
 
-    def parts(self, cut: Cut, *, fold: bool = True) -> Parts:
-        direct = {name for index in cut.layers for name in self.reads[index]}
-        at_hand = {*direct, *self.inputs, *(n for i in cut.layers for n in self.nodes[i].output)}
+    def cut_ending_in(self, output: str, within: Collection[int]) -> Cut:
+        return Cut(tuple(sorted(self.behind([output], within))), (output,))
+
+    def parts(self, cut: Cut, *, fold: bool = False) -> Parts:
+        direct = [name for layer in cut.layers for name in self.nodes[layer].reads]
+        made = (name for layer in cut.layers for name in self.nodes[layer].outputs)
+        at_hand = {*direct, *self.inputs, *made}
         nodes, parts = set(cut.layers), Parts([], [], [], [])
-        queue, seen = [*sorted(direct), *cut.outputs], set()
+        queue, seen = [*direct, *cut.outputs], set()
         for name in queue:
             index = self.maker.get(name)
             if name in seen or index in nodes:
                 continue
             seen.add(name)
-            if name in self._varying:
+            if name in self.inputs or index in self.needs:
                 parts.inputs.append(name)
             elif index is None:
                 parts.constants.append(name)
-            elif fold and any(n in self._varying and n not in at_hand for n in self.reads[index]):
+            elif fold and self._is_shape_of_absent(self.nodes[index], at_hand):
                 parts.folded.append(name)
             else:
                 nodes.add(index)
-                queue += self.reads[index]
+                queue += self.nodes[index].reads
         parts.nodes.extend(sorted(nodes))
         return parts
 
-    def piece(self, cut: Cut, parts: Parts, values: Mapping[str, Tensor]) -> Evaluator:
-        """Return the piece with its arguments: its inputs, then its external weights."""
-        constants = [self.constants[name] for name in parts.constants]
-        external = [t for t in constants if t.data_location == TensorProto.EXTERNAL]
-        arguments = {name: values[name] for name in parts.inputs}
-        arguments |= {tensor.name: self._weight(tensor) for tensor in external}
-        made = {name for index in parts.nodes for name in self.nodes[index].output} - {*cut.outputs}
-        graph = helper.make_graph(
-            [self.nodes[index] for index in parts.nodes],
-            "main",
-            [declaration(name, value) for name, value in arguments.items()],
-            [ValueInfoProto(name=name) for name in cut.outputs],
-            [tensor for tensor in constants if tensor.name not in arguments]
-            + [numpy_helper.from_array(values[name], name) for name in parts.folded],
-            value_info=[info for info in self._model.graph.value_info if info.name in made],
-        )
-        model = ModelProto(
-            ir_version=self._model.ir_version,
-            opset_import=self._model.opset_import,
-            functions=self._model.functions,
-            graph=graph,
-        )
-        return Evaluator(self.path, model, list(arguments.values()))
+    def _is_shape_of_absent(self, node: Node, at_hand: set[str]) -> bool:
+        return node.reads_only_shapes and not at_hand.issuperset(self.sources_of(node.reads))
 
-    def _weight(self, tensor: TensorProto) -> Tensor:
-        where, dtype = onnx_graphs.external_data(tensor), onnx_graphs.element_type(tensor.data_type)
-        file, offset = self.path.parent / where["location"], int(where.get("offset", 0))
-        return np.memmap(file, dtype, "r", offset, tuple(tensor.dims))
+    def elements(self, names: Iterable[str]) -> int:
+        """Count the values' elements, as far as their shapes are declared."""
+        shapes = (self.types[name].shape for name in names if name in self.types)
+        return sum(math.prod(size or 1 for size in shape) for shape in shapes)
+
+    def windows(self) -> Iterator[Layers]:
+        """Divide the model into pieces that compile quickly. The first is the smallest."""
+        rest, size = self.layers, _FIRST_WINDOW
+        while len(rest) > size * 1.25:
+            end = _narrowest(self._widths(rest), size, size // 8)
+            yield rest[:end]
+            rest, size = rest[end:], _LATER_WINDOWS
+        yield rest
+
+    def split(self, layers: Layers, count: int) -> list[Layers]:
+        """Divide the layers about evenly, at places where few values cross.
+
+        Such places are the ends of blocks, across which a compiler seldom fuses.
+        """
+        step, widths = len(layers) / count, self._widths(layers)
+        ends = [_narrowest(widths, round(step * part), int(step / 3)) for part in range(1, count)]
+        return [layers[start:end] for start, end in pairwise(sorted({0, *ends, len(layers)}))]
+
+    def _widths(self, layers: Layers) -> list[int]:
+        """Count, for the place before each layer, the values that are made and still needed."""
+        place = {layer: index for index, layer in enumerate(layers)}
+        changes = [0] * (len(layers) + 1)
+        for layer in layers:
+            for name in self.nodes[layer].outputs:
+                if readers := [place[x] for x in self._readers[name] if x in place]:
+                    changes[place[layer] + 1] += 1
+                    changes[max(readers) + 1] -= 1
+        return list(accumulate(changes))
 
 
-def declaration(name: str, value: Tensor) -> ValueInfoProto:
-    code = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, code, value.shape)
-
-
-def _names_read(node: NodeProto) -> list[str]:
-    """The body of a loop or a branch reads the outer graph's values without declaring them."""
-    bodies = list(onnx_graphs.graphs_in(helper.make_graph([node], "", [], [])))[1:]
-    inner = [name for body in bodies for member in body.node for name in member.input]
-    returned = [info.name for body in bodies for info in body.output]
-    return list(dict.fromkeys([*node.input, *inner, *returned]))
+def _narrowest(widths: Sequence[int], near: int, reach: int) -> int:
+    places = range(near - reach, near + reach + 1)
+    return min(places, key=lambda place: (widths[place], abs(place - near)))

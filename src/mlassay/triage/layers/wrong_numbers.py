@@ -1,134 +1,164 @@
-"""Finding the first layer whose output is wrong.
+"""Finding the first layer whose result is wrong, given right inputs.
 
-Each round cuts the model off at the earliest wrong value known, and makes many values before it
-outputs too. An output cannot be fused away, so that can hide the fault; one value a round is
-exposed from then on. The layer found is tried alone, and then with more and more before it.
+The model is tried one window at a time, from its start. A *survey* divides a window into segments
+and makes the values between them outputs, so that one compile tells which segment goes wrong. That
+segment is surveyed in turn, down to one layer, which must then be wrong alone.
+
+An output cannot be fused away, so a survey can hide the fault. A segment that is wrong only as a
+whole is shrunk to the layers that are wrong together.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from mlassay.records import OutputError
-from mlassay.triage.layers.network import Cut, Network
+from mlassay.triage.layers.network import Cut, Layers, Network
 from mlassay.triage.reduction import minimize
 
-_EXPOSED_AT_ONCE = 32
-_WINDOW = 256
-_MOST_FALSE_ALARMS = 5
+_SEGMENTS = 32
+_MOST_SURVEYED_SINGLY = 64
+_MOST_ELEMENTS_EXPOSED = 1 << 27
+_STEEPEST_TRIED = 2
 _MOST_MINIMIZED = 64
-"""A larger piece is wrong by accumulation, and leaving nodes out would take very many compiles."""
+"""A larger piece is wrong by accumulation, and leaving layers out would take very many compiles."""
+
+
+@dataclass(frozen=True)
+class _Segment:
+    layers: Layers
+    wrong: bool
+    error: float
+    """The largest relative error of its outputs."""
+    inherited: float
+    """The same of its inputs."""
 
 
 @dataclass
 class WrongNumberSearch:
     network: Network
     measure: Callable[[Cut], Sequence[OutputError]]
-    """Tests a piece. It leaves out any output that it could not judge."""
-    hidden: bool = False
-    """Exposing values made a wrong one right."""
-    _false_alarms: set[str] = field(default_factory=set)
-    _smallest: Cut | None = None
-    _error_when_wrong: dict[str, float] = field(default_factory=dict)
+    """Tests a piece, once. It leaves out any output that it could not judge."""
+    final_error: float
+    """The relative error of the model's own output."""
+    _followed: set[Layers] = field(default_factory=set)
 
-    def smallest_wrong_piece(self, final: str) -> Cut | None:
+    def smallest_wrong_piece(self) -> Cut | None:
         """Return None if no piece, not even the whole, is wrong."""
-        output = self._reproducibly_wrong(final)
-        if not self._is_wrong_alone(output) and not self.hidden:
-            output = self._sweep(output) or output
-        piece = self._wrong_end(output, self.network.behind([output])) or []
-        if 1 < len(piece) <= _MOST_MINIMIZED:
-            kept = minimize(piece, lambda layers: self._is_wrong(output, layers))
-            exposed = self.network.used_outputs(sorted(kept), only_outside=False)
-            self.hidden = self._hides(self._cut(exposed, kept), output)
-        return self._smallest
+        seen: list[_Segment] = []
+        windows = list(self.network.windows())
+        for window in windows:
+            seen += (segments := self._survey(window))
+            # A slight error seldom explains a gross one, and may be the reference's, so it waits.
+            if any(map(self._is_gross, segments)) and (cut := self._follow_leads(seen)):
+                return cut
+        return self._follow_leads(seen) or self._across(windows)
 
-    def _reproducibly_wrong(self, final: str) -> str:
-        """A value at the edge of its limit can be over it among others, and under it alone."""
-        scope = self.network.behind([final])
-        while len(self._false_alarms) < _MOST_FALSE_ALARMS:
-            output = self._first_wrong(final, scope)
-            if output == final or self._is_wrong_alone(output) or self._is_wrong(output, scope):
-                return output
-            self._false_alarms.add(output)
-        return final
-
-    def _first_wrong(self, wrong: str, scope: Collection[int]) -> str:
-        network = self.network
-        suspects, count = set(network.behind([wrong], scope)), _EXPOSED_AT_ONCE
-        while suspects := suspects - {network.maker[wrong]}:
-            probes = _spread(sorted(suspects), count)
-            exposed = network.used_outputs(probes, only_outside=False)
-            right = self._check(
-                cut := self._cut([*exposed, wrong] if count > 1 else exposed, scope)
-            )
-            if count > 1 and all(right.values()):
-                self.hidden |= self._hides(cut, wrong)
-                count = 1
-                continue
-            off = (name for name in exposed if right.get(name) is False)
-            wrong = next((name for name in off if name not in self._false_alarms), wrong)
-            earlier = [name for name in exposed if network.maker[name] < network.maker[wrong]]
-            cleared = network.behind(filter(right.get, earlier), scope)
-            suspects = suspects.intersection(network.behind([wrong], scope)) - {*cleared, *probes}
-        return wrong
-
-    def _sweep(self, output: str) -> str | None:
-        """Look at every value, a window at a time, for a fault that later layers damp."""
-        layers = sorted(self.network.behind([output]))
-        for start in range(0, len(layers), _WINDOW):
-            window = tuple(layers[start : start + _WINDOW])
-            exposed = self.network.used_outputs(window, only_outside=False)
-            right = self._check(Cut(window, exposed))
-            first = next((name for name in exposed if right.get(name) is False), None)
-            if first and self._is_wrong_alone(first):
-                return first
-        return None
-
-    def _wrong_end(self, output: str, nearest: Sequence[int]) -> list[int] | None:
-        """Take the output's own layer, then twice as many each time, until the piece is wrong."""
-        for power in range(len(nearest).bit_length() + 1):
-            if self._is_wrong(output, piece := list(nearest[: 1 << power])):
-                return piece
-        return None
-
-    def _is_wrong_alone(self, output: str) -> bool:
-        return self._is_wrong(output, [self.network.maker[output]])
-
-    def _is_wrong(self, output: str, layers: Collection[int]) -> bool:
-        cut = self._cut([output], layers)
-        if not cut.layers or self._check(cut).get(output) is not False:
-            return False
-        if self._smallest is None or len(cut.layers) < len(self._smallest.layers):
-            self._smallest = cut
-        return True
-
-    def _check(self, cut: Cut) -> dict[str, bool]:
-        outputs = self.measure(cut)
-        self._error_when_wrong |= {
-            output.name: _size_of(output) for output in outputs if not output.matches
-        }
-        return {output.name: output.matches for output in outputs}
-
-    def _hides(self, cut: Cut, name: str) -> bool:
+    def is_hidden_by_exposing(self, cut: Cut) -> bool:
         """The error must fall, not merely slip under its limit."""
-        before = self._error_when_wrong.get(name, 0)
+        if len(cut.layers) > _MOST_MINIMIZED:
+            return False
+        (fused,) = self.measure(cut)
+        exposed = self.measure(self._exposing(cut.layers, [(layer,) for layer in cut.layers]))
         return any(
-            output.name == name and output.matches and _size_of(output) < before / 2
-            for output in self.measure(cut)
+            output.name == fused.name and output.matches and size_of(output) < size_of(fused) / 2
+            for output in exposed
         )
 
-    def _cut(self, outputs: Sequence[str], within: Collection[int]) -> Cut:
-        return Cut(tuple(sorted(self.network.behind(outputs, within))), tuple(outputs))
+    def _survey(self, layers: Layers) -> list[_Segment]:
+        network = self.network
+        count = len(layers) if len(layers) <= _MOST_SURVEYED_SINGLY else _SEGMENTS
+        while True:
+            cut = self._exposing(layers, segments := network.split(layers, count))
+            if count <= 2 or network.elements(cut.outputs) <= _MOST_ELEMENTS_EXPOSED:
+                break
+            count = count * 3 // 4
+        verdicts = {output.name: output for output in self.measure(cut)}
+
+        def judged(segment: Layers) -> _Segment:
+            made = network.cut(segment).outputs
+            read = {name for layer in segment for name in network.needs[layer]} - {*made}
+            outputs, inputs = ([verdicts[x] for x in xs if x in verdicts] for xs in (made, read))
+            wrong = not all(output.matches for output in outputs)
+            error, inherited = (max(map(size_of, xs), default=0) for xs in (outputs, inputs))
+            return _Segment(segment, wrong, error, inherited)
+
+        return list(map(judged, segments))
+
+    def _exposing(self, layers: Layers, segments: Iterable[Layers]) -> Cut:
+        return Cut(layers, tuple(x for part in segments for x in self.network.cut(part).outputs))
+
+    def _is_gross(self, segment: _Segment) -> bool:
+        return segment.wrong and segment.error >= min(self.final_error, 1) / 10
+
+    def _follow_leads(self, segments: Sequence[_Segment]) -> Cut | None:
+        """Follow the first wrong segments, and then those in which the error grows most.
+
+        A norm can damp a fault to within its limit before the segment ends.
+        """
+        floor = min(self.final_error, 1) / 100 or math.ulp(1)
+        growing = [segment for segment in segments if segment.error > 2 * segment.inherited]
+        growing.sort(key=lambda segment: -segment.error / max(segment.inherited, floor))
+        gross = [segment for segment in segments if self._is_gross(segment)]
+        wrong = [segment for segment in segments if segment.wrong]
+        fresh_gross = [s for s in gross if s in growing and s.layers not in self._followed]
+        for lead in [*gross[:1], *wrong[:1], *growing[:_STEEPEST_TRIED], *fresh_gross[:1]]:
+            if lead.layers not in self._followed:
+                self._followed.add(lead.layers)
+                if cut := self._follow(lead):
+                    return cut
+        return None
+
+    def _follow(self, lead: _Segment) -> Cut | None:
+        if len(lead.layers) == 1:
+            alone = self.network.cut(lead.layers)
+            return alone if self._wrong_output(alone) else None
+        segments = self._survey(lead.layers)
+        if any(segment.wrong for segment in segments) and (cut := self._follow_leads(segments)):
+            return cut
+        return self._together(lead.layers) if lead.wrong else None
+
+    def _across(self, windows: Sequence[Layers]) -> Cut | None:
+        """Look for a fault that the surveys hid, in ever more of the model with nothing exposed."""
+        start: Layers = ()
+        for window in windows:
+            if cut := self._together(start + window, len(start)):
+                return cut
+            start += window
+        return None
+
+    def _together(self, layers: Layers, known_right: int = 0) -> Cut | None:
+        """Find where the layers first go wrong, and then which of those before that it takes."""
+        network = self.network
+
+        def wrong_within(count: int) -> str | None:
+            return self._wrong_output(network.cut(layers[:count]))
+
+        if not wrong_within(len(layers)):
+            return None
+        counts = range(len(layers))
+        end = bisect_left(counts, True, known_right + 1, key=lambda n: bool(wrong_within(n)))
+        output = wrong_within(end)
+        assert output is not None
+
+        def is_wrong(some: Sequence[int]) -> bool:
+            cut = network.cut_ending_in(output, some)
+            return bool(cut.layers and self._wrong_output(cut))
+
+        nearest = network.behind([output], layers)
+        ever_more = (nearest[: 1 << power] for power in range(len(nearest).bit_length() + 1))
+        if (kept := next(filter(is_wrong, ever_more), None)) is None:
+            return None
+        if len(kept) <= _MOST_MINIMIZED:
+            kept = list(minimize(kept, is_wrong))
+        return network.cut_ending_in(output, kept)
+
+    def _wrong_output(self, cut: Cut) -> str | None:
+        return next((output.name for output in self.measure(cut) if not output.matches), None)
 
 
-def _size_of(output: OutputError) -> float:
+def size_of(output: OutputError) -> float:
     if output.relative_l2 is None:  # Integers, or a NaN.
-        return 0 if output.matches else math.inf
-    return output.relative_l2
-
-
-def _spread(items: Sequence[int], count: int) -> list[int]:
-    if len(items) <= count:
-        return list(items)
-    return [items[len(items) * step // (count + 1)] for step in range(1, count + 1)]
+        return 0 if output.matches else 1
+    return min(output.relative_l2, 1e6)

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from backends.onnx_support import write_onnx_case
 from mlassay.spec.case_file import ParameterManifest, seeded_checksum
-from support import CHECKOUT, write_case, write_config
+from support import CHECKOUT, write_config
 from triage.faults import (
     APPROXIMATE,
     GFX90A,
@@ -110,8 +110,14 @@ def test_shapes_become_constants_and_a_branch_keeps_what_it_reads(mlassay, tmp_p
 
 def test_what_cannot_be_bisected_is_refused(mlassay, tmp_path):
     write_linears(tmp_path / "case", [8, 8])
-    write_case(tmp_path / "mlir")
     done = mlassay(*LAYERS, *ORT)
     assert (done.code, "does not fail here" in done.output) == (1, True)
-    assert "not in ONNX form" in mlassay("bisect", "layers", "mlir").output
     assert not (tmp_path / "piece").exists()
+
+
+def test_another_stack_can_be_the_reference_of_a_model_with_external_weights(mlassay, tmp_path):
+    for name, planted in (("case", "w1"), ("right", None)):
+        path = write_linears(tmp_path / name, [32, 32, 32], planted=planted) / "model.onnx"
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
+    done = mlassay(*LAYERS, "--reference", "right", "--reference-config", ORT[1])
+    assert [node.name for node in piece_of(done, tmp_path).node] == ["linear1"]

@@ -1,0 +1,199 @@
+"""Running, within a budget, every search that applies to one cause of a run's red tests."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import distribution
+from pathlib import Path
+
+from packaging.version import Version
+
+from mlassay.backends.interface import Toolchains, backend_of, create_backend
+from mlassay.pipeline.next_step import command_for, form_compiled, has_layers, name_of
+from mlassay.pipeline.options import RunOptions
+from mlassay.records import Record
+from mlassay.report.wording import counted
+from mlassay.spec.config import Config
+from mlassay.system.errors import MlassayError
+from mlassay.system.progress import Progress
+from mlassay.triage.causes import Cause, case_of, config_of, passes_of
+from mlassay.triage.flags import bisect_flags
+from mlassay.triage.layers.reference import ReferenceChoice
+from mlassay.triage.layers.search import bisect_layers
+from mlassay.triage.measures import Measure
+from mlassay.triage.pip_releases import install_release, published_releases
+from mlassay.triage.releases import Candidate, Examiner, bisect_releases
+from mlassay.triage.repro import write_reproducer
+from mlassay.triage.repro_script import SCRIPT_FILE
+from mlassay.triage.settings import settings_of, with_settings
+from mlassay.triage.trials import NothingFoundError, Trials
+
+PIECE_FOLDER, REPRODUCER_FOLDER = "piece", "repro"
+
+
+class OutOfTime(BaseException):
+    """Like an interrupt, it must pass the handlers that turn an error into a test's failure."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one search came to, in plain text."""
+
+    question: str
+    text: str
+    listing: Sequence[str] = ()
+    """Lines to show as they are."""
+    found: bool = True
+
+
+@dataclass
+class Explanation:
+    cause: Cause
+    folder: Path
+    answers: list[Answer] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Setting:
+    options: RunOptions
+    records: Sequence[Record]
+    """Of the whole run, among which to look for a config that passed."""
+    earlier_releases: int
+    say: Callable[[str], None]
+    progress: Progress
+
+
+def explain(cause: Cause, folder: Path, seconds: float, setting: Setting) -> Explanation:
+    """Look into the cause's smallest test. Its piece and its reproducer go to `folder`."""
+    explanation = Explanation(cause, folder)
+    if cause.is_the_stacks:
+        try:
+            inquiry = _Inquiry(cause.records[0], folder, time.monotonic() + seconds, setting)
+        except MlassayError as error:
+            explanation.answers.append(Answer("The case", str(error), found=False))
+        else:
+            explanation.answers += inquiry.answers()
+    return explanation
+
+
+class _Inquiry:
+    """Once the layers search has cut out a piece, the other searches work on that."""
+
+    def __init__(self, record: Record, folder: Path, deadline: float, setting: Setting) -> None:
+        self._folder, self._deadline, self._setting = folder, deadline, setting
+        self._options = replace(
+            setting.options, skip_all_runs=setting.options.skip_all_runs or not record.run_requested
+        )
+        self._case = case_of(record, self._options)
+        self._config = config_of(record, self._case)
+        self._passing = self._nearest_passing(record)
+
+    def answers(self) -> Iterator[Answer]:
+        """Each search may take a share of the time that is left, so the most useful go first."""
+        if has_layers(self._case, create_backend(self._config, self._options.toolchains)):
+            yield self._ask("Where", "layers", self._layers, 0.7)
+        yield self._ask("Reproducer", "repro", self._reproducer, 1)
+        if self._passing:
+            yield self._ask("Flags", "flags", self._flags, 0.6)
+        if self._setting.earlier_releases and backend_of(self._config).release_packages:
+            yield self._ask("Release", "releases", self._releases, 1)
+
+    def _ask(
+        self, question: str, search: str, find: Callable[[Trials, str], Answer], share: float
+    ) -> Answer:
+        setting = self._setting
+        setting.say(f"\n{question}:")
+        trials = Trials(self._case, self._options, search, setting.say, setting.progress)
+        try:
+            with _time_limit(share * (self._deadline - time.monotonic())):
+                answer = find(trials, question)
+        except OutOfTime:
+            again = [self._command(search)] if search in ("layers", "repro") else []
+            return Answer(question, "The budget ran out.", again, found=False)
+        except (NothingFoundError, MlassayError, OSError) as error:
+            answer = Answer(question, str(error), found=False)
+        finally:
+            trials.workspace.close(keep=False)
+        trials.journal.discard()
+        return answer
+
+    def _command(self, search: str) -> str:
+        verb = search if search == "repro" else f"bisect {search}"
+        return command_for(verb, name_of(self._case), self._config, self._options)
+
+    def _layers(self, trials: Trials, question: str) -> Answer:
+        """ONNX Runtime is the better reference for ONNX, since its rounding can be simulated."""
+        is_mlir = form_compiled(self._case, create_backend(self._config, Toolchains())) == "MLIR"
+        choice = ReferenceChoice(config=self._passing if is_mlir else None)
+        found = bisect_layers(trials, self._config, choice, self._folder / PIECE_FOLDER)
+        if self._passing:
+            general = settings_of(self._passing, self._case, for_piece=True)
+            self._passing = with_settings(self._passing, general)
+        self._case, self._config = found.piece, found.config
+        size = counted(len(found.operations), "operation")
+        text = f"{size}, found in {counted(found.compiles, 'compile')}."
+        return Answer(question, " ".join([text, *found.notes]), found.lines())
+
+    def _reproducer(self, trials: Trials, question: str) -> Answer:
+        folder = self._folder / REPRODUCER_FOLDER
+        confirmed = write_reproducer(trials, self._config, folder, dump_ir=False)
+        script = f"{self._folder.name}/{REPRODUCER_FOLDER}/{SCRIPT_FILE}"
+        verdict = "fails in the same way" if confirmed else "does NOT fail in the same way"
+        return Answer(question, f"{script} {verdict}.", found=confirmed)
+
+    def _flags(self, trials: Trials, question: str) -> Answer:
+        assert self._passing is not None
+        found = bisect_flags(trials, [self._passing, self._config])
+        share = f"{len(found.changes)} of {counted(found.differences, 'difference')}"
+        return Answer(question, f"With {share}, {found.passing.name} fails too:", found.changes)
+
+    def _releases(self, trials: Trials, question: str) -> Answer:
+        backend = backend_of(self._config)
+        packages, cache = backend.release_packages, trials.workspace.cache
+        installed = distribution(packages[0])
+        earlier = [x for x in published_releases(packages) if x < Version(installed.version)]
+        candidates = [
+            Candidate(str(version), partial(install_release, packages, version, cache))
+            for version in earlier[-self._setting.earlier_releases :]
+        ]
+        local = backend.build_option and trials.options.toolchains.value_of(backend.build_option)
+        tested = Path(local or str(installed.locate_file("")))  # pip's folder serves as a build.
+        candidates.append(Candidate(str(local or installed.version), tested.absolute))
+        found = bisect_releases(Examiner(trials, self._config, Measure()), candidates)
+        skipped = (
+            f" These could not be judged: {', '.join(found.skipped)}." if found.skipped else ""
+        )
+        text = f"It changed after {found.last_same}, in {found.first_different}.{skipped}"
+        return Answer(question, text)
+
+    def _nearest_passing(self, failing: Record) -> Config | None:
+        """The fewer the differences, the shorter the search, and the likelier the same device."""
+        own, configs = settings_of(self._config, self._case), []
+        for record in passes_of(failing, self._setting.records):
+            with suppress(MlassayError):
+                configs.append(config_of(record, self._case))
+
+        def differences(config: Config) -> int:
+            other = settings_of(config, self._case)
+            return sum(own.get(key) != other.get(key) for key in own | other)
+
+        return min(configs, key=differences, default=None)
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise OutOfTime
+
+    if seconds <= 0:
+        raise OutOfTime
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

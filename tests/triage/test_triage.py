@@ -1,0 +1,68 @@
+"""`mlassay triage`."""
+
+import time
+
+import numpy as np
+
+from harness import run_cases
+from mlassay.triage.causes import group_by_cause
+from support import HANG, WRONG, write_case, write_config
+from triage.faults import GFX90A, SPARSE_MFMA, write_edited_block, write_linears, write_run
+
+TRIAGE = ("triage", "results.json", "--releases=0")
+AVOIDS_IT = "--iree-codegen-llvmgpu-use-tile-and-fuse-matmul=false"
+
+
+def report_of(done, tmp_path):
+    assert done.code == 0, done.output
+    return (tmp_path / "triage/report.md").read_text()
+
+
+def test_a_compile_failure_and_a_wrong_result_are_both_explained(mlassay, tmp_path):
+    linears = write_linears(tmp_path / "linears", [128, 32], np.float16)
+    bad = write_config(tmp_path / "bad.json", config_name="bad", iree_compile_flags=GFX90A)
+    good = write_config(tmp_path / "good.json", iree_compile_flags=[*GFX90A, AVOIDS_IT])
+    records = [run_cases(linears, config, skip_all_runs=True)[0] for config in (bad, good)]
+    records += run_cases(write_edited_block(tmp_path / "*edited*"), "iree_cpu_default")
+    records += run_cases(write_case(tmp_path / "broken", "--input=@absent.npy"), "iree_cpu_default")
+    write_run(tmp_path / "results.json", records)
+
+    head, *causes = report_of(mlassay(*TRIAGE), tmp_path).split("\n### ")
+    assert head == "## Triage: 3 red tests, 3 causes\n"
+    wrong, refused, broken = causes
+    assert "- \\*edited\\*/seeded" in wrong
+    assert "torch.aten.sub.Tensor in conv_norm_out" in wrong
+    assert SPARSE_MFMA in refused.splitlines()[0]
+    assert "Gemm" in refused
+    assert f"remove {AVOIDS_IT}" in refused
+    assert "nothing to search" in broken
+    for number, cause in enumerate((wrong, refused), 1):
+        assert f"cause-{number}/repro/repro.sh fails in the same way" in cause
+        assert (tmp_path / f"triage/cause-{number}/repro/report.md").exists()
+
+
+def test_the_budget_ends_a_search_and_the_report_says_how_to_go_on(mlassay, tmp_path):
+    case = write_case(tmp_path / "case", WRONG)
+    write_run(tmp_path / "results.json", run_cases(case, "iree_cpu_default"))
+    (case / "model.mlir").write_text(HANG)
+    (case / "run_module_io_flags.txt").write_text("--input=1")
+    started = time.monotonic()
+    report = report_of(mlassay(*TRIAGE, "--budget=1"), tmp_path)
+    assert time.monotonic() - started < 60  # The case's own deadline is half an hour.
+    assert "The budget ran out.\n\n```text\nmlassay repro case --config-files" in report
+
+
+def test_wrong_numbers_are_grouped_by_config_with_the_smallest_first(mlassay, tmp_path):
+    (red,) = run_cases(write_case(tmp_path / "case", WRONG), "iree_cpu_default")
+    sizes = [("large", "a", 9), ("other", "b", 1), ("small", "a", 2)]
+    fields = ("case", "config", "dispatch_count")
+    records = [red.model_copy(update=dict(zip(fields, row, strict=True))) for row in sizes]
+    grouped = [[record.case for record in cause.records] for cause in group_by_cause(records)]
+    assert grouped == [["small", "large"], ["other"]]
+
+    write_run(
+        tmp_path / "results.json", [records[0].model_copy(update={"case_folder": "/nowhere"})]
+    )
+    assert "/nowhere is not on this machine" in report_of(mlassay(*TRIAGE), tmp_path)
+    write_run(tmp_path / "results.json", [])
+    assert mlassay(*TRIAGE).code == 1
