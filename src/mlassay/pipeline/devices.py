@@ -12,6 +12,9 @@ from mlassay.system.files import write_atomically
 from mlassay.system.gpus import Gpu
 from mlassay.system.leases import Leases, file_name
 
+# A memory fault can be what killed the device. Most other failures may only be its effect.
+_THE_TESTS_OWN = (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT)
+
 
 class DevicePool:
     def __init__(
@@ -41,9 +44,15 @@ class DevicePool:
             try:
                 yield
             except StageError as error:
-                if error.failure.kind is not FailureKind.CASE:
+                failure = error.failure
+                if failure.kind is not FailureKind.CASE:
                     self._retire_if_dead(gpu)
-                raise
+                if not self.is_lost(gpu) or failure.kind in _THE_TESTS_OWN:
+                    raise
+                # Here, so that a compile that failed on a dead device is not cached.
+                cause = f"the device {gpu.name} is gone: {failure.cause}"
+                update = {"kind": FailureKind.MACHINE, "cause": cause}
+                raise StageError(failure.model_copy(update=update)) from error
 
     def working(self) -> list[Gpu]:
         notes = [self._lost / file_name(gpu) for gpu in self._gpus]

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -136,17 +136,6 @@ class Attempt:
         details = "\n".join(f"{reference.name}: {verdict.details}" for reference, verdict in wrong)
         return [self.job.fail(FailureKind.WRONG_OUTPUT, wrong[0][1].problem, details)]
 
-    def _unless_device_is_lost(self, failure: Failure) -> Failure:
-        """A memory fault can be what killed the device. Another failure may only be its effect."""
-        device = self.job.device
-        if device is None or failure.kind in (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT):
-            return failure
-        with suppress(UnfitError):  # None is left.
-            if device in self.devices.working():
-                return failure
-        cause = f"the device {device.name} is gone: {failure.cause}"
-        return failure.model_copy(update={"kind": FailureKind.MACHINE, "cause": cause})
-
     @contextmanager
     def _timed(self, stage: Stage) -> Iterator[None]:
         self.job.enter(stage)
@@ -161,7 +150,7 @@ class Attempt:
         try:
             yield
         except StageError as error:
-            self.failure = self._unless_device_is_lost(error.failure)
+            self.failure = error.failure
         except (MlassayError, OSError, MemoryError) as error:
             self.lacks_optional_file = isinstance(error, OptionalFileError)
             machine = isinstance(error, UnfitError | OSError | MemoryError)

@@ -56,15 +56,22 @@ def _hip_gpus(pinned: str, environment: Mapping[str, str]) -> list[Gpu]:
     visible = _visible(cards, listed)
     gpus = []
     for selector, card in _candidates(visible, pinned).items():
-        # A pinned index counts within the whole list. Either way HIP's own variable is set, since
-        # some releases ignore GPU_DEVICE_ORDINAL.
+        # A pinned index counts within the whole list, so that list stays. Either way it goes into
+        # HIP's own variable, since some releases ignore GPU_DEVICE_ORDINAL.
         shown = listed if pinned or not visible else selector
-        only_it: Variables = (("HIP_VISIBLE_DEVICES", selector),) if selector else ()
-        if card.uuid.startswith("GPU-"):
-            only_it = (("ROCR_VISIBLE_DEVICES", card.uuid), ("HIP_VISIBLE_DEVICES", "0"))
-        here = (("HIP_VISIBLE_DEVICES", shown),) if shown else ()
-        gpus.append(Gpu(f"hip-{card.uuid}", here, only_it))
+        gpus.append(Gpu(f"hip-{card.uuid}", _hip_showing(shown), _hip_alone(card, selector)))
     return gpus
+
+
+def _hip_showing(listed: str | None) -> Variables:
+    return (("HIP_VISIBLE_DEVICES", listed),) if listed else ()
+
+
+def _hip_alone(card: _Card, selector: str) -> Variables:
+    """Select the card by its UUID if it has one, which holds however the devices are numbered."""
+    if card.uuid.startswith("GPU-"):
+        return ("ROCR_VISIBLE_DEVICES", card.uuid), *_hip_showing("0")
+    return _hip_showing(selector)
 
 
 def _cuda_gpus(pinned: str, environment: Mapping[str, str]) -> list[Gpu]:

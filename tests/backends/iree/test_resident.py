@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import psutil
@@ -64,9 +65,11 @@ func.func @main(%a: tensor<2xi8>, %b: tensor<2xbf16>, %c: tensor<2xi1>)
 class Run:
     """One run's target, which is given its cases one by one."""
 
-    def __init__(self, folder, mode="on", bin_dir=None, **config):
+    def __init__(self, folder, mode="on", bin_dir=None, run_id=None, **config):
         given = {"--resident-runtime": mode, "--iree-bin-dir": bin_dir}
-        self.workspace = Workspace(RunOptions(toolchains=Toolchains(given)))
+        self.workspace = Workspace(
+            RunOptions(toolchains=Toolchains(given), run_id=run_id or uuid4().hex)
+        )
         self.folder = folder
         config_file = write_config(folder / "config.json", **config)
         self.target = Target(load_config(config_file), self.workspace)
@@ -199,13 +202,19 @@ def test_a_hang_and_an_error_each_end_the_process(start, tmp_path):
     assert run.test("after").outcome == "passed"
 
 
-def test_a_benchmark_finds_the_device_closed(start, tmp_path):
-    run = start()
-    run.test("before")
-    assert device_processes(tmp_path)
+def test_workers_share_one_resident_for_a_device_and_a_benchmark_finds_it_closed(start, tmp_path):
+    first, second = workers = start(run_id=(run_id := uuid4().hex)), start(run_id=run_id)
+    for worker in workers:
+        worker.target.backend.gpu = "leased"
+        worker.test("before")
+    (process,) = device_processes(tmp_path)
+    first.workspace.residents.close()  # The one that started it has finished.
+    assert ran_in(second.test("later")) == {resident.NAME}
+    assert device_processes(tmp_path) == [process]
+
     with Leases().host(alone=True):
         assert not device_processes(tmp_path)
-    assert ran_in(run.test("after")) == {resident.NAME}
+    assert ran_in(second.test("after")) == {resident.NAME}
 
 
 def test_what_a_resident_cannot_take_gets_a_process_of_its_own(start, tmp_path, monkeypatch):

@@ -1,7 +1,11 @@
 """A compile that uses the GPU leases one. Here `ref` is declared to, on a host with two dies."""
 
-from backends.onnx_support import relu_case
+import numpy as np
+from onnx import helper
+
+from backends.onnx_support import X, relu_case, write_onnx_case
 from gpu_host import write_kfd_nodes
+from mlassay.system.errors import NoDeviceError
 from mlassay.system.gpus import usable_gpus
 from mlassay.system.leases import Leases
 
@@ -18,3 +22,22 @@ def test_a_compile_takes_a_free_die_and_a_cached_one_takes_none(ref, tmp_path, m
             cached = target.test(case)
     assert (compiled.outcome, compiled.leased_device) == ("passed", second.name)
     assert (cached.outcome, cached.leased_device) == ("passed", None)
+
+
+def test_a_compile_that_fails_on_a_dead_die_is_neither_blamed_nor_cached(
+    ref, tmp_path, monkeypatch
+):
+    def dead(**_):
+        raise NoDeviceError("no answer")
+
+    write_kfd_nodes(tmp_path, monkeypatch, [90010, 90010])
+    target = ref(options={"skip_all_runs": True, "compile_cache": False})
+    target.backend.gpu, target.backend.compiles_on_gpu = "hip", True
+    nodes = [helper.make_node("Trilu", ["x", "k"], ["y"])]  # MIGraphX needs a constant k.
+    case = write_onnx_case(tmp_path / "case", nodes, {"x": X, "k": np.array(1)}, {"y": X})
+    monkeypatch.setattr(target, "_probe_backend", dead)
+    first = target.test(case)
+    monkeypatch.setattr(target, "_probe_backend", lambda **_: None)
+    second = target.test(case)
+    assert (first.outcome, second.outcome) == ("error", "failed")
+    assert second.leased_device not in (None, first.leased_device)
