@@ -178,10 +178,11 @@ def _second_mode(values: Floats) -> Mask:
     noise = night_to_night_noise(values, ordinary_share=1 / 3)  # Half can be changes of mode.
     modes = [mode for side in (values, -values) if (mode := _upper_mode(side, noise)) is not None]
 
-    def untidiness(mode: Mask) -> tuple[int, int]:
+    def untidiness(mode: Mask) -> int:
         """The dips between close spikes look like a mode too, but leave jumps behind."""
         gap = abs(np.median(np.diff(values)[mode[1:] & ~mode[:-1]]))
-        return int(np.sum(np.abs(np.diff(values[~mode])) > 0.75 * gap)), int(mode.sum())
+        jumps_left = np.sum(np.abs(np.diff(values[~mode])) > 0.75 * gap)
+        return int(mode.sum() + 2 * jumps_left)
 
     return min(modes, key=untidiness, default=np.zeros(len(values), dtype=bool))
 
