@@ -11,8 +11,9 @@ import sys
 from mlassay.cli.main import main as mlassay
 from mlassay.system.machine import bundle_root
 
-# It is the UNet several times over, and the pipeline times it already.
-_LEFT_OUT = "scheduled_unet"
+# The first is the UNet several times over, which the pipeline times already.
+# The others are for testing int8, and are no part of the pipeline.
+_LEFT_OUT = ("scheduled_unet", "unet_shallow", "unet_quantizable", "unet_int8")
 
 
 def main() -> int:
@@ -21,7 +22,7 @@ def main() -> int:
     args, others = parser.parse_known_args()
     models = bundle_root() / "suites" / "sdxl" / ("full" if args.full else "tiny")
     folders = [file.parent for file in sorted(models.glob("*/case.json"))]
-    cases = [str(folder) for folder in folders if folder.name != _LEFT_OUT]
+    cases = [str(folder) for folder in folders if folder.name not in _LEFT_OUT]
     return mlassay(["bench", *cases, "--full", *others])
 
 

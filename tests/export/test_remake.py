@@ -39,7 +39,9 @@ def test_the_bundled_case_has_the_inputs_of_its_recipe(name):
 def test_pytorch_still_gives_the_bundled_reference(name):
     stored = read_case(bundled_suite() / name).weights["seeded"].outputs
     for values, output in zip(run(RECIPES[name], seeded_weight, "f32"), stored, strict=True):
-        np.testing.assert_allclose(values, np.load(bundled_suite() / name / output.file), atol=5e-4)
+        # On another CPU some of a quantized network's values round to the next level.
+        atol = output.tolerances["f16"].atol if RECIPES[name].quantized else 5e-4
+        np.testing.assert_allclose(values, np.load(bundled_suite() / name / output.file), atol=atol)
 
 
 def test_a_remade_case_verifies_and_is_the_same_every_time(export, run_case, suite, snapshot):

@@ -20,6 +20,7 @@ CASES = {
     file.parent.relative_to(SUITE).as_posix(): read_document(file, CaseFile)
     for file in sorted(SUITE.glob("*/*/case.json"))
 }
+QUANTIZED = {"tiny/unet_int8", "full/unet_int8"}
 OUTPUTS = {
     f"{name}-{kind}-{output.name}": (name, output)
     for name, case in CASES.items()
@@ -73,18 +74,22 @@ def test_the_check_accepts_the_right_answer(reference: Reference) -> None:
 
 @pytest.mark.parametrize("spoil", WRONG_ANSWERS.values(), ids=WRONG_ANSWERS)
 def test_the_check_rejects(reference: Reference, spoil: Callable[[Tensor], Tensor]) -> None:
-    problem = compare(spoil(right_answer(reference)), reference).problem
+    right = right_answer(reference)
+    answer = spoil(right.copy())
+    if "int8" in reference.tolerance.basis:  # Its own rounding is as large as a 5% scale.
+        answer = right + 4 * (answer - right)
+    problem = compare(answer, reference).problem
     assert problem in ("wrong numbers", "NaN or infinity")
 
 
 def test_the_check_rejects_one_wrong_element(reference: Reference) -> None:
     answer = right_answer(reference)
-    answer.flat[0] += reference.values.std()
+    answer.flat[0] += reference.values.std() * (2 if "int8" in reference.tolerance.basis else 1)
     elements_only = reference.tolerance.model_copy(update={"relative_l2": None})
     assert not compare(answer, replace(reference, tolerance=elements_only)).matches
 
 
-@pytest.mark.parametrize("key", [key for key in OUTPUTS if "-seeded-" in key])
+@pytest.mark.parametrize("key", [key for key in OUTPUTS if "-seeded-" in key and "int8" not in key])
 def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
     name, output = OUTPUTS[key]
     tolerance = output.tolerances[CASES[name].precision]
@@ -103,7 +108,8 @@ def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
     ],
 )
 def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set[str]) -> None:
-    cases = [case for name, case in CASES.items() if name.startswith(f"{group}/") and case.modules]
+    in_float = {name: case for name, case in CASES.items() if "int8" not in name and case.modules}
+    cases = [case for name, case in in_float.items() if name.startswith(f"{group}/")]
     assert len(cases) == count
     for case in cases:
         assert kinds <= case.weights.keys()
@@ -143,7 +149,26 @@ def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) 
 
 def test_each_network_has_an_onnx_form() -> None:
     networks = {name for name in CASES if re.search("/(prompt_encoder|unet|vae_decoder)", name)}
-    assert {name for name, case in CASES.items() if case.onnx} == networks
+    assert {name for name, case in CASES.items() if case.onnx} == networks - QUANTIZED
+
+
+@pytest.mark.parametrize("name", sorted(QUANTIZED))
+def test_a_quantized_unet_has_int8_weights_by_channel_and_static_input_scales(name: str) -> None:
+    parameters = {item.name: item for item in manifest(name, "unet").parameters}
+    weights = [item for item in parameters.values() if item.dtype == "i8"]
+    for weight in weights:
+        layer = weight.name.removesuffix(".weight")
+        assert parameters[f"{layer}.weight_scale"].shape == weight.shape[:1]
+        assert parameters[f"{layer}.input_scale"].shape == (1,)
+    count = sum(math.prod(item.shape) for item in parameters.values())
+    assert sum(math.prod(item.shape) for item in weights) > 0.9 * count
+
+
+def test_the_unet_for_int8_configs_is_the_full_one_with_other_queries() -> None:
+    usual, flatter = (manifest(f"full/{name}", "unet") for name in ("unet", "unet_quantizable"))
+    pairs = list(zip(usual.parameters, flatter.parameters, strict=True))
+    assert all(one.shape == other.shape for one, other in pairs)
+    assert all((one != other) == one.name.endswith("attn1.to_q.weight") for one, other in pairs)
 
 
 def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:
@@ -163,5 +188,5 @@ def test_the_loop_and_the_pipeline_link_the_one_unet(group: str, unet: str) -> N
 
 
 def test_the_suite_is_small_and_its_graphs_name_no_source_file() -> None:
-    assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 15_000_000
+    assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 25_000_000
     assert not [path for path in SUITE.rglob("*.mlir") if b".py" in path.read_bytes()]

@@ -202,12 +202,20 @@ def derive_tolerance(evaluation: Evaluation, precision: str) -> Tolerance:
 
 
 def store_output(
-    case: str, kind: str, name: str, precision: str, values: Tensor, tolerance: Tolerance
+    case: str,
+    kind: str,
+    name: str,
+    precision: str,
+    values: Tensor,
+    tolerance: Tolerance,
+    *,
+    judged_as: str | None = None,
 ) -> StoredOutput:
+    """`judged_as` is the precision whose faults the check must catch, if not the values' own."""
     step = sample_step(values.size)
     kept = (values if step == 1 else values.ravel()[::step]).astype(np.float32)
     check = Reference(name, values.shape, kept.dtype, kept, tolerance, step)
-    faults = accepted_faults(check, precision) if kept.any() else [ZEROS]
+    faults = accepted_faults(check, judged_as or precision) if kept.any() else [ZEROS]
     for fault in faults:
         raise UnfitError(
             f"{case}: the check of '{name}' would accept {fault}, so it was not written. "

@@ -2,6 +2,7 @@
 
 from mlassay.export.sdxl.architectures import FULL, TINY
 from mlassay.export.sdxl.block_recipes import block_recipes
+from mlassay.export.sdxl.int8_recipes import int8_unet, quantizable_unet, shallow_unet
 from mlassay.export.sdxl.model_recipes import model_recipes, smallest_unet
 from mlassay.export.sdxl.recipes import Recipe
 
@@ -10,7 +11,11 @@ RECIPES: dict[str, Recipe] = {
     for recipe in (
         *model_recipes(TINY, unets={"f32": "unet_f32", "f16": "unet_f16"}),
         smallest_unet(TINY),
+        shallow_unet(),
+        int8_unet(TINY),
         *block_recipes(),
         *model_recipes(FULL, unets={"f16": "unet"}),
+        quantizable_unet(),
+        int8_unet(FULL),
     )
 }

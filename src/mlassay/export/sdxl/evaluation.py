@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from mlassay.export.references import WIDER, Evaluation
+from mlassay.export.sdxl.int8_simulation import Int8Products
 from mlassay.export.sdxl.networks import Network
 from mlassay.export.sdxl.precision_modes import OnlyF64, WideAccumulation
 from mlassay.export.sdxl.recipes import NetworkRecipe, Recipe
@@ -34,6 +35,15 @@ def run(recipe: Recipe, weights: Weights, precision: str) -> list[Tensor]:
     return [output.contiguous().numpy() for output in outputs]
 
 
+def run_as_int8(recipe: Recipe, weights: Weights) -> list[Tensor]:
+    """The outputs of an f16 recipe as a config that quantizes it to int8 may give them."""
+    networks = {item.name: load_network(item, weights, "f16") for item in recipe.networks()}
+    inputs = arguments(recipe, "f16")
+    with torch.no_grad(), Int8Products():
+        outputs = recipe.compute(lambda item: networks[item.name], *inputs)
+    return [output.contiguous().numpy() for output in outputs]
+
+
 def load_network(recipe: NetworkRecipe, weights: Weights, precision: str) -> Network:
     network = recipe.skeleton()
     by_key = {
@@ -42,7 +52,9 @@ def load_network(recipe: NetworkRecipe, weights: Weights, precision: str) -> Net
         for parameter in parameters
     }
     for scope, key, layer, name in list(network.scoped_parameters()):
-        values = torch.from_numpy(weights(scope, by_key[scope, key])).to(TORCH_TYPES[precision])
+        values = torch.from_numpy(weights(scope, by_key[scope, key]))
+        if values.is_floating_point():
+            values = values.to(TORCH_TYPES[precision])
         setattr(layer, name, torch.nn.Parameter(values, requires_grad=False))
     return network
 

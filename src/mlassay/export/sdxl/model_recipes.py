@@ -29,7 +29,9 @@ _GUIDANCE = fixed_input("guidance_scale", (1,), "f16", [5])
 
 def model_recipes(size: Size, unets: dict[str, str]) -> list[Recipe]:
     """`unets` names the UNet's case for each precision. The f16 one is linked into the others."""
-    by_precision = {precision: _unet(size, name, precision) for precision, name in unets.items()}
+    by_precision = {
+        precision: unet_recipe(size, name, precision) for precision, name in unets.items()
+    }
     encoder, decoder = _prompt_encoder(size), _vae_decoder(size)
     scheduled = _scheduled_unet(size, by_precision["f16"])
     pipeline = _pipeline(size, encoder, scheduled, decoder)
@@ -38,12 +40,12 @@ def model_recipes(size: Size, unets: dict[str, str]) -> list[Recipe]:
 
 def smallest_unet(size: Size) -> Recipe:
     """An f32 UNet on a latent so small that MIGraphX's `ref` target runs it in seconds."""
-    recipe = _unet(replace(size, latent_side=8), "unet_8x8", "f32")
+    recipe = unet_recipe(replace(size, latent_side=8), "unet_8x8", "f32")
     description = f"One step of SDXL's UNet ({size.name}) on an 8x8 latent, as ONNX only."
     # A config that lowers the sinusoids to f16 gets their phase wrong for a large timestep.
     late = fixed_input("timestep", (1,), "f32", [9])
     inputs = tuple(late if item == TIMESTEP else item for item in recipe.inputs)
-    return replace(recipe, description=description, inputs=inputs, for_reference_targets=True)
+    return replace(recipe, description=description, inputs=inputs, only_onnx=True)
 
 
 def time_ids(size: Size, precision: str = "f16") -> InputSpec:
@@ -81,7 +83,7 @@ def _prompt_encoder(size: Size) -> NetworkRecipe:
     )
 
 
-def _unet(size: Size, name: str, precision: str) -> NetworkRecipe:
+def unet_recipe(size: Size, name: str, precision: str) -> NetworkRecipe:
     latents = seeded_input("latents", size.latent_shape(BATCH), precision)
     return NetworkRecipe(
         name=f"{size.name}/{name}",
@@ -90,6 +92,7 @@ def _unet(size: Size, name: str, precision: str) -> NetworkRecipe:
         inputs=(latents, TIMESTEP, *_conditioning(size, precision)),
         output_names=("noise",),
         precision=precision,
+        for_int8_configs=(size.name, precision) == ("tiny", "f16"),
         skeleton=partial(Unet, size),
     )
 

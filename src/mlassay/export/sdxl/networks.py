@@ -18,6 +18,9 @@ from mlassay.export.sdxl.architectures import (
 class Network(nn.Module):
     """A function whose children are checkpoint components, each named after its scope."""
 
+    self_attention_gain = 1.0
+    """Scales the seeded queries of a UNet's self-attention. Less makes it flatter."""
+
     def scoped_parameters(self) -> Iterator[tuple[str, str, nn.Module, str]]:
         """Each parameter as (scope, checkpoint key, the layer that owns it, its name there)."""
         for scope, component in self.named_children():

@@ -45,7 +45,8 @@ def pin_checkpoints(
     """`checkpoints` holds a source for each scope, or one under `EVERY_SCOPE`."""
     fetched = {}
     # A wrong checkpoint shows here, before the long computation of the first reference.
-    for name in select(asked, RECIPES):
+    pinnable = [name for name, recipe in RECIPES.items() if recipe.takes_checkpoints]
+    for name in select(asked, pinnable):
         report(f"reading the weights of {name}")
         copy_case(name, bundled_suite(), suite)
         _refuse_other_inputs(RECIPES[name], suite / name)

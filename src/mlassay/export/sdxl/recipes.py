@@ -27,6 +27,12 @@ class Recipe(ABC):
     inputs: tuple[InputSpec, ...]
     output_names: tuple[str, ...]
     precision: str = "f16"
+    quantized: bool = False
+    """Its graph rounds values to int8 itself."""
+    takes_checkpoints: bool = True
+    """Real weights can be pinned to it from a diffusers checkpoint."""
+    for_int8_configs: bool = False
+    """An f16 case that also has a tolerance for configs that quantize it."""
 
     @property
     def group(self) -> str:
@@ -56,14 +62,14 @@ class NetworkRecipe(Recipe):
     skeleton: Callable[[], Network]
     fused_norms: bool = False
     """Leave group and layer norms as single operators, for the compiler to take apart."""
-    for_reference_targets: bool = False
-    """Only ONNX, with tolerances for lower precisions too: for stacks that interpret a model."""
+    only_onnx: bool = False
+    """For the stacks that read ONNX. An f32 case then has tolerances for lower precisions too."""
 
     @property
     def forms(self) -> tuple[str, ...]:
-        if self.for_reference_targets:
+        if self.only_onnx:
             return ("onnx",)
-        return ("mlir",) if self.group == "blocks" else ("mlir", "onnx")
+        return ("mlir",) if self.group == "blocks" or self.quantized else ("mlir", "onnx")
 
     def compute(self, load: Load, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = load(self)(*inputs)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from mlassay.export.case_folder import has_case, read_case, to_json, write_case
 from mlassay.export.onnx.sdxl_forms import onnx_graph, with_lower_precisions
-from mlassay.export.references import derive_output, files_of
+from mlassay.export.references import StoredOutput, derive_output, files_of
 from mlassay.export.sdxl.catalog import RECIPES
-from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments, evaluate
+from mlassay.export.sdxl.evaluation import TORCH_TYPES, arguments, evaluate, run_as_int8
 from mlassay.export.sdxl.graphs import network_graph
+from mlassay.export.sdxl.int8_references import output_for_int8_configs, quantized_output
 from mlassay.export.sdxl.recipes import LinkedRecipe, NetworkRecipe, Recipe
 from mlassay.export.sdxl.seeding import manifest, parameters_by_scope, seeded_weight
 from mlassay.export.sdxl.selection import select
@@ -64,22 +65,29 @@ def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
 
 
 def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
-    outputs = [
-        derive_output(recipe.name, "seeded", recipe.precision, evaluation)
-        for evaluation in evaluate(recipe, seeded_weight)
-    ]
+    outputs = _seeded_outputs(recipe)
     weights: dict[WeightsKind, WeightsSpec] = {
         "seeded": WeightsSpec(outputs=tuple(output.spec for output in outputs))
     }
     if recipe.group != "blocks" and "mlir" in recipe.forms:
         weights["splats"] = WeightsSpec()
-    if pin or recipe.group == "full":
+    if pin or (recipe.group == "full" and recipe.takes_checkpoints):
         weights["real_weights"] = pin or WeightsSpec()
     files = files_of(outputs) | _model_files(recipe)
     document = _document(recipe, weights)
-    if "mlir" not in recipe.forms:
+    if "mlir" not in recipe.forms and recipe.precision == "f32":
         document, files = with_lower_precisions(document, files, report)
     write_case(suite / recipe.name, document, files)
+
+
+def _seeded_outputs(recipe: Recipe) -> list[StoredOutput]:
+    name, evaluations = recipe.name, evaluate(recipe, seeded_weight)
+    if recipe.quantized:
+        return [quantized_output(name, evaluation) for evaluation in evaluations]
+    if recipe.for_int8_configs:
+        runs = zip(evaluations, run_as_int8(recipe, seeded_weight), strict=True)
+        return [output_for_int8_configs(name, evaluation, run) for evaluation, run in runs]
+    return [derive_output(name, "seeded", recipe.precision, item) for item in evaluations]
 
 
 def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFile:
