@@ -122,10 +122,13 @@ class Step(Stored):
     name: str
     seconds: float
     peak_memory_bytes: int | None = None
+    """Of the host."""
     cached: bool = False
     cpu_seconds: float | None = None
     passes: dict[str, float] = {}
     """The seconds of a compiler's slowest passes."""
+    device: Literal["CPU", "GPU"] | None = None
+    """What did the work, where the back end says so."""
 
 
 class OutputError(Stored):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.job import Job, Program
 from mlassay.backends.reproducer import Reproducer
 from mlassay.numerics.element_types import Tensor
@@ -113,6 +114,10 @@ class Backend(ABC):
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         """Add the files and commands that repeat a finished job without mlassay."""
         raise UnfitError(f"the back end {self.config.settings.backend} writes no reproducers")
+
+    def int8_plan(self, job: Job) -> Int8Plan:
+        """Calibrate, and say how the job's case is quantized. It needs no device."""
+        raise UnfitError(f"the back end {self.config.settings.backend} does not quantize")
 
 
 def installed_backends() -> Mapping[str, type[Backend]]:

@@ -96,6 +96,8 @@ class Job:
     compile_flags: list[str] = field(default_factory=list)
     run_flags: list[str] = field(default_factory=list)
     last_command: str = ""
+    deferred_failure: Failure | None = None
+    """One that a back end worked round. It fails the test unless a worse one comes first."""
     device: Gpu | None = None
     """The leased device, which is then the only one that its tools see."""
     requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)

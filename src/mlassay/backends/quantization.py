@@ -25,11 +25,11 @@ _QUANTIZED = re.compile(r"[Qq]uantize|^Q(Linear|Gemm|Attention)|Integer|NBits")
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 
 
-def accepts(case: Case, precision: str | None) -> bool:
-    """Tell whether the case has an ONNX form, and says how close it must be at this precision."""
+def accepts(case: Case, precision: str | None, error_bound: float | None = None) -> bool:
+    """Tell whether the case has an ONNX form, and it or the config says how close it must be."""
     if case.onnx is None:
         return False
-    if precision is None:
+    if precision is None or error_bound:
         return True
     if (stated := case.has_tolerances(precision)) is not None:
         return stated

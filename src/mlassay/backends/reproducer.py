@@ -21,6 +21,7 @@ class Reproducer:
 
     folder: Path
     dump_ir: bool = False
+    failed_stage: Stage | None = None
     preamble: list[str] = field(default_factory=list)
     commands: list[tuple[Stage, str]] = field(default_factory=list)
     results: list[str | None] = field(default_factory=list)

@@ -27,6 +27,7 @@ COMMANDS = {
     "history": "Track benchmark runs over time, and find regressions.",
     "triage": "Explain a run's red tests, with a reproducer for each cause.",
     "bisect": "Find the release, the flags or the layer that makes a case fail.",
+    "sensitivity": "Measure what int8 costs a case, and find the nodes to leave in float.",
     "repro": "Write a folder and a bug report that reproduce a failure without mlassay.",
     "github": "Do a workflow's steps: jobs, the pull-request comment, the tracking issue.",
     "cache": "Show what the cache holds, or prune it.",

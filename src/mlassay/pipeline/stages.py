@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from mlassay.backends.faults import StageError, stage_error
@@ -13,6 +13,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.metrics import TIME, Figures
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
+from mlassay.numerics.error_bound import with_error_bound
 from mlassay.numerics.images import is_image
 from mlassay.pipeline import goldens
 from mlassay.pipeline.devices import DevicePool
@@ -63,6 +64,7 @@ class Attempt:
                 self.goldens, self.failure = goldens.judge(
                     self.job, self.backend.config, self.figures
                 )
+            self.failure = self.failure or self.job.deferred_failure
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
         job, case = self.job, self.job.case
@@ -75,8 +77,7 @@ class Attempt:
             if not for_run:
                 return
             self.devices.working()  # With none left, there is no point in compiling.
-            flags = self.backend.invocation_flags
-            self.invocation = case.load_invocation(job.files, flags, self.backend.precision)
+            self.invocation = self._load_invocation()
             job.warnings += self.invocation.warnings
             for reference in filter(None, self.invocation.references):
                 if accepts_zeros(reference):
@@ -91,6 +92,16 @@ class Attempt:
         with self.devices.host(job, alone=True), self.devices.lease(job):
             timing = self.backend.time_once(job, program, invocation, rule.flags)
         self.time_ms = rule.time_of(timing.latencies_ms)
+
+    def _load_invocation(self) -> Invocation:
+        job, backend = self.job, self.backend
+        bound = backend.config.settings.section.error_bound(job.case)
+        precision = None if bound else backend.precision
+        invocation = job.case.load_invocation(job.files, backend.invocation_flags, precision)
+        if bound is None:
+            return invocation
+        references = [check and with_error_bound(check, bound) for check in invocation.references]
+        return replace(invocation, references=tuple(references))
 
     def _run_and_compare(self, program: Program, invocation: Invocation, runs: int) -> None:
         job, allowance = self.job, self.job.seconds_left

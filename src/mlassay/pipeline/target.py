@@ -148,7 +148,10 @@ class Target:
             )
         if case.has_tolerances(precision) is None:
             return SkipKind.UNSUITED, f"the case has nothing to lower to {precision}"
-        return SkipKind.UNSUITED, f"the case has no tolerance for {precision}"
+        reason = f"the case has no tolerance for {precision}"
+        if precision == "int8":
+            reason += "; 'mlassay sensitivity CASE' measures its error, and needs none"
+        return SkipKind.UNSUITED, reason
 
     def _point_onward(self, record: Record, attempt: Attempt) -> None:
         job, options = attempt.job, self._options

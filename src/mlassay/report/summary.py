@@ -7,6 +7,7 @@ from mlassay.metrics import METRICS, Metric
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
+from mlassay.report.phases import phase_table
 from mlassay.report.verdicts import Status, Verdict
 
 _MARKS = {
@@ -57,6 +58,7 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     if records:
         yield from _reasons(records, rows)
         yield from _measurements(records, rows)
+        yield from phase_table(records, rows)
         yield _provenance(results)
 
 

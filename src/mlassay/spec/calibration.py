@@ -3,10 +3,11 @@
 import glob
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, Literal, Self
 from zipfile import BadZipFile
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from mlassay.documents.reading import Document
 from mlassay.numerics.element_types import DTYPES, Tensor, describe
@@ -22,12 +23,22 @@ Sample = dict[str, Tensor]
 
 
 class Calibration(Document):
-    """Where calibration samples come from: seeds, or the user's files."""
+    """Where calibration samples come from, and how they become the range of each tensor."""
 
     samples: PositiveInt = 8
     """How many to make, by varying the seed of each seeded input. Other inputs stay as they are."""
     files: str | None = None
     """A glob of .npz files to use instead, relative to the config; `{case}` is the case's name."""
+    method: Literal["min_max", "percentile", "entropy"] = "min_max"
+    """`min_max` covers every value seen. The others clip the rarest, for finer levels."""
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
+    """The share of magnitudes that the method `percentile` covers."""
+
+    @model_validator(mode="after")
+    def _percentile_takes_effect(self) -> Self:
+        if "percentile" in self.model_fields_set and self.method != "percentile":
+            raise ValueError("'percentile' has no effect without the method 'percentile'")
+        return self
 
 
 def calibration_samples(calibration: Calibration, files: FileFinder, base: Path) -> list[Sample]:

@@ -28,6 +28,10 @@ class Section(Document):
         """Return the patterns by which it names cases of these suites, to find stale ones."""
         return set()
 
+    def error_bound(self, case: Case) -> float | None:
+        """Return the relative L2 error that it allows this case, in place of its tolerances."""
+        return None
+
     def for_case(self, case: Case, folder: Path) -> Self:
         """Return what holds for this case, in a form that depends on neither's name or place."""
         return self

@@ -37,7 +37,7 @@ def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: b
         )
     assert attempt is not None
     trials.say(f"{record.name}: {describe(record)}")
-    reproducer = Reproducer(folder.with_name(f".{folder.name}.draft"), dump_ir)
+    reproducer = Reproducer(folder.with_name(f".{folder.name}.draft"), dump_ir, failure.stage)
     shutil.rmtree(reproducer.folder, ignore_errors=True)
     reproducer.folder.mkdir(parents=True)
     try:

@@ -85,3 +85,18 @@ def test_a_model_that_is_f16_already_keeps_its_f32_parts(ref, tmp_path):
     record = ref(fp16=True).test(case)
     assert step_names(record, "quantize") == ["none: f16 already"]
     assert record.outputs[0].relative_l2 < 1e-6
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_program_that_cannot_be_loaded_still_has_its_numbers_tested(ref, tmp_path, offset):
+    codes = np.arange(-8, 8, dtype=np.int8).reshape(4, 4)
+    nodes = [helper.make_node("MatMulInteger", ["a", "a"], ["y"])]
+    product = codes.astype(np.int32) @ codes + offset
+    record = ref().test(write_onnx_case(tmp_path / "case", nodes, {"a": codes}, {"y": product}))
+    assert record.outcome == "failed"
+    assert "cannot be loaded" in record.warnings[0]
+    if offset:
+        assert (record.failure.cause, record.extent) == ("wrong integers", "compiled")
+    else:
+        assert "Operator not found" in record.failure.cause
+        assert record.extent == "verified"

@@ -1,5 +1,8 @@
 """Static int8 on the real ONNX Runtime, and the rules that it shares with MIGraphX."""
 
+import json
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -14,11 +17,16 @@ from backends.onnx_support import (
     relu_case,
     step_names,
     write_onnx_case,
+    write_section,
 )
 from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
 from mlassay.backends.quantization import accepts
+from mlassay.backends.workers.serving import Log
+from mlassay.records import Results
+from mlassay.report.summary import render_summary
 from mlassay.spec.calibration import Calibration, calibration_samples
 from mlassay.spec.cases import FileFinder
+from mlassay.spec.config import load_config
 from mlassay.system.cache import Cache
 from mlassay.system.errors import BadFileError, UnfitError
 
@@ -84,6 +92,83 @@ def test_a_tensorrt_table_sets_the_scales_and_must_be_whole(ort, tmp_path):
     record = target.test(case)
     assert (record.outcome, record.failure.stage) == ("error", "quantize")
     assert record.failure.cause.endswith("tensors: sum")
+
+
+@pytest.mark.parametrize(
+    "method", [{"method": "percentile", "percentile": 99}, {"method": "entropy"}]
+)
+def test_a_calibration_method_clips_an_outlier(ort, tmp_path, method):
+    case, values = embedding_case(tmp_path / "case"), X.copy()
+    values[0, 0] = 20
+    for index, x in enumerate([values, X, -X]):
+        np.savez(tmp_path / f"{index}.npz", x=x, ids=IDS)
+    limits = []
+    for calibration in ({}, method):
+        ort(int8={}, calibration={"files": "*.npz", **calibration}, write_tables_to="t").test(case)
+        limits.append(read_table(tmp_path / "t" / case.name / TABLE_FILES[0]).limits["sum"])
+    assert limits[0] > 19
+    assert 1 < limits[1] < 12
+
+
+@pytest.mark.parametrize("method", ["min_max", "percentile"])
+def test_an_f16_model_gets_an_opset_whose_quantizers_take_f16(ort, tmp_path, method):
+    nodes, x, weight = [helper.make_node("MatMul", ["a", "w"], ["y"])], X.astype("f2"), WEIGHT
+    outputs, weights = {"y": (X @ weight).astype("f2")}, {"w": weight.astype("f2")}
+    case = write_onnx_case(tmp_path / "case", nodes, {"a": x}, outputs, weights)
+    model = onnx.load(case.folder / "model.onnx")
+    model.opset_import[0].version = 18
+    onnx.save(model, case.folder / "model.onnx")
+    record = ort(int8={}, calibration={"method": method}).test(case)
+    assert record.extent == "verified", record.failure
+
+
+def test_a_float_node_must_exist_and_holds_for_its_case_alone(ort, tmp_path):
+    target = ort(int8={}, float_nodes={"b*t": ["projet"]})
+    assert target.test(embedding_case(tmp_path / "other")).extent == "verified"
+    record = target.test(embedding_case(tmp_path / "bert"))
+    assert record.outcome == "error"
+    assert "'float_nodes' names 'projet'" in record.failure.cause
+
+
+@pytest.mark.parametrize(
+    ("stack", "section", "message"),
+    [
+        ("migraphx", {"float_nodes": {"a": ["b"]}}, "cannot exclude single nodes"),
+        ("migraphx", {"calibration": {"method": "entropy"}}, "only by the method 'min_max'"),
+        ("migraphx", {"int8": False, "max_relative_l2": {"a": 0.1}}, "lowers precision"),
+        ("onnxruntime", {"max_relative_l2": {"a": 20}}, "less than 1"),
+        ("onnxruntime", {"calibration": {"percentile": 99}}, "no effect without the method"),
+        ("onnxruntime", {"int8": None, "float_nodes": {"a": ["b"]}}, "'int8' selects"),
+    ],
+)
+def test_a_key_that_could_have_no_effect_is_refused(tmp_path, stack, section, message):
+    base = {"target": "ref", "int8": True}
+    if stack == "onnxruntime":
+        base = {"providers": ["CPUExecutionProvider"], "int8": {}}
+    with pytest.raises(BadFileError, match=message):
+        load_config(write_section(tmp_path, stack, base | section))
+
+
+def test_the_summary_shows_each_phase_with_its_memory_and_device(ort, tmp_path):
+    record = ort(int8={}).test(embedding_case(tmp_path / "case"))
+    now = record.started
+    results = Results(file_format="mlassay_results_v1", started=now, seconds=1, records=[record])
+    rows = render_summary(results).splitlines()
+    for phase in ("calibrate", "quantize to int8", "parse and compile", "load"):
+        assert any(
+            re.search(rf"\| {phase}.* \| CPU \| .*s.* \| [\d.]+ MiB \|", row) for row in rows
+        )
+
+
+def test_a_phase_does_not_inherit_the_peak_memory_of_the_one_before(tmp_path):
+    log = Log(tmp_path / "log")
+    with log.phase("quantize", "large"):
+        np.ones(64 << 20, np.uint8)
+    with log.phase("compile", "small", on_gpu=True):
+        pass
+    _, large, start, small = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert large["peak_memory_bytes"] - small["peak_memory_bytes"] > 50 << 20
+    assert start["device"] == "GPU"
 
 
 def test_a_missing_table_stops_the_run(ort):

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from mlassay.backends import quantization
+from mlassay.backends.faults import StageError
+from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.interface import Backend, Timing, Toolchains
 from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.config import MigraphxOptions
@@ -13,7 +16,7 @@ from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
 from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
-from mlassay.backends.migraphx.worker import PROGRAM_FILE
+from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE
 from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
@@ -34,6 +37,7 @@ _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_b
 _ROOT = Option(
     "--migraphx-root", type=full_path, metavar="DIR", help="test this install of MIGraphX"
 )
+_ONNX_OPERATORS = {"convolution": ("Conv",), "dot": ("Gemm", "MatMul")}
 _NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROCm ships it."
 
 
@@ -41,6 +45,7 @@ _NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROC
 class MigraphxProgram(Program):
     outline: Outline
     input_dims: Json
+    compile_request: Json
     parameters: list[str]
     counts: list[Json]
 
@@ -64,7 +69,7 @@ class MigraphxBackend(Backend):
         self._timers: dict[Path, DriverTimer] = {}
 
     def accepts(self, case: Case) -> bool:
-        return quantization.accepts(case, self.precision)
+        return quantization.accepts(case, self.precision, self._options.error_bound(case))
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         options, found = self._options, self._describe(job)
@@ -116,8 +121,7 @@ class MigraphxBackend(Backend):
                     f"but the case gives {list(values[name].shape)}"
                 )
         inputs = write_inputs(job, {name: widened(value) for name, value in values.items()})
-        request = {"program": str(program.files[0]), "inputs": inputs}
-        results = self.worker.call(job, "run", request)["results"]
+        results = self._results(job, program, inputs)
         if len(results) != len(outputs):
             cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
             raise job.fail(FailureKind.WRONG_OUTPUT, cause)
@@ -144,6 +148,9 @@ class MigraphxBackend(Backend):
         return timer.measure(job, seconds)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
+        if job.deferred_failure:  # The last request ran the program without saving it.
+            *saved, unsaved = job.requests
+            job.requests = [unsaved] if reproducer.failed_stage is Stage.COMPARE else saved
         common = self.worker.common  # Whoever gets the folder has MIGraphX in ROCm's usual place.
         libraries = list(dict.fromkeys([*common["libraries"], "/opt/rocm/lib"]))
         add_requests(
@@ -161,6 +168,13 @@ class MigraphxBackend(Backend):
                 result_file(outputs.index(reference.name)) if reference else None
                 for reference in invocation.references
             ]
+
+    def int8_plan(self, job: Job) -> Int8Plan:
+        options = self._options
+        return Int8Plan(
+            samples=quantization.int8_samples(job, options.calibration, self._base),
+            operators=[name for kind in options.int8_operators for name in _ONNX_OPERATORS[kind]],
+        )
 
     @cached_property
     def installation(self) -> Installation:
@@ -194,6 +208,21 @@ class MigraphxBackend(Backend):
             self._description = found
         return self._description
 
+    def _results(self, job: Job, program: MigraphxProgram, inputs: list[Json]) -> Any:
+        """A program that cannot be loaded again is built anew, so that its numbers still count."""
+        request = {"program": str(program.files[0]), "inputs": inputs}
+        try:
+            return self.worker.call(job, "run", request)["results"]
+        except StageError as error:
+            if error.failure.kind is not FailureKind.DIAGNOSTIC or job.steps[-1].name != LOADING:
+                raise
+            note = "The saved program cannot be loaded. Run without saving, its numbers are right."
+            details = f"{error.failure.details}\n{note}"
+            job.deferred_failure = error.failure.model_copy(update={"details": details})
+        job.warnings.append("the saved program cannot be loaded, so it was run without saving")
+        unsaved = program.compile_request | {"inputs": inputs}
+        return self.worker.call(job, "run", unsaved)["results"]
+
     def _input_dims(self, case: Case, outline: Outline) -> Json:
         """Unless told, MIGraphX takes 1 for every dimension that is dynamic or 0."""
         unclear = {name for name, item in outline.inputs.items() if not item.has_fixed_elements}
@@ -223,5 +252,6 @@ class MigraphxBackend(Backend):
             (entry.digests[PROGRAM_FILE],),
             outline=outline,
             input_dims=settings["input_dims"],
+            compile_request=request,
             **reply,
         )

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from mlassay.backends.workers.config import Name, WorkerOptions
-from mlassay.spec.calibration import Calibration
+from mlassay.backends.quantizing_options import QuantizingOptions
+from mlassay.backends.workers.config import Name
 
 
-class MigraphxOptions(WorkerOptions):
+class MigraphxOptions(QuantizingOptions):
     """How MIGraphX parses, quantizes and compiles a model."""
 
     target: Literal["ref", "cpu", "gpu"]
@@ -22,7 +22,6 @@ class MigraphxOptions(WorkerOptions):
     )
     float_operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("all",)
     """MIGraphX's names of the operators to lower to fp16 or bf16."""
-    calibration: Calibration = Calibration()
     exhaustive_tune: bool = False
     fast_math: bool = True
     offload_copy: bool = True
@@ -47,11 +46,18 @@ class MigraphxOptions(WorkerOptions):
         for key, (met, need) in needs.items():
             if key in self.model_fields_set and not met:
                 raise ValueError(f"'{key}' has no effect without {need}")
+        if self.calibration.method != "min_max":
+            raise ValueError("MIGraphX calibrates only by the method 'min_max'")
         return self
 
-    def for_piece(self) -> Self:
-        return self.model_validate(
-            self.model_dump(exclude_unset=True, exclude={"calibration": {"files"}})
+    def paths(self) -> list[tuple[str, ...]]:
+        return [*super().paths(), ("root",)]
+
+    @property
+    def why_no_float_nodes(self) -> str:
+        return (
+            "MIGraphX's quantizer cannot exclude single nodes. ONNX Runtime's can, and "
+            "onnxruntime_gfx90a_int8 hands its result to MIGraphX"
         )
 
     @property

@@ -10,6 +10,7 @@ from mlassay.backends.migraphx.bindings import describe, load_binding
 from mlassay.backends.workers.serving import Json, Log, serve
 
 PROGRAM_FILE = "program.mxr"
+LOADING = "load"
 TYPE_NAMES = {
     "i1": "bool_type",
     "f16": "half_type",
@@ -25,6 +26,7 @@ TYPE_NAMES = {
 }
 _INSTRUCTION = re.compile(r"^\S+ = ([a-z][\w:]*).* -> (\w+_type)", re.MULTILINE)
 _INT8_OPERATORS = ("quantizelinear", "quant_convolution", "quant_dot")
+_CALIBRATING = "calibrate and quantize to int8 (holds a compile of its own)"
 _WIDE_FLOATS = ("float_type", "double_type")
 
 # MIGraphX borrows the memory of its arguments.
@@ -38,12 +40,12 @@ def build(migraphx: Any, request: Json, log: Log) -> tuple[Any, list[Json]]:
         program = migraphx.parse_onnx(request["model"], map_input_dims=request["input_dims"])
     # Calibration must see the full precision, so int8 comes first.
     if request["samples"]:
-        with log.phase("quantize", "calibrate and quantize to int8 (holds a compile of its own)"):
+        with log.phase("quantize", _CALIBRATING, on_gpu=_on_gpu(request)):
             counts.append(_quantize(migraphx, program, target, request))
     if precision := request["float_precision"]:
         with log.phase("quantize", f"convert to {precision}"):
             counts.append(_lower_floats(migraphx, program, precision, request["float_operators"]))
-    with log.phase("compile", "compile"):
+    with log.phase("compile", "compile", on_gpu=_on_gpu(request)):
         program.compile(
             target,
             offload_copy=request["offload_copy"],
@@ -83,11 +85,19 @@ def _compile(request: Json, log: Log) -> Json:
 
 
 def _run(request: Json, log: Log) -> Json:
+    """Run a saved program or, given a request to compile in its place, one that is never saved."""
     migraphx = load_binding(request)
-    with log.phase("run", "load"):
-        program = migraphx.load(request["program"])
-    with log.phase("run", "run"):
+    if "program" in request:
+        with log.phase("run", LOADING, on_gpu=_on_gpu(request)):
+            program = migraphx.load(request["program"])
+    else:
+        program, _ = build(migraphx, request, log)
+    with log.phase("run", "run", on_gpu=_on_gpu(request)):
         return {"results": evaluate(migraphx, program, request)}
+
+
+def _on_gpu(request: Json) -> bool:
+    return bool(request["target"] == "gpu")
 
 
 def _quantize(migraphx: Any, program: Any, target: Any, request: Json) -> Json:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.backends import quantization
+from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.interface import Backend, Timing, Toolchains
 from mlassay.backends.job import Job, Program
 from mlassay.backends.onnxruntime import providers
@@ -60,7 +61,7 @@ class OnnxRuntimeBackend(Backend):
         self._worker = Worker("ONNX Runtime", _MODULES, placed, environment, cause_of, preload)
 
     def accepts(self, case: Case) -> bool:
-        return quantization.accepts(case, self.precision)
+        return quantization.accepts(case, self.precision, self._options.error_bound(case))
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         options = self._options
@@ -123,6 +124,10 @@ class OnnxRuntimeBackend(Backend):
             reproducer.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
         if invocation and job.requests[-1][0] == "run":
             reproducer.results = [result_file(index) for index in range(len(invocation.references))]
+
+    def int8_plan(self, job: Job) -> Int8Plan:
+        model = job.onnx_model()
+        return self._int8(job).plan(job, model, read_outline(model.path))
 
     def _call(
         self, job: Job, action: str, program: Program, invocation: Invocation, **more: object

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from mlassay.backends.workers.config import Name, WorkerOptions
+from mlassay.backends.quantizing_options import QuantizingOptions
+from mlassay.backends.workers.config import Name
 from mlassay.documents.reading import Document, did_you_mean
-from mlassay.spec.calibration import Calibration
 
 CPU_PROVIDER = "CPUExecutionProvider"
 MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"
@@ -29,7 +29,7 @@ class StaticInt8(Document):
     """Ranges to use instead of calibrating, relative to the config; `{case}` is the case's name."""
 
 
-class OnnxRuntimeOptions(WorkerOptions):
+class OnnxRuntimeOptions(QuantizingOptions):
     """Where ONNX Runtime runs a model, and how it is quantized first."""
 
     providers: Annotated[tuple[Name, ...], Field(min_length=1)]
@@ -44,7 +44,6 @@ class OnnxRuntimeOptions(WorkerOptions):
     session_entries: dict[str, Setting] = {}
     """For `SessionOptions.add_session_config_entry`. `session.x64quantprecision` defaults to 1."""
     int8: StaticInt8 | None = None
-    calibration: Calibration = Calibration()
     write_tables_to: Name | None = None
     """A folder, relative to this file, that gets each case's calibration tables."""
 
@@ -80,12 +79,20 @@ class OnnxRuntimeOptions(WorkerOptions):
 
     def for_piece(self) -> Self:
         whole_model_only: Any = {
-            "calibration": {"files"},
             "int8": {"table"},
             "write_tables_to": True,
             "provider_options": {MIGRAPHX_PROVIDER: {TABLE_OPTION, NATIVE_TABLE_OPTION}},
         }
-        return self.model_validate(self.model_dump(exclude_unset=True, exclude=whole_model_only))
+        general = super().for_piece().model_dump(exclude_unset=True, exclude=whole_model_only)
+        return self.model_validate(general)
+
+    def paths(self) -> list[tuple[str, ...]]:
+        providers_table = "provider_options", MIGRAPHX_PROVIDER, TABLE_OPTION
+        return [*super().paths(), ("int8", "table"), ("write_tables_to",), providers_table]
+
+    @property
+    def why_no_float_nodes(self) -> str | None:
+        return None if self.int8 else "only the quantizer that 'int8' selects can exclude nodes"
 
     @property
     def migraphx(self) -> dict[str, Setting]:

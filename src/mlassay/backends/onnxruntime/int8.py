@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlassay.backends import quantization
+from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.job import Job
 from mlassay.backends.onnxruntime.calibration_tables import (
     TABLE_FILES,
@@ -14,18 +16,17 @@ from mlassay.backends.onnxruntime.calibration_tables import (
     TableFormat,
     read_table,
 )
-from mlassay.backends.onnxruntime.config import NATIVE_TABLE_OPTION, OnnxRuntimeOptions
-from mlassay.backends.onnxruntime.worker import QUANTIZED_FILE
+from mlassay.backends.onnxruntime.config import NATIVE_TABLE_OPTION, OnnxRuntimeOptions, StaticInt8
+from mlassay.backends.onnxruntime.worker import QUANTIZED_FILE, RANGES_FILE
 from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import store_samples
 from mlassay.records import Stage
 from mlassay.spec.calibration import CASE_PLACEHOLDER, Sample
 from mlassay.spec.cases import OnnxModel
-from mlassay.system.cache import digest_of
+from mlassay.system.cache import CacheEntry, digest_of
 from mlassay.system.errors import BadFileError
 from mlassay.tensors.onnx_outline import Outline
-
-_RANGES_FILE = "ranges.json"
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,17 @@ class Int8:
             return Source(model, outline.data_files)
         if options.provider_quantizes:
             job.warnings.append("the provider quantizes out of sight, so that is not checked")
+        float_nodes = options.float_nodes_of(job.case)
         if options.table is None:
             samples = quantization.int8_samples(job, options.calibration, self.base)
-            source = self.quantize(job, model, outline, samples)
+            source = self.quantize(job, model, outline, samples, float_nodes)
             self._export_tables(job, source)
             return source
         job.enter(Stage.QUANTIZE)
-        path = self.base / options.table.replace(CASE_PLACEHOLDER, job.case.name)
+        path = self._table_path(job, options.table)
         table = self.read_table(path)
         if options.int8:
-            return self.quantize(job, model, outline, table)
+            return self.quantize(job, model, outline, table, float_nodes)
         return Source(model, outline.data_files, path)
 
     def read_table(self, path: Path) -> CalibrationTable:
@@ -76,31 +78,81 @@ class Int8:
             )
         return table
 
-    def quantize(
-        self, job: Job, model: OnnxModel, outline: Outline, given: list[Sample] | CalibrationTable
-    ) -> Source:
-        job.enter(Stage.QUANTIZE)
-        is_table, int8 = isinstance(given, CalibrationTable), self.options.int8
-        data = (
-            _store_ranges(job, given)
-            if isinstance(given, CalibrationTable)
-            else store_samples(job, given, outline)
+    def plan(self, job: Job, model: OnnxModel, outline: Outline) -> Int8Plan:
+        options, int8 = self.options, self.options.int8
+        if int8 is None:  # The provider quantizes as MIGraphX does.
+            return Int8Plan(samples=quantization.int8_samples(job, options.calibration, self.base))
+        if int8.table:
+            samples = []
+            ranges = _store_ranges(job, self.read_table(self._table_path(job, int8.table)))
+        else:
+            samples = quantization.int8_samples(job, options.calibration, self.base)
+            ranges = self._calibrate(job, model, outline, samples)
+        return Int8Plan(
+            samples=samples,
+            ranges=json.loads((ranges.folder / RANGES_FILE).read_bytes()),
+            operators=int8.operators,
+            symmetric=int8.symmetric,
+            per_channel=int8.per_channel,
+            rounds_in_place=True,
+            float_nodes=options.float_nodes_of(job.case),
         )
-        settings = {"int8": int8 and int8.model_dump(), "external_data": bool(outline.data_files)}
-        request = settings | {
-            "model": str(model.path),
-            "ranges" if is_table else "samples": str(data),
+
+    def quantize(
+        self,
+        job: Job,
+        model: OnnxModel,
+        outline: Outline,
+        given: list[Sample] | CalibrationTable,
+        float_nodes: Sequence[str] = (),
+    ) -> Source:
+        table = None
+        if isinstance(given, CalibrationTable):
+            ranges = _store_ranges(job, given)
+        else:
+            ranges = self._calibrate(job, model, outline, given)
+            table = ranges.folder / TABLE_FILES[0]
+        if self.options.int8 is None:
+            return Source(model, outline.data_files, table)
+        settings = self._settings(outline) | {
+            "int8": self.options.int8.model_dump(),
+            "float_nodes": list(float_nodes),
         }
-        key = [self.stack, settings, model.digest, data.parent.name]
+        request = settings | {"model": str(model.path), "ranges": str(ranges.folder / RANGES_FILE)}
+        key = [self.stack, settings, model.digest, ranges.digests[RANGES_FILE]]
         entry, reply = self.worker.call_once(job, "quantize", request, key)
         quantization.check_lowering(job, reply["counts"], outline)
-        table = None if is_table else entry.folder / TABLE_FILES[0]
-        if int8 is None:
-            return Source(model, outline.data_files, table)
         names = [name for name in sorted(entry.digests) if name.startswith(QUANTIZED_FILE)]
         digest = digest_of([entry.digests[name] for name in names])
         data_files = tuple(entry.folder / name for name in names[1:])
         return Source(OnnxModel(entry.folder / QUANTIZED_FILE, digest), data_files, table)
+
+    def _calibrate(
+        self, job: Job, model: OnnxModel, outline: Outline, samples: list[Sample]
+    ) -> CacheEntry:
+        """Return the entry with the ranges and the tables. They hold whichever nodes stay float."""
+        job.enter(Stage.QUANTIZE)
+        listing = store_samples(job, samples, outline)
+        method = self.options.calibration.model_dump(include={"method", "percentile"})
+        settings = self._settings(outline) | method
+        request = settings | {"model": str(model.path), "samples": str(listing)}
+        key = [self.stack, settings, model.digest, listing.parent.name]
+        entry, _ = self.worker.call_once(job, "calibrate", request, key)
+        if TABLE_FILES[0] not in entry.digests:
+            nothing = {"precision": "int8", "found": 0, "lowered": 0}
+            quantization.check_lowering(job, [nothing], outline)
+        return entry
+
+    def _settings(self, outline: Outline) -> Json:
+        int8 = self.options.int8 or StaticInt8()
+        return {
+            "operators": list(int8.operators),
+            "per_channel": int8.per_channel,
+            "external_data": bool(outline.data_files),
+        }
+
+    def _table_path(self, job: Job, table: str) -> Path:
+        return self.base / table.replace(CASE_PLACEHOLDER, job.case.name)
 
     def _export_tables(self, job: Job, source: Source) -> None:
         if self.options.write_tables_to and source.table:
@@ -110,9 +162,9 @@ class Int8:
                 shutil.copyfile(source.table.with_name(name), folder / name)
 
 
-def _store_ranges(job: Job, table: CalibrationTable) -> Path:
+def _store_ranges(job: Job, table: CalibrationTable) -> CacheEntry:
     def build(folder: Path) -> None:
-        (folder / _RANGES_FILE).write_text(json.dumps(table.limits))
+        ranges = {name: (-limit, limit) for name, limit in table.limits.items()}
+        (folder / RANGES_FILE).write_text(json.dumps(ranges))
 
-    key = ["mlassay_ranges_v1", table.limits]
-    return job.cache.entry("calibration", key, build).folder / _RANGES_FILE
+    return job.cache.entry("calibration", ["mlassay_ranges_v2", table.limits], build)

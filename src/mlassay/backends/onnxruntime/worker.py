@@ -11,6 +11,7 @@ from mlassay.backends.workers.hip import find_gpu
 from mlassay.backends.workers.serving import Json, Log, serve
 
 QUANTIZED_FILE = "quantized.onnx"
+RANGES_FILE = "ranges.json"
 _WARM_UP_RUNS = 2
 _MOST_SAMPLES = 10_000
 
@@ -32,6 +33,13 @@ def _describe(request: Json, _log: Log) -> Json:
     }
 
 
+def _calibrate(request: Json, log: Log) -> Json:
+    from mlassay.backends.onnxruntime.quantizer import calibrate
+
+    calibrate(request, Path(request["folder"], RANGES_FILE), log)
+    return {}
+
+
 def _quantize(request: Json, log: Log) -> Json:
     from mlassay.backends.onnxruntime.quantizer import quantize
 
@@ -43,7 +51,7 @@ def _compile(request: Json, log: Log) -> Json:
 
     if folder := request.get("dump_to"):
         sessions.dump_levels(request, Path(folder))
-    with log.phase("compile", "parse and compile"):
+    with log.phase("compile", "parse and compile", on_gpu=_on_gpu(request)):
         session = sessions.create_session(request)
     return {"nodes": sessions.nodes_by_provider(session)}
 
@@ -51,11 +59,11 @@ def _compile(request: Json, log: Log) -> Json:
 def _run(request: Json, log: Log) -> Json:
     from mlassay.backends.onnxruntime import sessions
 
-    with log.phase("run", "load"):
+    with log.phase("run", "load", on_gpu=_on_gpu(request)):
         session = sessions.create_session(request)
     inputs = {tensor["name"]: sessions.read_value(tensor) for tensor in request["inputs"]}
     names, folder = [output.name for output in session.get_outputs()], Path(request["folder"])
-    with log.phase("run", "run"):
+    with log.phase("run", "run", on_gpu=_on_gpu(request)):
         values = dict(zip(names, session.run_with_ort_values(names, inputs), strict=True))
     return {
         name: sessions.write_value(values[name], folder / f"result_{index}.bin")
@@ -66,7 +74,7 @@ def _run(request: Json, log: Log) -> Json:
 def _measure(request: Json, log: Log) -> Json:
     from mlassay.backends.onnxruntime import sessions
 
-    with log.phase("run", "load"):
+    with log.phase("run", "load", on_gpu=_on_gpu(request)):
         profile = Path(request["folder"], "profile")
         session = sessions.create_session(request, profile)
     inputs = {tensor["name"]: sessions.read_value(tensor) for tensor in request["inputs"]}
@@ -85,6 +93,11 @@ def _measure(request: Json, log: Log) -> Json:
     return {"latencies_ms": latencies, "kernels_ms": _kernel_times(events)}
 
 
+def _on_gpu(request: Json) -> bool:
+    first: str = next(iter(request["session"]["providers"]))
+    return first != "CPUExecutionProvider"
+
+
 def _kernel_times(events: list[Json]) -> dict[str, float]:
     """Sum the last run's milliseconds by operator."""
     start = max(event["ts"] for event in events if event["name"] == "model_run")
@@ -96,7 +109,7 @@ def _kernel_times(events: list[Json]) -> dict[str, float]:
 
 
 def main() -> None:
-    actions = (_describe, _quantize, _compile, _run, _measure)
+    actions = (_describe, _calibrate, _quantize, _compile, _run, _measure)
     serve({action.__name__.lstrip("_"): action for action in actions})
 
 

@@ -165,14 +165,17 @@ def _split_last_step(job: Job, events: list[Json]) -> Step:
     """Replace the step of the whole process by its phases, and return the last one begun."""
     process = job.steps.pop()
     begun = [event for event in events if "phase" in event]
-    times = [event["seconds"] for event in events if "seconds" in event]
-    rest = max(process.seconds - sum(times), 0)
-    if len(times) < len(begun):  # The process ended within its last phase.
-        times, rest = [*times, rest], 0
+    ended = [event for event in events if "seconds" in event]
+    rest = max(process.seconds - sum(event["seconds"] for event in ended), 0)
+    if len(ended) < len(begun):  # The process ended within its last phase.
+        ended, rest = [*ended, {"seconds": rest}], 0
     phases = [
-        Step(stage=Stage(event["stage"]), name=event["phase"], seconds=seconds)
-        for event, seconds in zip(begun, times, strict=True)
+        Step(stage=Stage(start["stage"]), name=start["phase"], device=start["device"], **end)
+        for start, end in zip(begun, ended, strict=True)
     ]
+    # Each phase starts the count of peak memory afresh, so the process reports only the last.
+    peaks = [step.peak_memory_bytes or 0 for step in (process, *phases)]
+    process.peak_memory_bytes = max(peaks) or None
     process.name, process.seconds = "worker start-up", rest
     job.steps += [process, *phases]
     return job.steps[-1]

@@ -5,17 +5,20 @@ because the worker may run under a Python that has nothing else.
 """
 
 import json
+import re
 import sys
 import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
 _LINE_WIDTH = 390
+
+_RESET_PEAK_MEMORY = "5"
 
 
 class CaseError(Exception):
@@ -38,11 +41,18 @@ class Log:
             file.write(json.dumps(event) + "\n")
 
     @contextmanager
-    def phase(self, stage: str, name: str) -> Iterator[None]:
-        self.write(stage=stage, phase=name)
+    def phase(self, stage: str, name: str, *, on_gpu: bool = False) -> Iterator[None]:
+        self.write(stage=stage, phase=name, device="GPU" if on_gpu else "CPU")
+        with suppress(OSError):  # Where this is refused, a peak includes the earlier phases.
+            Path("/proc/self/clear_refs").write_text(_RESET_PEAK_MEMORY)
         started = time.perf_counter()
         yield
-        self.write(seconds=time.perf_counter() - started)
+        self.write(seconds=time.perf_counter() - started, peak_memory_bytes=_peak_memory())
+
+
+def _peak_memory() -> int | None:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else None
 
 
 def serve(actions: Mapping[str, Callable[[Json, Log], Json]]) -> None:

@@ -1,0 +1,88 @@
+"""Measure what quantizing to int8 costs a case, and which nodes do the harm.
+
+The case needs no tolerance. The outputs' errors come from the config's own stack. Each node's harm
+is simulated on the CPU; with --skip-all-runs everything is, and no device is needed.
+
+With --target, it finds few nodes to leave in float, and writes a config that does so and holds the
+case to that error. The exit code is 1 if no such config could be written.
+"""
+
+import argparse
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from mlassay.cli import triage_common
+from mlassay.cli.triage_common import NOTHING_FOUND, say
+from mlassay.pipeline.options import add_run_options, run_options
+from mlassay.pipeline.workspace import Workspace
+from mlassay.spec.cases import Case
+from mlassay.spec.config import Config
+from mlassay.system.errors import UnfitError
+from mlassay.system.files import portable
+from mlassay.system.options import count
+from mlassay.system.progress import Progress
+from mlassay.triage.sensitivity.study import Study
+from mlassay.triage.sensitivity.text import describe_costs, describe_remedy
+
+_NO_EFFECT = (
+    *("--ignore-xfails", "--skip-tests-missing-files", "--strict-checks"),
+    *("--repeat", "--retries", "--write-bundle", "--bundle"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
+    add("--target", type=relative_error, metavar="ERROR", help="the relative L2 error to reach")
+    add("--to", type=Path, metavar="FILE", help="the new config (default: CONFIG-CASE.json)")
+    add("--top", type=count, default=10, metavar="N", help="nodes to list (default: 10)")
+    add("--json", action="store_true", help="print everything, for every node, as JSON")
+    add_run_options(add, leave_out=_NO_EFFECT)
+
+
+def relative_error(text: str) -> float:
+    if not 0 < (error := float(text)) < 1:
+        raise argparse.ArgumentTypeError("give a share above 0 and below 1, such as 0.2 for 20%")
+    return error
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.to and not args.target:
+        raise UnfitError("--to has no effect without --target")
+    case = triage_common.case_named(args.case, args)
+    config = triage_common.one_config(args, case)
+    file = _destination(args.to, config, case)
+    workspace = Workspace(run_options(args), Progress(sys.stderr, whole_lines=True))
+    workspace.check_writable()
+    try:
+        study = Study(case, config, workspace)
+        found = study.sensitivity()
+        if not args.json:
+            say(*describe_costs(found, args.top), sep="\n")
+        if args.target:
+            found.remedy = study.remedy(found, args.target, file)
+    finally:
+        workspace.close(keep=False)
+    remedy = found.remedy
+    if args.json:
+        say(found.model_dump_json(indent=1))
+    elif remedy:
+        say(*describe_remedy(remedy, found), sep="\n")
+        if remedy.config_file:
+            words = ["mlassay", "run", portable(case.folder), "--config-files", remedy.config_file]
+            say(f"\nWrote {remedy.config_file}. To verify it:\n  {shlex.join(words)}")
+    return NOTHING_FOUND if remedy and remedy.obstacle else 0
+
+
+def _destination(given: Path | None, config: Config, case: Case) -> Path:
+    """Nothing is ever replaced: the default takes a number, and a file that exists is refused."""
+    if given is None:
+        stem = re.sub(r"[^\w.-]+", "-", f"{config.path.stem}-{case.folder.name}")
+        names = (f"{stem}-{number}" if number > 1 else stem for number in range(1, 10_000))
+        given = next(file for name in names if not (file := Path(f"{name}.json")).exists())
+    file = given.expanduser().absolute()
+    if file.exists():
+        raise UnfitError(f"{given} exists; give another file with --to")
+    return file
