@@ -2,6 +2,7 @@ import pytest
 
 from iree_ci_suites import TWICE, X, npy, verdicts
 from mlassay.spec.goldens import TimingRule
+from mlassay.triage.xfail_updates import plan_update
 from support import CPU_FLAGS
 
 
@@ -23,6 +24,21 @@ def test_goldens_go_by_sku_and_all_are_reported(suites, monkeypatch):
     unknown = record_on("mi250")
     assert unknown.outcome == "passed"
     assert unknown.warnings == ["no golden value is for SKU=mi250; the test has roomy, tight"]
+
+
+def test_only_a_time_is_retried(suites, monkeypatch):
+    monkeypatch.setenv("SKU", "a")
+    for name in ("slow_cpu", "large_cpu"):
+        suites.sharktank_quality(name)
+    suites.sharktank_benchmark("large_cpu", golden_size={"a": 1})
+    suites.sharktank_benchmark(
+        "slow_cpu", golden_time_ms={"a": 1e-6}, golden_time_tolerance_multiplier={"a": 1}
+    )
+    records = suites.run("sharktank/benchmarks", retries=2).records
+    assert [len(record.retried_failures) for record in records] == [0, 2]
+    update = plan_update(records)
+    assert not update.edits
+    assert "edit sharktank/benchmarks/net/large_cpu.json" in update.left_alone[0]
 
 
 def test_each_format_has_its_own_statistic():
@@ -108,6 +124,13 @@ def test_files_under_iree_test_files_are_not_fetched(suites, server, monkeypatch
     suites.sharktank_quality(custom_real_weights_group="shared")
     assert verdicts(suites.run("sharktank")) == {"scale_cpu": "passed, verified"}
     assert not server.requests
+
+
+def test_a_test_with_only_a_modules_keys_does_not_vanish(suites):
+    suites.sharktank_quality()
+    keys = {"mlir": suites.scale, "compiler_flags": CPU_FLAGS, "compile_onyl": True}
+    suites.write("sharktank/quality_tests/net/slip_cpu.json", **keys)
+    assert "did you mean 'compile_only'" in suites.cases("sharktank")["slip_cpu"].problem
 
 
 @pytest.mark.parametrize(

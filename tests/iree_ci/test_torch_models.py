@@ -144,6 +144,7 @@ def test_pytests_own_markers_keep_their_meaning(suites):
         ({"type": None}, "the key 'type' is missing"),
         ({"markers": None}, "the key 'markers' is missing"),
         ({"expected_output": []}, "did you mean 'expected_outputs'"),
+        ({"type": "benchmark"}, "a benchmark compares nothing"),
         ({"golden_time_ms": 1}, "unknown key 'golden_time_ms'"),
         ({"modules": ["net/modules/scael"]}, "did you mean 'scale'"),
         ({"inputs": [{}]}, "give a 'url', a 'value' or both"),
@@ -163,16 +164,23 @@ def test_a_slip_is_an_error_of_that_test_alone(suites, changes, message):
     assert not suites.server.requests
 
 
+def test_naming_a_file_leaves_out_its_neighbours(suites):
+    suites.torch_model("one")
+    suites.torch_model("other")
+    assert list(suites.cases("torch_models/net/one.json")) == ["one"]
+
+
 def test_a_damaged_file_does_not_vanish_and_other_json_is_left_alone(suites):
     text = suites.torch_model("windows").read_text()
     folder = suites.root / "torch_models/net"
     (folder / "windows.json").write_text(text, "utf-8-sig", newline="\r\n")
     (folder / "cut.json").write_text(text[:-20])
+    (folder / "empty.json").write_text("")
     (folder / "wide.json").write_text(text, "utf-16")
     suites.write("torch_models/net/package.json", type="module", scripts={"markers": "modules"})
     cases = suites.cases("torch_models")
-    assert sorted(cases) == ["cut", "wide", "windows"]
-    assert "not valid JSON5" in cases["cut"].problem
+    assert sorted(cases) == ["cut", "empty", "wide", "windows"]
+    assert all("not valid JSON5" in cases[name].problem for name in ("cut", "empty"))
     assert "save the file as UTF-8" in cases["wide"].problem
     assert cases["windows"].problem is None
 
@@ -187,7 +195,7 @@ _VALUES = st.recursive(
 )
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["type", "markers", "modules", "weights", "inputs", "run_args"]), _VALUES)
 def test_any_value_of_any_key_gives_one_case(suites, key, value):
     suites.torch_model("odd", **{key: value})

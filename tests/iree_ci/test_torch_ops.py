@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 from iree_ci_suites import npy, verdicts
+from mlassay.system.errors import UnfitError
 from support import write_config
 
 MATMUL = """\
@@ -67,6 +70,26 @@ def test_a_benchmark_is_held_against_the_configs_golden_time(suites):
     }
     assert results.records[0].goldens[0].limit == 1.5e4
     assert "AB/gone" in results.warnings[0]
+
+
+def test_rocprofv3s_shortest_kernel_takes_the_place_of_the_time(suites, monkeypatch):
+    """The real tool needs an AMD GPU. This one runs the timer, and writes a trace of 2.5 ms."""
+    write_op(suites, "traced", mode="benchmark", expected_output=None)
+    config = write_config(suites.root / "cpu.json", golden_times_ms={"AB/traced": 2})
+    monkeypatch.setenv("PATH", str(suites.root / "bin"))
+    monkeypatch.setenv("ROCM_PATH", str(suites.root))
+    with pytest.raises(UnfitError, match="rocprofv3 is neither on PATH"):
+        suites.run("torch_ops", configs=config, benchmark_with_rocprofv3=True)
+
+    trace = json.dumps({"rocprofiler-sdk-tool": [{"summary": [{"stats": {"min": 2_500_000}}]}]})
+    (suites.root / "bin").mkdir()
+    (tool := suites.root / "bin/rocprofv3").write_text(
+        f"#!/bin/sh\necho '{trace}' >\"$4_results.json\"\nshift 7\n"
+        'exec "$@" --benchmark_min_time=1x\n'
+    )
+    tool.chmod(0o755)
+    (record,) = suites.run("torch_ops", configs=config, benchmark_with_rocprofv3=True).records
+    assert record.failure.details.startswith("2.5 ms; the limit is 2.2 (2 x 1.1")
 
 
 @pytest.mark.parametrize(

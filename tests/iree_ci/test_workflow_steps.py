@@ -2,23 +2,28 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save
 
 import mlassay as api
 from iree_ci_suites import HIP_FLAGS, QUICK, verdicts
 from mlassay.backends.iree.backend import IreeBackend
 from mlassay.cases.walk import cases_at
+from mlassay.cli.main import main
+from mlassay.numerics.element_types import describe
 from mlassay.perf.history.entries import entries_of
 from mlassay.records import read_results
 from mlassay.spec.cases import FileFinder
 from mlassay.system.cache import Cache
 from support import CHECKOUT, CPU_FLAGS, mlassay_command, write_config
 
-VAE = CHECKOUT / "suites/sdxl/tiny/vae_decoder"
-VAE_FLAGS = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
+ENCODERS = CHECKOUT / "suites/sdxl/tiny/prompt_encoder"
+HOST_FLAGS = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
 
 
 def step(command, **variables):
@@ -33,32 +38,41 @@ def step(command, **variables):
 
 
 @pytest.fixture
-def vae(suites, shared_cache):
-    """Serve the tiny VAE decoder, its seeded weights and PyTorch's image for them."""
-    case = cases_at(VAE)[0]
+def clip(suites, shared_cache):
+    """Serve the tiny prompt encoders, their seeded weights in one scope, and PyTorch's outputs."""
+    case = cases_at(ENCODERS)[0]
     invocation = case.load_invocation(FileFinder(case, Cache(shared_cache)))
-    source = (VAE / "model.mlir").read_text().replace('"vae"::', '"model"::')
-    files = {
-        "model.mlir": source,
-        "weights.safetensors": invocation.weights[0].source.read_bytes(),
-        "latents.bin": invocation.arguments[0].value.tobytes(),
-        "image.bin": invocation.references[0].values.astype("f2").tobytes(),
-    }
-    return {
-        name.partition(".")[0]: suites.serve(f"vae/{name}", data) for name, data in files.items()
+    source = re.sub(r'"(\w+)"::"', r'"model"::"\1.', (ENCODERS / "model.mlir").read_text())
+    weights = {
+        f"{scope.scope}.{name}": tensor
+        for scope in invocation.weights
+        for name, tensor in load_file(scope.source).items()
     }
 
+    def served(name, tensor):
+        url = suites.serve(f"clip/{name}.bin", tensor.tobytes())
+        return url, describe(tensor.shape, tensor.dtype)
 
-def test_sdxl_through_the_steps_of_both_model_formats(suites, vae):
-    latents, image, threshold = "1x4x16x16xf16", "1x3x128x128xf16", "--expected_f16_threshold=0.04f"
-    module = suites.module("vae", vae["model"], VAE_FLAGS)
-    common = {"modules": [module], "inputs": [{"url": vae["latents"], "value": latents}]}
+    atol = max(reference.tolerance.atol for reference in invocation.references)
+    return SimpleNamespace(
+        mlir=suites.serve("clip/model.mlir", source),
+        weights=suites.serve("clip/weights.safetensors", save(weights)),
+        inputs=[served(argument.name, argument.value) for argument in invocation.arguments],
+        outputs=[served(r.name, r.values.astype(r.dtype)) for r in invocation.references],
+        threshold=f"--expected_f16_threshold={atol}f",
+    )
+
+
+def test_sdxl_through_the_steps_of_both_model_formats(suites, clip):
+    module = suites.module("clip", clip.mlir, HOST_FLAGS)
+    inputs = [{"url": url, "value": value} for url, value in clip.inputs]
+    common = {"modules": [module], "inputs": inputs}
     suites.torch_model(
         "quality",
         **common,
-        flags=[threshold],
-        weights=[{"type": "url", "scope": "model", "url": vae["weights"]}],
-        expected_outputs=[{"url": vae["image"], "value": image}],
+        flags=[clip.threshold],
+        weights=[{"type": "url", "scope": "model", "url": clip.weights}],
+        expected_outputs=[{"url": url, "value": value} for url, value in clip.outputs],
     )
     random = [{"type": "random", "scope": "model", "module": module, "seed": 1}]
     suites.torch_model("benchmark", "benchmark", **common, weights=random, golden_time_ms=1e5)
@@ -78,6 +92,7 @@ def test_sdxl_through_the_steps_of_both_model_formats(suites, vae):
         "compstat": "passed, compiled",
         "quality": "passed, verified",
     }
+    assert not any(record.warnings for record in results.records)
     assert "| 1,000 |" in (suites.root / "out/job_summary.md").read_text()
     assert not (suites.root / "step.md").exists()  # The workflow appends job_summary.md itself.
     assert "exitstatus" in json.loads((suites.root / "log.json").read_text().splitlines()[-1])
@@ -85,17 +100,17 @@ def test_sdxl_through_the_steps_of_both_model_formats(suites, vae):
     assert [row.name for row in rows if row.ms] == ["net/benchmark"]
 
     suites.sharktank_quality(
-        "vae_cpu",
-        mlir=vae["model"],
-        compiler_flags=VAE_FLAGS,
-        real_weights=vae["weights"],
-        inputs=[{"source": vae["latents"], "value": latents}],
-        outputs=[{"source": vae["image"], "value": image}],
-        threshold_args=[threshold],
+        "clip_cpu",
+        mlir=clip.mlir,
+        compiler_flags=HOST_FLAGS,
+        real_weights=clip.weights,
+        inputs=[{"source": url, "value": value} for url, value in clip.inputs],
+        outputs=[{"source": url, "value": value} for url, value in clip.outputs],
+        threshold_args=[clip.threshold],
     )
     suites.sharktank_benchmark(
-        "vae_cpu",
-        inputs=[latents],
+        "clip_cpu",
+        inputs=[value for _, value in clip.inputs],
         benchmark_flags=[*QUICK, "--device_allocator=caching"],
         golden_time_ms={"cpu": 1e5},
         golden_time_tolerance_multiplier={"cpu": 1.1},
@@ -106,8 +121,8 @@ def test_sdxl_through_the_steps_of_both_model_formats(suites, vae):
     step("harness --retries=7 --timeout=600 --test-file-directory=sharktank", **variables)
     results = read_results(suites.root / "out/job_summary.json")
     assert verdicts(results) == {
-        "vae_cpu": "passed, verified",
-        "vae_cpu_benchmark": "passed, ran unchecked",
+        "clip_cpu": "passed, verified",
+        "clip_cpu_benchmark": "passed, ran unchecked",
     }
     assert len(results.records[0].goldens) == 3
     assert all(s.cached for r in results.records for s in r.steps if s.stage == "compile")
@@ -155,19 +170,19 @@ def test_a_bundle_carries_modules_with_their_own_flags(suites):
     assert not (suites.root / "empty/v1/compiled").exists()
 
 
-def test_the_triage_command_of_a_red_test_writes_a_reproducer(suites, mlassay):
+def test_the_triage_command_of_a_red_test_writes_a_reproducer(suites, capsys):
     suites.torch_model("wrong", expected_outputs=[{"value": "4xf32=1"}])
     (suites.root / "torch_models/net/modules").rename(suites.root / "modules")
     (suites.root / "apart/net").mkdir(parents=True)
     (suites.root / "modules").rename(suites.root / "apart/net/modules")
     (record,) = api.run("torch_models", module_directory="apart").records
-    done = mlassay(*shlex.split(record.triage_command)[1:])
-    assert done.code == 0, done.output
-    assert "fails in the same way" in done.output
+    assert main(shlex.split(record.triage_command)[1:]) == 0
+    assert "fails in the same way" in capsys.readouterr().out
 
 
-def test_flags_are_bisected_against_the_tests_own(suites, mlassay):
+def test_flags_are_bisected_against_the_tests_own(suites, capsys):
     breaking = "--iree-llvmgpu-enable-prefetch"
     test = suites.torch_model("broken", modules=[suites.module(flags=[*CPU_FLAGS, breaking])])
-    done = mlassay("bisect", "flags", test, "--config-files", write_config(suites.root / "ok.json"))
-    assert f"add {breaking}" in done.output
+    good = write_config(suites.root / "good.json")
+    assert main(["bisect", "flags", str(test), "--config-files", str(good)]) == 0
+    assert f"add {breaking}" in capsys.readouterr().out

@@ -45,6 +45,12 @@ def find_cases(
     found = cases_by_folder(
         SuiteFinder(paths, Path.cwd(), directories), cache, unrequested=unrequested
     )
+    named = {Path(os.path.abspath(path)) for path in paths}  # noqa: PTH100
+    for folder, cases in found.items():
+        # Where each test is a file of its own, naming one does not ask for its neighbours.
+        of_files = [case for case in cases if case.file in named]
+        if of_files and named.isdisjoint([folder, *folder.parents]):
+            cases[:] = of_files
     return [case for cases in found.values() for case in cases]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mlassay.metrics import Metric, MetricChange, Unit, program_metrics
 from mlassay.perf.statistics import Effect
-from mlassay.records import Extent, Outcome, Record, Results, Stage
+from mlassay.records import Extent, FailureKind, Outcome, Record, Results, Stage
 
 _PLURALS = {
     Outcome.ERROR: "errors",
@@ -49,6 +49,8 @@ def verdict_line(results: Results) -> str:
 def status_word(record: Record) -> str:
     if record.outcome is Outcome.PASSED:
         return _EXTENTS[record.extent]
+    if record.failure and record.failure.kind is FailureKind.GOLDEN:
+        return record.failure.cause
     if record.failure and record.outcome is not Outcome.ERROR:
         return f"{record.outcome} at {record.failure.stage}"
     return record.outcome
@@ -56,6 +58,8 @@ def status_word(record: Record) -> str:
 
 def headline(record: Record) -> str:
     """Say in a line what went wrong. Tests with the same line have the same cause."""
+    if record.failure and record.failure.kind is FailureKind.GOLDEN:
+        return record.failure.cause  # No stage has failed.
     if failure := record.failure:
         word = "error" if record.outcome is Outcome.ERROR else "failed"
         return f"{failure.stage} {word}: {failure.cause}"

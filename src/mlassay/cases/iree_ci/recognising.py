@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from mlassay.cases.iree_ci.artifacts import has_content
 from mlassay.documents.reading import parse_json5
 from mlassay.spec.case_file import CASE_FILE
 from mlassay.spec.cases import Case
@@ -36,8 +37,13 @@ def read_each(
     files: Iterable[Path], suite: Suite, read: Callable[[Path], Sequence[Case]]
 ) -> list[Case]:
     """A file that cannot be read is one test that ends in an error. Its neighbours still run."""
-    cases: list[Case] = []
-    for file in files:
+    files, cases = list(files), list[Case]()
+    # An empty file has no keys to be known by, but among tests it is one that lost its text.
+    neighbours = sorted(files[0].parent.glob("[!.]*.json")) if files else []
+    for file in [
+        *files,
+        *(path for path in neighbours if path.is_file() and not has_content(path)),
+    ]:
         try:
             cases += read(file)
         except BadFileError as error:

@@ -109,11 +109,15 @@ class _Benchmark(Document):
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     quality = list(files_with_keys(folder, files, _QUALITY_KEYS))
+    if quality:  # Among these, a file with only a module's keys is a test that lacks the others.
+        quality = list(files_with_keys(folder, files, [*_QUALITY_KEYS, "compiler_flags"]))
     timed = [f for f in files_with_keys(folder, files, _BENCHMARK_KEYS) if f not in quality]
-    return [
-        *read_each(quality, suite, lambda file: _TestReader(file, suite).quality()),
-        *read_each(timed, suite, lambda file: [_TestReader(file, suite).benchmark()]),
-    ]
+
+    def read(file: Path) -> list[Case]:
+        reader = _TestReader(file, suite)
+        return [reader.benchmark()] if file in timed else reader.quality()
+
+    return read_each([*quality, *timed], suite, read)
 
 
 @dataclass(frozen=True)

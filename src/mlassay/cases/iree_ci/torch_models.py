@@ -100,6 +100,14 @@ class _Benchmark(_Quality):
     golden_time_ms: Positive | None = None
     tolerance_factor: Positive = DEFAULT_TIME_FACTOR
 
+    @model_validator(mode="after")
+    def _promises_no_check(self) -> Self:
+        if self.expected_outputs:
+            raise ValueError(
+                "a benchmark compares nothing: 'expected_outputs' needs a quality test"
+            )
+        return self
+
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     tests = files_with_keys(folder, files, _KEYS)
