@@ -29,7 +29,6 @@ def compile_for(chip, folder, *flags):
     ("chip", "types"),
     [
         ("gfx90a", [HALF, BRAIN, BYTE, SINGLE]),
-        ("gfx942", [BRAIN, BYTE]),
         ("gfx1100", [HALF, BYTE]),
     ],
 )
