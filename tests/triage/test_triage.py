@@ -1,6 +1,6 @@
 """`mlassay triage`."""
 
-import time
+import re
 
 import numpy as np
 
@@ -41,15 +41,13 @@ def test_a_compile_failure_and_a_wrong_result_are_both_explained(mlassay, tmp_pa
         assert (tmp_path / f"triage/cause-{number}/repro/report.md").exists()
 
 
-def test_the_budget_ends_a_search_and_the_report_says_how_to_go_on(mlassay, tmp_path):
-    case = write_case(tmp_path / "case", WRONG)
-    write_run(tmp_path / "results.json", run_cases(case, "iree_cpu_default"))
-    (case / "model.mlir").write_text(HANG)
-    (case / "run_module_io_flags.txt").write_text("--input=1")
-    started = time.monotonic()
-    report = report_of(mlassay(*TRIAGE, "--budget=1"), tmp_path)
-    assert time.monotonic() - started < 60  # The case's own deadline is half an hour.
+def test_a_hang_keeps_its_deadline_and_the_budget_ends_a_search(mlassay, tmp_path):
+    case = write_case(tmp_path / "case", "--input=1", HANG)
+    run_cases(case, "iree_cpu_default", skip_all_runs=True)
+    write_run(tmp_path / "results.json", run_cases(case, "iree_cpu_default", timeout=0.5))
+    report = report_of(mlassay(*TRIAGE, "--budget=0.3"), tmp_path)
     assert "The budget ran out.\n\n```text\nmlassay repro case --config-files" in report
+    assert re.search(r"iree_cpu_default --timeout \d\n", report)
 
 
 def test_wrong_numbers_are_grouped_by_config_with_the_smallest_first(mlassay, tmp_path):

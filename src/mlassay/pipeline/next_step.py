@@ -48,10 +48,8 @@ def has_layers(case: Case, backend: Backend) -> bool:
 
 def command_for(verb: str, subject: str | None, config: Config, options: RunOptions) -> str:
     """Spell an mlassay command with the options that can decide a test's outcome."""
-    bundled = config.path.parent == bundle_root() / "configs"
-    name = config.path.stem if bundled else portable(config.path)
     given = {
-        "--config-files": None if config.own else name,
+        "--config-files": None if config.own else name_of_config(config),
         **{o.flag: getattr(options.directories, key) for key, o in DIRECTORY_OPTIONS.items()},
         **options.toolchains.options,
         "--timeout": options.timeout and f"{options.timeout:g}",
@@ -65,6 +63,11 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
     variables = config.own.variables if config.own else {}
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     return " ".join([*settings, "mlassay", verb, shlex.join(words)])
+
+
+def name_of_config(config: Config) -> str:
+    bundled = config.path.parent == bundle_root() / "configs"
+    return config.path.stem if bundled else portable(config.path)
 
 
 def name_of(case: Case) -> str:

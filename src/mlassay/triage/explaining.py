@@ -1,5 +1,7 @@
 """Running, within a budget, every search that applies to one cause of a run's red tests."""
 
+import math
+import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +14,18 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.backends.interface import Toolchains, backend_of, create_backend
-from mlassay.pipeline.next_step import command_for, form_compiled, has_layers, name_of
+from mlassay.pipeline.next_step import (
+    command_for,
+    form_compiled,
+    has_layers,
+    name_of,
+    name_of_config,
+)
 from mlassay.pipeline.options import RunOptions
-from mlassay.records import Record
+from mlassay.records import Outcome, Record, Stage
 from mlassay.report.wording import counted
 from mlassay.spec.config import Config
-from mlassay.system.errors import MlassayError
+from mlassay.system.errors import MlassayError, NoDeviceError
 from mlassay.system.progress import Progress
 from mlassay.triage.causes import Cause, case_of, config_of, passes_of
 from mlassay.triage.flags import bisect_flags
@@ -46,7 +54,6 @@ class Answer:
     text: str
     listing: Sequence[str] = ()
     """Lines to show as they are."""
-    found: bool = True
 
 
 @dataclass
@@ -73,7 +80,7 @@ def explain(cause: Cause, folder: Path, seconds: float, setting: Setting) -> Exp
         try:
             inquiry = _Inquiry(cause.records[0], folder, time.monotonic() + seconds, setting)
         except MlassayError as error:
-            explanation.answers.append(Answer("The case", str(error), found=False))
+            explanation.answers.append(Answer("The case", str(error)))
         else:
             explanation.answers += inquiry.answers()
     return explanation
@@ -84,9 +91,7 @@ class _Inquiry:
 
     def __init__(self, record: Record, folder: Path, deadline: float, setting: Setting) -> None:
         self._folder, self._deadline, self._setting = folder, deadline, setting
-        self._options = replace(
-            setting.options, skip_all_runs=setting.options.skip_all_runs or not record.run_requested
-        )
+        self._options = _options_of(record, setting.options)
         self._case = case_of(record, self._options)
         self._config = config_of(record, self._case)
         self._passing = self._nearest_passing(record)
@@ -112,23 +117,34 @@ class _Inquiry:
                 answer = find(trials, question)
         except OutOfTime:
             again = [self._command(search)] if search in ("layers", "repro") else []
-            return Answer(question, "The budget ran out.", again, found=False)
+            return Answer(question, "The budget ran out.", again)
         except (NothingFoundError, MlassayError, OSError) as error:
-            answer = Answer(question, str(error), found=False)
+            answer = Answer(question, str(error))
         finally:
             trials.workspace.close(keep=False)
         trials.journal.discard()
         return answer
 
     def _command(self, search: str) -> str:
+        """Spell the command that goes on from where the search stopped."""
         verb = search if search == "repro" else f"bisect {search}"
-        return command_for(verb, name_of(self._case), self._config, self._options)
+        command = command_for(verb, name_of(self._case), self._config, self._options)
+        if search == "layers" and (trusted := self._reference.config):
+            command += f" --reference-config {shlex.quote(name_of_config(trusted))}"
+        return command
 
-    def _layers(self, trials: Trials, question: str) -> Answer:
+    @property
+    def _reference(self) -> ReferenceChoice:
         """ONNX Runtime is the better reference for ONNX, since its rounding can be simulated."""
         is_mlir = form_compiled(self._case, create_backend(self._config, Toolchains())) == "MLIR"
-        choice = ReferenceChoice(config=self._passing if is_mlir else None)
-        found = bisect_layers(trials, self._config, choice, self._folder / PIECE_FOLDER)
+        return ReferenceChoice(config=self._passing if is_mlir else None)
+
+    def _layers(self, trials: Trials, question: str) -> Answer:
+        folder = self._folder / PIECE_FOLDER
+        try:
+            found = bisect_layers(trials, self._config, self._reference, folder)
+        except NoDeviceError:  # The config that passed ran on another machine.
+            found = bisect_layers(trials, self._config, ReferenceChoice(), folder)
         if self._passing:
             general = settings_of(self._passing, self._case, for_piece=True)
             self._passing = with_settings(self._passing, general)
@@ -142,7 +158,7 @@ class _Inquiry:
         confirmed = write_reproducer(trials, self._config, folder, dump_ir=False)
         script = f"{self._folder.name}/{REPRODUCER_FOLDER}/{SCRIPT_FILE}"
         verdict = "fails in the same way" if confirmed else "does NOT fail in the same way"
-        return Answer(question, f"{script} {verdict}.", found=confirmed)
+        return Answer(question, f"{script} {verdict}.")
 
     def _flags(self, trials: Trials, question: str) -> Answer:
         assert self._passing is not None
@@ -181,6 +197,15 @@ class _Inquiry:
             return sum(own.get(key) != other.get(key) for key in own | other)
 
         return min(configs, key=differences, default=None)
+
+
+def _options_of(record: Record, given: RunOptions) -> RunOptions:
+    """Repeat the test as it ran: without runs if it had none, and a hang with its own deadline."""
+    options = replace(given, skip_all_runs=given.skip_all_runs or not record.run_requested)
+    if record.outcome is Outcome.TIMEOUT and given.timeout is None:
+        tools = (step for step in record.steps if step.stage is not Stage.PREPARE)
+        options = replace(options, timeout=math.ceil(sum(x.seconds for x in tools if not x.cached)))
+    return options
 
 
 @contextmanager
