@@ -67,15 +67,14 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
 
 
 def undefined_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
-    """Count a model that no format claims, so that a misnamed flag file cannot hide a case."""
-    if not (models := model_files(files)):
+    """Count a source that no format claims, so that a misnamed flag file cannot hide a case.
+
+    A lone ONNX file is not counted: it often lies beside the Python tests that hand it to `assay`.
+    """
+    if not (sources := mlir_sources(files)):
         return []
-    name, file = models[0], folder / models[0]
-    if name.endswith(".onnx"):
-        reason = f"{name} has no {CASE_FILE} beside it; 'mlassay add' makes one"
-        return [Case(suite, folder, file, onnx=name, skip=reason)]
-    reason = f"{name} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
-    return [Case(suite, folder, file, modules=(name,), skip=reason)]
+    reason = f"{sources[0]} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
+    return [Case(suite, folder, folder / sources[0], modules=(sources[0],), skip=reason)]
 
 
 def model_files(files: Sequence[str]) -> list[str]:
