@@ -32,6 +32,8 @@ def tally(records: Iterable[Record]) -> str:
         if outcome is Outcome.PASSED:
             how_far = [f"{extents[key]:,} {word}" for key, word in _EXTENTS.items() if extents[key]]
             part += f" ({', '.join(how_far)})"
+        elif verified := sum(r.outcome is outcome and _failed_yet_verified(r) for r in records):
+            part += f" ({verified:,} with verified numbers)"
         parts.append(part)
     return ", ".join(parts) or "no tests ran"
 
@@ -52,8 +54,14 @@ def status_word(record: Record) -> str:
     if record.failure and record.failure.kind is FailureKind.GOLDEN:
         return record.failure.cause
     if record.failure and record.outcome is not Outcome.ERROR:
-        return f"{record.outcome} at {record.failure.stage}"
+        numbers = ", numbers verified" if _failed_yet_verified(record) else ""
+        return f"{record.outcome} at {record.failure.stage}{numbers}"
     return record.outcome
+
+
+def _failed_yet_verified(record: Record) -> bool:
+    """A back end worked round the failure, as by running a program that it could not load."""
+    return record.failure is not None and record.extent is Extent.VERIFIED
 
 
 def headline(record: Record) -> str:

@@ -15,6 +15,7 @@ from backends.onnx_support import (
     step_names,
     write_onnx_case,
 )
+from mlassay.report.wording import tally
 
 CALIBRATE = "calibrate and quantize to int8 (holds a compile of its own)"
 
@@ -99,4 +100,4 @@ def test_a_program_that_cannot_be_loaded_still_has_its_numbers_tested(ref, tmp_p
         assert (record.failure.cause, record.extent) == ("wrong integers", "compiled")
     else:
         assert "Operator not found" in record.failure.cause
-        assert record.extent == "verified"
+        assert tally([record]) == "1 failed (1 with verified numbers)"
