@@ -30,7 +30,7 @@ _TEXT = (
 )
 CASES = {
     "smollm2/prefill": ("the prefill of a prompt", (7, 32, 65)),
-    "smollm2/decode": ("one decode step with a key-value cache", (7, 12)),
+    "smollm2/decode": ("one decode step with a key-value cache", (16,)),
 }
 """Each case's description, and the lengths of its prompts."""
 
