@@ -47,8 +47,11 @@ _RELATIVE = _names("Exp Pow Softmax")
 # Kernels for these are right to a step of 1, which is much more than a step of a small result.
 _ABSOLUTE = _names(
     """Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Elu Erf FastGelu Gelu HardSigmoid
-    HardSwish Log LogSoftmax Mish QuickGelu Selu Sigmoid Sin Sinh Softplus Swish Tan Tanh"""
+    HardSwish Log LogSoftmax Mish QuickGelu Selu Sin Sinh Softplus Tan Tanh"""
 )
+# In f32, kernels fit these with a polynomial, as those above. In f16 they take 1 / (1 + exp(-x)),
+# which has no difference in it, so a small score keeps its digits.
+_LOGISTIC = _names("Sigmoid Swish")
 _ABSOLUTE_STEPS = 2
 _FLOAT_TYPES = (*NARROW_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
 _LOWERED_TYPES = {
@@ -146,7 +149,9 @@ class _Rounding(_Random):
         noisy = self._relative_noise(
             name, code, step if operator in _ARITHMETIC else self._sum_noise(code)
         )
-        if operator in _ABSOLUTE:
+        if operator in _LOGISTIC and held_in in NARROW_TYPES:
+            step = float(np.finfo(np.float32).eps)
+        if operator in _ABSOLUTE | _LOGISTIC:
             size = min(self._sum_noise(code), _ABSOLUTE_STEPS * step)
             return build("Add", noisy, self.uniform_like(name, -size, size))
         if operator in (*_ARITHMETIC, "Pow", "ReduceSum", "ReduceProd", "CumSum"):
