@@ -18,6 +18,7 @@ from onnx_samples import BIAS, WEIGHT, save_linear, save_model
 
 F32, F16, I64 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64
 ORT, IREE = "onnxruntime_cpu_default", "iree_cpu_default"
+MATRICES = {"x": (F32, [8, 40])}, {"y": (F32, [8, 64])}
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_mask_hides_no_logit_at_any_precision(add, fill):
     kept = np.tril(np.ones((8, 64), bool), 40)
     nodes = [("MatMul", ["x", "w"], "all", {}), ("Where", ["kept", "all", "fill"], "y", {})]
     constants = {"w": WEIGHT, "kept": kept, "fill": np.array(fill, "f4")}
-    folder = add(nodes, {"x": (F32, [8, 40])}, {"y": (F32, [8, 64])}, constants)
+    folder = add(nodes, *MATRICES, constants)
     for precision in ("f32", "f16", "bf16", "int8"):
         (check,) = invocation(folder, precision).references
         negated_row = np.where(kept & (np.arange(8) == 3)[:, None], -check.values, check.values)
@@ -66,6 +67,15 @@ def test_int8_allows_for_clipping_by_calibration(add):
     folder = add(nodes, {"x": (F32, [1, 40])}, {"y": (F32, [1, 10])}, constants, seed=3)
     (record,) = verified(folder, "onnxruntime_cpu_int8")
     assert record.outputs[0].relative_l2 > 0.05  # Quantizing alone costs about 0.01.
+
+
+def test_the_record_names_the_witnesses_and_what_the_check_cannot_see(add):
+    constants = {"w": WEIGHT * np.where(np.arange(64) == 9, 1e-4, 1).astype("f4")}
+    folder = add([("MatMul", ["x", "w"], "y", {})], *MATRICES, constants)
+    exact, int8 = (r.outputs[0] for r in verified(folder, ORT, "onnxruntime_cpu_int8"))
+    assert "confirmed by ONNX's evaluator" in exact.reference_source
+    assert not exact.unchecked
+    assert "1 of 64 slices along axis 1 (9) could be lost unseen" in int8.unchecked
 
 
 def test_layers_in_a_branch_get_the_tolerance_that_they_get_outside(add):

@@ -21,6 +21,17 @@ def test_the_tolerance_is_a_multiple_of_the_measured_error():
     np.testing.assert_array_equal(np.load(io.BytesIO(output.files[output.spec.file])), WIDE)
 
 
+def test_an_outlier_channel_does_not_set_the_bound_of_the_others():
+    wide = np.random.default_rng(0).normal(0, 0.1, (77, 64)).astype(np.float32)
+    wide[:, 5] *= 8000
+    output = derive(wide.astype(np.float16), wide)
+    tolerance = output.spec.tolerances["f16"]
+    tightening = np.load(io.BytesIO(output.files[tolerance.by_element]))["tightening"]
+    bounds = (tolerance.atol * np.exp2(tightening / -2)).reshape(wide.shape)
+    assert np.delete(bounds, 5, 1).max() < 0.01 < np.median(bounds[:, 5])
+    assert not tolerance.unchecked
+
+
 def test_a_check_that_would_accept_a_5_percent_scale_is_refused():
     with pytest.raises(UnfitError, match="would accept a 5% scale"):
         derive(WIDE * 1.02)

@@ -142,6 +142,26 @@ def test_a_bad_line_is_named_with_its_cause(read, tmp_path, line, says):
     assert says in str(raised.value)
 
 
+def test_no_part_of_a_reference_is_dropped(read, tmp_path):
+    with (tmp_path / "two.npy").open("wb") as file:
+        np.save(file, np.ones(2, "f4"))
+        np.save(file, np.zeros(2, "f4"))
+    with pytest.raises(BadFileError, match=r"two\.npy is too long"):
+        read("--expected_output=@two.npy")
+    assert len(read("--expected_output=*two.npy").references) == 2
+    assert len(read("--input=*two.npy\n--expected_output=@two.npy").references) == 1
+    with pytest.raises(BadFileError, match="70000 does not fit in f16"):
+        read("--expected_output=2xf16=inf 70000")
+    assert read("--input=f16=-1e9").arguments[0].value == "f16=-1e9"
+
+
+def test_bf16_as_numpy_saves_it_is_an_input_and_a_reference(read, tmp_path):
+    np.save(tmp_path / "x.npy", x := np.array([1.5, -2], DTYPES["bf16"]))
+    call = read("--input=@x.npy\n--expected_output=@x.npy")
+    assert compare(x, call.references[0]).matches
+    assert compare(call.arguments[0].value, call.references[0]).matches
+
+
 def test_a_raw_file_of_a_wider_type_is_refused(read, tmp_path):
     (tmp_path / "x.bin").write_bytes(np.ones(2, "f8").tobytes())
     with pytest.raises(BadFileError, match=r"x\.bin is too long"):

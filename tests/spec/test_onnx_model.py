@@ -47,6 +47,23 @@ def cases(graph, tmp_path):
     return write
 
 
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ({"inputs": [INPUT | {"name": "xx"}]}, "the input 'xx', which the model lacks"),
+        ({"inputs": [INPUT, INPUT]}, "gives the input 'x' twice"),
+        ({"inputs": []}, "lacks the model's input 'x'"),
+        ({"outputs": [OUTPUT | {"file": "complex.npy"}]}, "holds 2x64xcf64, but the output"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_the_graph_is_the_cases_fault(graph, cases, keys, complaint):
+    save_linear(graph, rows=2)
+    np.save(graph.with_name("complex.npy"), np.ones((2, 64), np.complex64))
+    files = cases(**keys)[""]
+    with pytest.raises(BadFileError, match=complaint):
+        files.case.load_invocation(files)
+
+
 def result(model):
     return onnxruntime.InferenceSession(str(model.path)).run(None, {"x": X})[0]
 

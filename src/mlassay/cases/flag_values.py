@@ -68,7 +68,7 @@ class ValueReader:
         if is_file:
             tensor, path = self._read_raw(contents[0], contents[1:], shape, dtype)
             return Value((tensor,), f"{prefix}{type_text}={contents[0]}{path}", signless=signless)
-        tensor = _parse_elements(contents, shape, dtype)
+        tensor = _parse_elements(contents, shape, dtype, may_overflow=self._for_tool)
         # The tool reads these types only as hexadecimal bytes, so it gets them in a file.
         odd = bool(contents) and (bit_width(dtype) < 8 or dtype.kind in "bc")
         return Value((tensor,), None if odd else f"{prefix}{type_text}={contents}", False, signless)
@@ -85,7 +85,9 @@ class ValueReader:
             self.offsets[path] = file.tell()
         if not self._for_tool:
             self._note_read(path)
-        return Value(tuple(tensors), f"{mode}{path}", signless=True)
+        # The tool cannot read the bf16 that numpy saved, so it gets those values in a raw file.
+        odd = len(tensors) == 1 and tensors[0].dtype.isbuiltin == 2
+        return Value(tuple(tensors), None if odd else f"{mode}{path}", signless=True)
 
     def _read_raw(
         self, mode: str, name: str, shape: Shape, dtype: np.dtype[Any]
@@ -163,7 +165,8 @@ def _parse_type(text: str) -> tuple[Shape, np.dtype[Any], bool]:
     return shape, DTYPES[name], name.startswith("i")
 
 
-def _parse_elements(text: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+def _parse_elements(text: str, shape: Shape, dtype: np.dtype[Any], *, may_overflow: bool) -> Tensor:
+    """An input may overflow, as a mask of -1e9 does in f16. A reference would lose its value."""
     words = re.findall(r"[^\s,\[\]]+", text)
     count = math.prod(shape)
     if len(words) not in (0, 1, count):
@@ -175,15 +178,16 @@ def _parse_elements(text: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
     elif is_integer(dtype):
         elements = _integers(list(map(_parse_integer, words)), dtype)
     else:
-        elements = _floats(list(map(parse_float, words)), dtype)
+        elements = _floats(list(map(parse_float, words)), dtype, may_overflow)
     return elements.reshape(shape) if len(words) == count else np.broadcast_to(elements[0], shape)
 
 
-def _floats(numbers: list[float], dtype: np.dtype[Any]) -> Tensor:
+def _floats(numbers: list[float], dtype: np.dtype[Any], may_overflow: bool) -> Tensor:
     with np.errstate(over="ignore"):
         elements = np.array(numbers).astype(dtype)
-    for place in np.flatnonzero(np.isfinite(numbers) & ~np.isfinite(elements)):
-        raise ValueError(f"{numbers[place]:g} does not fit in {type_name(dtype)}")
+    overflowed = np.flatnonzero(np.isfinite(numbers) & ~np.isfinite(elements))
+    if overflowed.size and not may_overflow:
+        raise ValueError(f"{numbers[overflowed[0]]:g} does not fit in {type_name(dtype)}")
     return elements
 
 

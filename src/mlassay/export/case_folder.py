@@ -51,7 +51,7 @@ def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes | Pat
             for number, name in enumerate(contents):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(draft, str(number)).replace(folder / name)
-        for path in folder.glob("real_weights.*.npy"):
+        for path in folder.glob("real_weights.*.np[yz]"):
             if path.name not in _real_weights_files(document):
                 path.unlink()
     except OSError as error:
@@ -104,4 +104,5 @@ def recorded_path(path: Path, folder: Path) -> str:
 
 def _real_weights_files(document: CaseFile) -> set[str | None]:
     pin = document.weights.get("real_weights", WeightsSpec())
-    return {spec.file for spec in pin.outputs} | {spec.file for spec in pin.inputs or ()}
+    bounds = {one.by_element for spec in pin.outputs for one in spec.tolerances.values()}
+    return bounds | {spec.file for spec in pin.outputs} | {spec.file for spec in pin.inputs or ()}

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mlassay.numerics.bounds import MARGIN, two_digits
+from mlassay.numerics.bounds import MARGIN, least_error, tightening_for, two_digits
 from mlassay.numerics.compare import Reference, in_reference_order
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
-from mlassay.numerics.proof import ZEROS, accepted_faults, proven
+from mlassay.numerics.proof import ZEROS, accepted_faults, blind_spots, proven
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.spec.case_file import OutputSpec
 from mlassay.system.errors import UnfitError
@@ -184,7 +184,14 @@ def derive_output(case: str, kind: str, precision: str, evaluation: Evaluation) 
                 f"weights, so no compiler could be verified against it.{hint}"
             )
     tolerance = derive_tolerance(evaluation, precision)
-    return store_output(case, kind, evaluation.name, precision, evaluation.wide, tolerance)
+    wide = evaluation.wide.astype(np.float64)
+    check = Reference(evaluation.name, wide.shape, DTYPES[precision], wide, tolerance)
+    tightening = None
+    # One run is little evidence, so it tightens only a check that would otherwise miss a part.
+    if any(blind_spots(check)):
+        errors = np.abs(evaluation.narrow - wide).reshape(1, -1)
+        tightening = tightening_for(errors, np.abs(wide), least_error(check.dtype))
+    return store_output(case, kind, check.name, precision, wide, tolerance, tightening)
 
 
 def derive_tolerance(evaluation: Evaluation, precision: str) -> Tolerance:
@@ -208,28 +215,30 @@ def store_output(
     precision: str,
     values: Tensor,
     tolerance: Tolerance,
+    tightening: Tensor | None = None,
     *,
     judged_as: str | None = None,
 ) -> StoredOutput:
     """`judged_as` is the precision whose faults the check must catch, if not the values' own."""
-    step = sample_step(values.size)
-    kept = (values if step == 1 else values.ravel()[::step]).astype(np.float32)
-    check = Reference(name, values.shape, kept.dtype, kept, tolerance, step)
-    faults = accepted_faults(check, judged_as or precision) if kept.any() else [ZEROS]
-    for fault in faults:
+    values = values.astype(np.float32)
+    whole = Reference(name, values.shape, values.dtype, values, tolerance, tightening=tightening)
+    check = sampled(whole, sample_step(values.size))
+    faults = accepted_faults(check, judged_as or precision) if check.values.any() else [ZEROS]
+    if faults:
         raise UnfitError(
-            f"{case}: the check of '{name}' would accept {fault}, so it was not written. "
+            f"{case}: the check of '{name}' would accept {faults[0]}, so it was not written. "
             f"Its tolerance: {tolerance.basis}"
         )
+    tolerances, files = store_tolerances({precision: check}, f"{kind}.{name}")
     spec = OutputSpec(
         name=name,
         shape=values.shape,
         dtype=precision,
         file=f"{kind}.{name}.npy",
-        sample_step=step,
-        tolerances={precision: proven(check, precision).tolerance},
+        sample_step=check.sample_step,
+        tolerances=tolerances,
     )
-    return StoredOutput(spec, {spec.file: npy_bytes(kept)})
+    return StoredOutput(spec, {spec.file: npy_bytes(check.values), **files})
 
 
 def sample_step(count: int) -> int:

@@ -53,6 +53,12 @@ def noise_size(dtype: np.dtype[Any]) -> float:
     return steps * float(float_info(dtype).eps)
 
 
+def least_error(dtype: np.dtype[Any]) -> float:
+    """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
+    subnormal = float(float_info(dtype).smallest_subnormal)
+    return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
+
+
 def with_output_noise(runs: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tensor]:
     """Add the error of one sum to each run, for a program whose inside cannot be simulated.
 
@@ -149,9 +155,7 @@ def _float_check(
     errors[:, (errors == errors[0]).all(axis=0) & (errors[0] <= step / 2 * sizes)] = 0.0
     largest = float(errors.max(initial=0.0))
     l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
-    # Devices flush what is below the least normal number of f32, and f16 has few steps there.
-    least = max(2 * float(t.smallest_subnormal) for t in types)
-    least = max(least, float(np.finfo(np.float32).smallest_normal))
+    least = max(least_error(check.dtype), least_error(computed_in))
     tolerance = Tolerance(
         atol=two_digits(MARGIN * max(largest, least)),
         rtol=two_digits(step),
@@ -160,13 +164,22 @@ def _float_check(
         basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
         f"relative L2 error, {relative_l2:.3g}, that come from {method}.",
     )
-    if largest <= least:
-        return replace(check, tolerance=tolerance)
-    bounds = np.clip(_error_bounds(errors, sizes, check.shape), least, largest)
-    tightening = np.minimum(2 * np.log2(largest / bounds), _TIGHTEST).astype(np.uint8)
-    if tightening.max() < _WORTHWHILE_TIGHTENING:
-        return replace(check, tolerance=tolerance)
+    tightening = tightening_for(errors, sizes.reshape(check.shape), least)
     return replace(check, tolerance=tolerance, tightening=tightening)
+
+
+def tightening_for(errors: Tensor, sizes: Tensor, least: float) -> Tensor | None:
+    """Say how much tighter than the largest error's each element's bound can be, if much at all.
+
+    `errors` has a flat row for each run, and `sizes` are the magnitudes of the output's values.
+    No element is held to an error below `least`.
+    """
+    largest = float(errors.max(initial=0.0))
+    if largest <= least:
+        return None
+    bounds = np.clip(_error_bounds(errors, sizes.ravel(), sizes.shape), least, largest)
+    tightening: Tensor = np.minimum(2 * np.log2(largest / bounds), _TIGHTEST).astype(np.uint8)
+    return tightening if tightening.max() >= _WORTHWHILE_TIGHTENING else None
 
 
 def _error_bounds(errors: Tensor, sizes: Tensor, shape: Shape) -> Tensor:

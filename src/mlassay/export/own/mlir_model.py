@@ -52,7 +52,10 @@ class MlirFile(Model):
             try:
                 module = ir.Module.parse(path.read_bytes())
             except ir.MLIRError as error:
-                raise BadFileError(f"{path} is not MLIR that IREE reads: {error}") from error
+                raise BadFileError(
+                    f"{path} is not MLIR that IREE reads, which is bytecode or UTF-8 text with no "
+                    f"byte-order mark: {error}"
+                ) from error
             function, signature = self._entry_point(module, function)
             self.inputs = self._ports("input", signature.inputs)
             self.outputs = self._ports("output", signature.results)

@@ -1,0 +1,49 @@
+"""Every bundled check is held to faults in one row, one channel, or the small values."""
+
+import math
+
+import numpy as np
+import pytest
+
+from mlassay.cases.walk import walk_folders
+from mlassay.numerics.compare import compare
+from mlassay.numerics.element_types import DTYPES, is_integer
+from mlassay.numerics.proof import proven
+from mlassay.spec.cases import FileFinder
+from mlassay.spec.suite import SuiteFinder
+from mlassay.system.cache import Cache
+from mlassay.tensors.values import load_reference
+from support import CHECKOUT
+
+SUITES = CHECKOUT / "suites"
+CHECKS = {
+    f"{case.name}-{case.variant}-{output.name}-{precision}": (case, output, precision)
+    for _, _, cases in walk_folders(SUITES, SuiteFinder([SUITES], SUITES), unrequested=True)
+    for case in cases
+    for output in case._own_values.outputs
+    for precision in output.tolerances
+    if not is_integer(DTYPES[output.dtype])
+}
+
+
+@pytest.mark.parametrize("key", CHECKS)
+def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
+    case, output, precision = CHECKS[key]
+    check = load_reference(output, precision, FileFinder(case, Cache(tmp_path)))
+    stated = check.tolerance.unchecked
+    assert proven(check, precision).tolerance.unchecked == stated
+
+    # The proof reckons with the bounds. These faults go through the comparison itself.
+    flat = np.repeat(check.values, check.sample_step)[: math.prod(check.shape)]
+    right = flat.reshape(check.shape).astype(check.dtype)
+    first = np.unravel_index(np.flatnonzero(check.values)[0] * check.sample_step, check.shape)
+    for axis, index in enumerate(first):
+        thick = check.values.size >= 16 * check.shape[axis]
+        if thick and not any(f"along axis {axis} " in note for note in stated):
+            wrong = right.copy()
+            np.moveaxis(wrong, axis, 0)[index] = 0
+            assert not compare(wrong, check).matches, f"slice {index} along axis {axis}"
+    if not any("smallest tenth" in note for note in stated):
+        sizes = np.abs(flat.reshape(check.shape))
+        small = sizes <= np.quantile(sizes[sizes > 0], 0.1)
+        assert not compare(np.where(small, 0, right), check).matches
