@@ -84,11 +84,11 @@ def _remake(form: _Form, folder: Path, cache: Cache, report: Report) -> None:
     graph = _graph(model, form.float_type, dynamic)
     if form.quantize:
         graph = form.quantize(graph, calibrate(graph, _evaluator(graph, document, model.inputs(1))))
-    files, batches = {MODEL_FILE: graph.SerializeToString()}, []
+    by_size = {}
     for size in form.batch_sizes:
         inputs = model.inputs(size)
         evaluator = _evaluator(graph, document, inputs)
-        checks = derive_checks(
+        by_size[size] = derive_checks(
             evaluator,
             document.precision,
             report,
@@ -97,6 +97,11 @@ def _remake(form: _Form, folder: Path, cache: Cache, report: Report) -> None:
             given=[] if form.quantize else [_pytorch(form, inputs)],
             samples=seeded_samples(inputs, evaluator.arguments),
         )
+    # A precision that ruins the model at one size is too near to doing so at the others.
+    precisions = set.intersection(*map(set, by_size.values()))
+    files, batches = {MODEL_FILE: graph.SerializeToString()}, []
+    for size, found in by_size.items():
+        inputs, checks = model.inputs(size), {key: found[key] for key in found if key in precisions}
         outputs = store_checks(checks, f"batch_{size}." if dynamic else "", _MOST_KEPT)
         files |= files_of(outputs)
         batches.append(Batch(batch_size=size, inputs=inputs, outputs=[o.spec for o in outputs]))
