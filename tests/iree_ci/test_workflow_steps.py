@@ -170,13 +170,14 @@ def test_a_bundle_carries_modules_with_their_own_flags(suites):
     assert not (suites.root / "empty/v1/compiled").exists()
 
 
-def test_the_triage_command_of_a_red_test_writes_a_reproducer(suites, capsys):
+def test_a_red_test_names_all_that_a_reproducer_needs(suites, capsys):
     suites.torch_model("wrong", expected_outputs=[{"value": "4xf32=1"}])
     (suites.root / "torch_models/net/modules").rename(suites.root / "modules")
     (suites.root / "apart/net").mkdir(parents=True)
     (suites.root / "modules").rename(suites.root / "apart/net/modules")
     (record,) = api.run("torch_models", module_directory="apart").records
-    assert main(shlex.split(record.triage_command)[1:]) == 0
+    arguments = shlex.split(record.triage_command.removeprefix("mlassay bisect layers"))
+    assert main(["repro", *arguments]) == 0
     assert "fails in the same way" in capsys.readouterr().out
 
 
