@@ -114,3 +114,10 @@ def test_a_test_file_may_load_the_plugin_itself(tmp_path, model, monkeypatch):
     done = pytest_in(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 passed (2 verified)" in done.stdout
+
+
+def test_python_tests_beside_a_case_are_not_left_out(tmp_path):
+    (tmp_path / "kernel.mlir").write_text("module {}")
+    (tmp_path / "test_mine.py").write_text("def test_mine():\n    assert 1 == 2\n")
+    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--config-files", ORT)
+    assert "FAILED test_mine.py::test_mine" in done.stdout, done.stdout + done.stderr

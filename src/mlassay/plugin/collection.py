@@ -37,13 +37,13 @@ class CaseSource(pytest.File):
 
 
 class CaseFolder(pytest.Directory):
-    """Offers none of its files to other plugins, which is most of what collecting costs."""
+    """Offers only its Python files to other plugins: offering is most of what collecting costs."""
 
     def __init__(
-        self, *, cases: list[Case], subfolders: list[str], state: RunState, **kwargs: Any
+        self, *, cases: list[Case], others: list[str], state: RunState, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self._cases, self._subfolders, self._state = cases, subfolders, state
+        self._cases, self._others, self._state = cases, others, state
 
     def collect(self) -> Iterator[pytest.Collector]:
         by_file: dict[Path, list[Case]] = {}
@@ -55,10 +55,14 @@ class CaseFolder(pytest.Directory):
                 self, path=file, nodeid=node_id, cases=cases, state=self._state
             )
         hooks = self.config.hook
-        for path in (self.path / name for name in self._subfolders):
+        for path in (self.path / name for name in self._others):
             asked = self.session.isinitpath(path, with_parents=True)
-            if asked or not hooks.pytest_ignore_collect(collection_path=path, config=self.config):
+            if not asked and hooks.pytest_ignore_collect(collection_path=path, config=self.config):
+                continue
+            if path.is_dir():
                 yield hooks.pytest_collect_directory(path=path, parent=self)
+            else:
+                yield from self.ihook.pytest_collect_file(file_path=path, parent=self)
 
 
 class Collection:
@@ -87,13 +91,14 @@ class Collection:
     def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> CaseFolder | None:
         if not (cases := self._state.cases_by_folder.get(path)):
             return None
-        config, (_, subfolders) = parent.config, scan_folder(path)
+        config, (files, subfolders) = parent.config, scan_folder(path)
+        others = sorted(name for name in files if name.endswith(".py")) + subfolders
         for mark in {mark for case in cases for mark in case.marks} - self._marks:
             self._marks.add(mark)
             config.addinivalue_line("markers", f"{mark}: given by a case")
         node_id = _folder_id(path, config)
         return CaseFolder.from_parent(
-            parent, path=path, nodeid=node_id, cases=cases, subfolders=subfolders, state=self._state
+            parent, path=path, nodeid=node_id, cases=cases, others=others, state=self._state
         )
 
     @pytest.hookimpl(tryfirst=True)
