@@ -6,7 +6,7 @@ ARGS ?=
 
 PROVIDER := build/onnxruntime-migraphx
 
-.PHONY: suite test test-provider lint migraphx onnxruntime-migraphx
+.PHONY: suite test test-guides test-provider lint reference migraphx onnxruntime-migraphx
 
 suite: .venv/run.stamp
 	$(BIN)/pytest suites/sdxl -n auto --maxprocesses 8 \
@@ -16,6 +16,9 @@ suite: .venv/run.stamp
 test: .venv/dev.stamp
 	$(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+test-guides: .venv/dev.stamp
+	$(BIN)/pytest tests/docs/follow_guides.py -n auto --maxprocesses 8 $(ARGS)
+
 test-provider: .venv/dev.stamp onnxruntime-migraphx
 	$(BIN)/pytest tests/provider $(ARGS)
 
@@ -24,6 +27,10 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/run.stamp
+	$(BIN)/mlassay check --write-schemas schemas
+	$(BIN)/python scripts/write_reference.py
 
 migraphx:
 	scripts/install_migraphx.sh

@@ -20,7 +20,7 @@ COMMAND = re.compile(r"^(?:\$ )?(?:pytest|mlassay run) (suites.*gfx90a.*)", re.M
 COMMANDS = sorted(
     {
         shlex.join(shlex.split(command, comments=True))
-        for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+        for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")]
         for command in COMMAND.findall(page.read_text().replace("\\\n", " "))
     }
 )

@@ -21,10 +21,13 @@ Value = TypeVar("Value")
 
 class QuantizingOptions(WorkerOptions):
     calibration: Calibration = Calibration()
+    """How the ranges for int8 are found."""
     float_nodes: dict[Name, tuple[Name, ...]] = {}
-    """By a case's name or glob, the nodes that are not quantized to int8."""
+    """By a case's name or glob, the nodes that are not quantized to int8. A node without a name
+    goes by its result's, and an unknown name is an error. For ONNX Runtime only."""
     max_relative_l2: dict[Name, Annotated[float, Field(gt=0, lt=1)]] = {}
-    """By a case's name or glob, the error allowed to each output, in place of its tolerance."""
+    """By a case's name or glob, the error allowed to each floating-point output, in place of the
+    case's tolerance. It bounds only the whole output, and the record says so."""
 
     @property
     def precision(self) -> str | None:

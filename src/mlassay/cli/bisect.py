@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     releases = add_search("releases", _releases, "Find the first release or build that differs.")
     add = releases.add_argument
     add("--from", dest="first", type=Version, metavar="VERSION", help="a published release")
-    add("--to", dest="last", type=Version, metavar="VERSION")
+    add("--to", dest="last", type=Version, metavar="VERSION", help="the last release")
     add("--builds", nargs="+", type=Path, metavar="DIR", help="local builds instead, in order")
     _add_measure(releases)
 

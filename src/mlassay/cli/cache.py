@@ -15,7 +15,9 @@ from mlassay.system.cache_upkeep import inventory, prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["show", "prune"], default="show")
+    parser.add_argument(
+        "action", nargs="?", choices=["show", "prune"], default="show", help="default: show"
+    )
     parser.add_argument("--max-size", type=_size, metavar="SIZE", help="for prune, as in 20G or 0")
     common.add_cache_dir(parser)
     parser.set_defaults(refuse=parser.error)

@@ -30,11 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     add = _action(actions, "add", _add)
-    add.add_argument("files", nargs="+", type=full_path, metavar="RESULTS.json")
+    add.add_argument(
+        "files", nargs="+", type=full_path, metavar="RESULTS.json", help="of `run` or `bench`"
+    )
     add.add_argument("--machine", metavar="NAME", help="default: the name of its hardware")
 
     sheets = _action(actions, "import", _import)
-    sheets.add_argument("files", nargs="+", type=full_path, metavar="FILE")
+    sheets.add_argument(
+        "files", nargs="+", type=full_path, metavar="FILE", help="CSV, or Google Benchmark's JSON"
+    )
     sheets.add_argument("--config", default="", metavar="NAME", help="what the times belong to")
     sheets.add_argument("--machine", default="", metavar="NAME", help="where they were taken")
     sheets.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates like 01/02/2026")

@@ -71,7 +71,7 @@ def _dispatch(arguments: list[str]) -> int:
                 from mlassay.cli.run import run
 
                 return run(arguments[1:])
-            args = _parser(arguments[0] if arguments else None).parse_args(arguments)
+            args = parser_for(arguments[0] if arguments else None).parse_args(arguments)
             return int(args.run(args))
     except (MlassayError, OSError) as error:
         print(f"mlassay: {printable(error)}", file=sys.stderr)
@@ -90,7 +90,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(UNFIT, f"{self.prog}: {message}\n")  # As pytest does, where 2 means interrupted.
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def parser_for(chosen: str | None) -> argparse.ArgumentParser:
+    """Return a parser that names every command, and has the arguments of the chosen one."""
     parser = _Parser(
         prog="mlassay", description="A regression and benchmark suite for ML compilers."
     )

@@ -13,7 +13,7 @@ from mlassay.system.options import Option, full_path
 
 
 def add_arguments(add: Callable[..., object]) -> None:
-    add("--against-config", metavar="CONFIG")
+    add("--against-config", metavar="CONFIG", help="the old config")
     for old_build in _old_builds().values():
         old_build.add_to(add)
 
@@ -40,6 +40,8 @@ def _old_builds() -> dict[Option, Option]:
     """For each option that names a build, return its twin for the old side."""
     options = filter(None, (backend.build_option for backend in installed_backends().values()))
     return {
-        option: Option(f"--against{option.flag[1:]}", type=full_path, metavar="DIR")
+        option: Option(
+            f"--against{option.flag[1:]}", type=full_path, metavar="DIR", help="the old build"
+        )
         for option in options
     }

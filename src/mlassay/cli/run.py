@@ -38,9 +38,9 @@ def _replace_earlier_results(arguments: Sequence[str]) -> None:
             begin_results(path)
 
 
-def _print_help() -> int:
+def own_options() -> argparse.ArgumentParser:
+    """Return the options that mlassay adds to pytest's, as a parser that only describes them."""
     from mlassay.pipeline.options import add_run_options
-    from mlassay.plugin.launch import print_pytest_help
     from mlassay.plugin.options import SESSION_OPTIONS
 
     parser = argparse.ArgumentParser(
@@ -49,5 +49,11 @@ def _print_help() -> int:
     add_run_options(parser.add_argument)
     for option in SESSION_OPTIONS:
         option.add_to(parser.add_argument)
-    print(parser.format_help(), "The options of pytest:\n", sep="\n", flush=True)
+    return parser
+
+
+def _print_help() -> int:
+    from mlassay.plugin.launch import print_pytest_help
+
+    print(own_options().format_help(), "The options of pytest:\n", sep="\n", flush=True)
     return print_pytest_help()

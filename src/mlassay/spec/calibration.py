@@ -30,7 +30,8 @@ class Calibration(Document):
     files: str | None = None
     """A glob of .npz files to use instead, relative to the config; `{case}` is the case's name."""
     method: Literal["min_max", "percentile", "entropy"] = "min_max"
-    """`min_max` covers every value seen. The others clip the rarest, for finer levels."""
+    """`min_max` covers every value seen. The others clip the rarest values, for finer levels.
+    MIGraphX has only `min_max`."""
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
     """The share of magnitudes that the method `percentile` covers."""
 

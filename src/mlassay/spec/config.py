@@ -39,16 +39,20 @@ class ConfigFile(Lists):
     file_format: Literal["mlassay_config_v1"] | None = None
     """Absent in files written for other harnesses, which read as version 1."""
     json_schema: str | None = Field(None, alias="$schema")
+    """A JSON Schema, for completion in an editor."""
     config_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+    """Names the tests. Configs that share a name go by their file names."""
     description: str = ""
+    """What the config is for."""
     environment: dict[VariableName, str] = {}
-    """Set for every compiler and runtime process."""
+    """Set for every compiler and runtime process, and recorded."""
     suite_lists: dict[str, str] = {}
-    """By a suite's name, a file with that suite's lists, relative to this file."""
+    """By a suite's name, a file with that suite's lists, so that long ones do not bury the config.
+    It is relative to this file."""
     golden_times_ms: dict[CasePattern, Positive] = {}
     """For the tests that are timed, by their names as in a list."""
     tolerance_factor: Positive = DEFAULT_TIME_FACTOR
-    """Such a test fails if it takes longer than its golden time times this."""
+    """A timed test fails if it takes longer than its golden time multiplied by this."""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,7 +103,8 @@ def config_model() -> type[ConfigFile]:
     fields: dict[str, Any] = {}
     for name, section in _sections().items():
         if not section.at_top_level:
-            fields[name] = section | None, None
+            description = f"The settings of the back end `{name}`. A config is for one back end."
+            fields[name] = section | None, Field(None, description=description)
             continue
         for key, field in section.model_fields.items():
             fields[key] = field.annotation, field

@@ -82,17 +82,22 @@ class ListEntry(Document):
     case: CasePattern
     """The trailing parts of a case's path, or a glob. A last part may name a kind of weights."""
     kind: ListedKind | None = None
-    """The one kind of failure that it excuses. Without it: any but a GPU memory fault."""
+    """The one kind of failure that it excuses. An entry without one excuses any but a GPU memory
+    fault. For a case that fails in two ways, write two entries."""
     reason: str = ""
+    """Shown with the outcome. Bundled entries must have one."""
     link: str = ""
+    """An address, such as that of a bug report, to show with the outcome."""
     match: Annotated[str, AfterValidator(_regular_expression)] | None = None
-    """A regular expression that the failure's text must hold."""
+    """A regular expression that the failure's text must hold. Any other failure is red."""
     versions: Annotated[str, AfterValidator(_version_range)] | None = None
     """The compiler versions to which the entry applies, as in '>=3.13,<3.15'."""
     when: dict[str, str] = {}
-    """It applies only if the record's `stack.details` hold these values."""
+    """It applies only if the record's `stack.details` hold these values, as in `{"uint8_by_int8":
+    "saturating"}`."""
     intermittent: bool = False
-    """The failure comes and goes, so a pass is not unexpected."""
+    """The failure comes and goes, so a pass is not unexpected. The test still runs, and is shown
+    either way."""
 
     def __hash__(self) -> int:
         return hash(self.case)  # The default would fail on `when`.
@@ -121,10 +126,15 @@ Entries = tuple[
 
 class Lists(Document):
     skip_compile_tests: Entries = ()
+    """Tests that are skipped."""
     skip_run_tests: Entries = ()
+    """Tests that are only compiled, as all are with `--skip-all-runs`."""
     expected_compile_failures: Entries = ()
+    """Tests that must fail to import, quantize or compile."""
     expected_run_failures: Entries = ()
+    """Tests that must compile, and then fail to run or give wrong output."""
     expected_timeouts: Entries = ()
+    """Tests that must hang."""
 
 
 class ListsFile(Lists):

@@ -15,19 +15,26 @@ class CaseFlags(Document):
     """Flags added, after the config's own, for some cases."""
 
     cases: tuple[CasePattern, ...] = ("*",)
+    """Names or globs, as in a list."""
     suite: str | None = None
     """Only for cases of the suite with this name."""
     reason: str = ""
+    """Why these cases need the flags."""
     iree_compile_flags: tuple[str, ...] = ()
+    """Added to the config's compile flags."""
     iree_run_module_flags: tuple[str, ...] = ()
+    """Added to the config's run flags."""
 
 
 class IreeOptions(Section):
     iree_compile_flags: tuple[str, ...]
+    """Passed to `iree-compile` as they are, with no shell. Required for IREE."""
     iree_run_module_flags: tuple[str, ...]
+    """Passed to `iree-run-module` in the same way. Required for IREE."""
     tuning_spec: str | None = None
     """An IREE tuning spec, relative to this file."""
     case_flags: tuple[CaseFlags, ...] = ()
+    """Further IREE flags for some cases, or for a whole suite."""
     module_compile_flags: dict[str, tuple[str, ...]] = {}
     """By the name that a case gives one of its modules, flags in place of iree_compile_flags."""
 

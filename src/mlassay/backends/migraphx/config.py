@@ -12,26 +12,36 @@ class MigraphxOptions(QuantizingOptions):
     """How MIGraphX parses, quantizes and compiles a model."""
 
     target: Literal["ref", "cpu", "gpu"]
+    """MIGraphX's target. `ref` is its slow reference implementation, which needs no GPU."""
     int8: bool = False
     """Calibrate and quantize. With `fp16` or `bf16`, this comes first."""
     fp16: bool = False
+    """Lower floating-point operators to f16."""
     bf16: bool = False
+    """Lower floating-point operators to bf16."""
     int8_operators: Annotated[tuple[Literal["convolution", "dot"], ...], Field(min_length=1)] = (
         "convolution",
         "dot",
     )
+    """The operators to quantize. MIGraphX 2.14 refuses just one of the two, which stops the run at
+    its start."""
     float_operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("all",)
     """MIGraphX's names of the operators to lower to fp16 or bf16."""
     exhaustive_tune: bool = False
+    """MIGraphX's compile option of that name: try more variants of each kernel."""
     fast_math: bool = True
+    """MIGraphX's compile option of that name: allow approximate math functions."""
     offload_copy: bool = True
     """The program copies to and from the GPU itself, so its time includes the copies."""
     input_dims: dict[str, tuple[PositiveInt, ...]] = {}
-    """By an input's name, the shape to compile for. By default the case's."""
+    """By an input's name, the shape to compile for; by default the case's. A case runs only at its
+    own shapes, so another one is for `--skip-all-runs`."""
     binding: Literal["auto", "python", "c"] = "auto"
-    """`import migraphx`, or `libmigraphx_c`. `auto` takes the first of them that is there."""
+    """`python` uses `import migraphx`, and `c` uses `libmigraphx_c`. `auto` tries them in that
+    order."""
     root: Name | None = None
-    """The install or build to use, relative to this file. `--migraphx-root` overrides it."""
+    """The install or build to use, relative to this file. `--migraphx-root` overrides it. Under a
+    launcher it is `/opt/rocm` by default."""
 
     @model_validator(mode="after")
     def _options_take_effect(self) -> Self:

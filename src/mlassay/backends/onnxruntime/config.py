@@ -21,10 +21,13 @@ class StaticInt8(Document):
     """Static quantization to a model with QuantizeLinear and DequantizeLinear nodes."""
 
     operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("Conv", "Gemm", "MatMul")
+    """The operators to quantize."""
     activations: Literal["int8", "uint8"] = "int8"
+    """Their type. Weights are always symmetric int8."""
     symmetric: bool = True
     """Activations have no zero point. Weights never have one."""
     per_channel: bool = False
+    """Give each channel of a weight a scale of its own."""
     table: Name | None = None
     """Ranges to use instead of calibrating, relative to the config; `{case}` is the case's name."""
 
@@ -33,17 +36,19 @@ class OnnxRuntimeOptions(QuantizingOptions):
     """Where ONNX Runtime runs a model, and how it is quantized first."""
 
     providers: Annotated[tuple[Name, ...], Field(min_length=1)]
-    """In order of preference. All must be there."""
+    """In order of preference. If one is absent, the run exits with 4 before any test."""
     provider_options: dict[str, dict[str, Setting]] = {}
-    """By provider."""
+    """By provider, options that are passed on as they are."""
     allow_cpu_fallback: bool | tuple[Name, ...] = False
     """Whether nodes may run on the CPU in place of those providers, or which operators may."""
     graph_optimization: Literal["none", "basic", "extended", "all"] = "all"
+    """ONNX Runtime's level of graph optimization."""
     threads: PositiveInt | None = None
     """Within one operator. By default one for each core."""
     session_entries: dict[str, Setting] = {}
     """For `SessionOptions.add_session_config_entry`. `session.x64quantprecision` defaults to 1."""
     int8: StaticInt8 | None = None
+    """Quantize each model to int8 first. `{}` takes the defaults."""
     write_tables_to: Name | None = None
     """A folder, relative to this file, that gets each case's calibration tables."""
 

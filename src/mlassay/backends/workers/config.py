@@ -12,9 +12,11 @@ Name = Annotated[str, Field(min_length=1)]
 
 class WorkerOptions(Section):
     chip: Annotated[str, Field(pattern=r"^gfx[0-9a-f]+$")] | None = None
-    """The AMD GPU that the config is for, such as `gfx90a`. On any other it does not run."""
+    """The AMD GPU that the config is for, such as `gfx90a`. On another GPU, or with none, the run
+    exits with 4. Naming it needs ROCm 6 or later."""
     python: Name | None = None
-    """Runs the worker. By default mlassay's own, or `python3` under a launcher."""
+    """The interpreter that runs the stack: 3.10 or later. By default it is mlassay's own, or
+    `python3` under a launcher."""
     launcher: tuple[Name, ...] = ()
     """Goes before every command: a container or a chroot that sees the cache and the cases."""
 

@@ -1,0 +1,2 @@
+def test_small(assay):
+    assay("build/small.onnx", dims={"batch": 4})
