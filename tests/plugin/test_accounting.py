@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from backends.onnx_support import X, edit_case, relu_case
 from mlassay.cases.walk import find_cases
 from mlassay.records import read_results
 from mlassay.system.cache import Cache
@@ -73,3 +74,14 @@ def test_a_refused_run_leaves_no_earlier_results(mlassay, tmp_path, wrong):
     (tmp_path / "results.json").write_text("Of an earlier run.")
     done = mlassay("run", ".", wrong)
     assert (done.code, done.results.green) == (4, False)
+
+
+@pytest.mark.parametrize("mark", ["xfail", "skip", "skipif", "flaky"])
+def test_a_cases_mark_cannot_hide_its_failure(mlassay, tmp_path, mark):
+    case = relu_case(tmp_path / "case")
+    edit_case(case, lambda document: document.update(marks=[mark]))
+    (case.folder / "y.bin").write_bytes((X + 1).tobytes())
+    done = mlassay("run", "case", "--config-files", "onnxruntime_cpu_default")
+    assert (done.code, done.record.outcome) == (1, "failed")
+    assert f"the mark '{mark}' has no effect" in done.output
+    assert "retried" not in done.output

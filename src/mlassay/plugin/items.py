@@ -17,6 +17,11 @@ class RedTestError(Exception):
     """Carries a message that is complete without a traceback."""
 
 
+# pytest and its plugins would skip, excuse or repeat a test with one of these, whatever its record.
+_MARKS_THAT_ACT = frozenset(
+    {"skip", "skipif", "xfail", "flaky", "timeout", "filterwarnings", "parametrize", "usefixtures"}
+)
+
 RECORDS = pytest.StashKey[list[Record]]()
 """What an item has tested: a case's item has one record, and a user of `assay` any number."""
 
@@ -41,12 +46,19 @@ class CaseItem(pytest.Item):
         super().__init__(**kwargs)
         self.case, self.target = case, target
         for mark in case.marks:
-            self.add_marker(mark)
+            if mark not in _MARKS_THAT_ACT:
+                self.add_marker(mark)
         # The name that the old harness gave this test, for `-k` in existing scripts.
         self.extra_keyword_matches.add(f"{target.config.name}_{case.variant or 'test'}")
 
     def runtest(self) -> None:
-        conclude(self, [self.target.test(self.case)])
+        record = self.target.test(self.case)
+        record.warnings += [
+            f"the mark '{mark}' has no effect: only a config's lists skip or excuse a test"
+            for mark in self.case.marks
+            if mark in _MARKS_THAT_ACT
+        ]
+        conclude(self, [record])
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, RedTestError | pytest.xfail.Exception):
