@@ -47,6 +47,7 @@ def run(
     paths = [locate(item) for item in cases or ["suites"] if not isinstance(item, Case)]
     found = find_cases(paths, workspace.cache, directories=workspace.options.directories)
     chosen = [case for case in found if full or OPT_IN_MARK not in case.marks]
+    left_out = len(found) - len(chosen)
     chosen += [case for case in cases if isinstance(case, Case)]
     if not chosen:
         raise UnfitError(
@@ -59,6 +60,8 @@ def run(
         probe_all(targets, chosen)
         refuse_unfit(targets)
         warnings = check_lists(targets, chosen, paths)
+        if left_out:
+            warnings.append(f"full-size cases left out: {left_out}; full=True includes them")
         for case in chosen:
             records += [target.test(case) for target in targets if target.config.is_for(case)]
     finally:

@@ -121,3 +121,31 @@ def test_python_tests_beside_a_case_are_not_left_out(tmp_path):
     (tmp_path / "test_mine.py").write_text("def test_mine():\n    assert 1 == 2\n")
     done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--config-files", ORT)
     assert "FAILED test_mine.py::test_mine" in done.stdout, done.stdout + done.stderr
+
+
+WRONG_ONCE = """
+from mlassay.backends.onnxruntime.backend import OnnxRuntimeBackend
+
+run, offsets = OnnxRuntimeBackend.run, [0, 1]
+
+def wrong_once(self, job, *rest):
+    results = run(self, job, *rest)
+    return [results[0] + offsets.pop()] if job.case.onnx else results
+
+OnnxRuntimeBackend.run = wrong_once
+
+def test_mine(assay):
+    assay("model.onnx", dims={"batch": 1})
+"""
+
+
+def test_retries_do_not_hide_wrong_numbers_from_the_fixture(tmp_path, model):
+    (tmp_path / "test_models.py").write_text(WRONG_ONCE)
+    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--retries=1", "--config-files", ORT)
+    assert (done.returncode, "wrong numbers" in done.stdout) == (1, True), done.stdout
+
+
+def test_full_size_models_are_not_left_out_in_silence():
+    results = mlassay.run("suites/quantization/float/matmul", "suites/sdxl/full/unet", configs=ORT)
+    assert len(results.records) == 1
+    assert any("full=True" in warning for warning in results.warnings)

@@ -108,7 +108,7 @@ class Collection:
         if self._state.workspace.options.retries:
             # The pipeline retries: it knows which faults can pass, and renews the deadline.
             for item in items:
-                if isinstance(item, CaseItem):
+                if isinstance(item, CaseItem) or "assay" in getattr(item, "fixturenames", ()):
                     item.add_marker(pytest.mark.flaky(condition=False))
         if OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
             left_out = [item for item in items if _is_opt_in(item)]

@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +40,7 @@ class Assay:
         cases = read_case_folder(folder, Suite(root))
         if target.stack is None and target.unfit is None:
             probe_all([target], cases)
-        no_form = f"{target.config.name} cannot test a model of this form or precision"
-        records = [
-            target.test(case if target.takes(case) else replace(case, skip=no_form))
-            for case in cases
-        ]
+        records = [target.test(case) for case in cases]
         try:
             conclude(self._item, records)
         except RedTestError as red:
