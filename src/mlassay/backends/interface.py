@@ -55,8 +55,10 @@ class Timing:
 class Backend(ABC):
     """One stack under one config. A subclass registers under the entry points `mlassay.backends`.
 
-    A run makes one instance for each config, calls `probe` once, and then `compile` and `run` for
-    each case that it `accepts`. A benchmark goes on to call `measure` again and again.
+    Each process of a run makes one instance for each config, and calls `compile` and `run` for each
+    case that it `accepts`. A benchmark goes on to call `measure` again and again. `probe` is called
+    before the tests, though not in every process, and again after a failure that may be the
+    machine's.
 
     For a failure of the stack, which a list may excuse, a method raises `job.fail(...)`. For a
     fault of the case it raises `BadFileError`, and for one of the machine `UnfitError`.

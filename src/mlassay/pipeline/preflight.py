@@ -63,7 +63,7 @@ def _probe_once(target: Target, cases: Sequence[Case]) -> None:
     key = [section.model_dump(), target.needs_device(cases), repr(workspace.options.toolchains)]
     entry = Cache(workspace.folder).entry("probes", key, probe)
     probed = read_stored(entry.folder / _PROBE_FILE, _Probed)
-    target.stack, target.unfit = probed.stack, probed.unfit
+    target.stack, target.unfit, target.probed_cases = probed.stack, probed.unfit, cases
 
 
 def _is_skipped(case: Case, config: Config) -> bool:

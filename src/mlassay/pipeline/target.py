@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 
+from mlassay.backends.faults import StageError
 from mlassay.backends.interface import create_backend
 from mlassay.numerics.images import save_images
 from mlassay.pipeline.confirming import confirmed, needs_confirming
@@ -47,12 +48,14 @@ class Target:
         self.backend = create_backend(config, workspace.options.toolchains)
         self.unfit: str | None = None
         """Why no test can be tried, where that was found too late to stop the run."""
+        self.probed_cases: Sequence[Case] = ()
+        """Those of the first probe, even if another process made it. Flags may name files beside
+        them, which a probe after a failure must find too."""
         self._options = workspace.options
-        self._probed_cases: Sequence[Case] = ()
 
     def probe(self, cases: Sequence[Case] = (), *, run: bool | None = None) -> Stack:
         """Try the flags and the device once, so that their faults never reach a list."""
-        self._probed_cases = cases
+        self.probed_cases = cases
         run = self.needs_device(cases) if run is None else run
         try:
             self.stack = self._probe_backend(run=run)
@@ -183,7 +186,14 @@ class Target:
             if held is None:
                 stack.enter_context(self.devices.host(job))
                 stack.enter_context(self.devices.lease(job) if needs_gpu else nullcontext())
-            return self.backend.probe(job, self._probed_cases, run=run)
+            try:
+                return self.backend.probe(job, self.probed_cases, run=run)
+            except StageError as error:
+                failure = error.failure
+                raise UnfitError(
+                    f"a trivial model fails at the {failure.stage} stage: {failure.cause}\n"
+                    f"{failure.details}\n{failure.command}"
+                ) from error
 
     def _confirm_crash(self, failure: Failure) -> Failure:
         """A crash gives no reason. It is the stack's only if a trivial model still gets through."""

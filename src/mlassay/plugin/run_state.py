@@ -56,7 +56,11 @@ class RunState:
     @cached_property
     def targets(self) -> list[Target]:
         configs = load_configs(self._config.option.config_files)
-        return [Target(c, self.workspace, self._stacks.get(c.name)) for c in configs]
+        targets = [Target(c, self.workspace, self._stacks.get(c.name)) for c in configs]
+        for target in targets:
+            if target.stack:  # The controller has probed it.
+                target.probed_cases = self._given_cases()
+        return targets
 
     def targets_of(self, case: Case) -> list[Target]:
         key = case.file, case.variant

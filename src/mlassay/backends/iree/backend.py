@@ -9,7 +9,7 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
 from mlassay.backends.iree import probe, reproducing, resident, rocprof, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
-from mlassay.backends.iree.compiler import DUMPS_FOLDER, Compiler
+from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.devices import describe_device, device_uri, driver_of, run_environment
 from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
@@ -236,6 +236,7 @@ class IreeBackend(Backend):
                 f"{failure.details}\n{failure.command}",
             ]
         # The compiler drops a bad pass pipeline or library with an error, and still succeeds.
-        if problems := problems + job.warnings:
+        problems += [warning for warning in job.warnings if warning.startswith(ERROR_WITH_EXIT_0)]
+        if problems:
             raise UnfitError("\n".join(problems))
         return program

@@ -24,6 +24,7 @@ from mlassay.system.command import Command
 MODULE_FILE = "module.vmfb"
 DUMPS_FOLDER = "dumps"
 """Beside a module: what flags with a relative path had the compiler write."""
+ERROR_WITH_EXIT_0 = "iree-compile printed an error but exited with 0"
 _FACTS_FILE = "facts.v1.json"
 """Part of the cache key. Raise its number when the facts are read differently."""
 _NO_THREADS = "--mlir-disable-threading"
@@ -129,7 +130,7 @@ class Compiler:
             cause = f"iree-compile exited with {done.exit_code}, with no module or diagnostic"
             raise job.fail(FailureKind.CRASH, cause, stderr)
         if errors:
-            job.warnings.append(f"iree-compile printed an error but exited with 0: {errors[1]}")
+            job.warnings.append(f"{ERROR_WITH_EXIT_0}: {errors[1]}")
 
 
 def _threading(source: Path, flags: ResolvedFlags) -> list[str]:

@@ -78,18 +78,17 @@ class MigraphxBackend(Backend):
             device, driver = probing.gpu_and_driver(found["gpu"], options.chip)
         details = {"binding": found["binding"], "root": str(self.installation.root)}
         stack = Stack(backend="migraphx", compiler_version=found["version"], details=details)
-        with probing.failure_is_unfitness():
-            job.enter(Stage.COMPILE)
-            model = probing.probe_model(job)
-            outline = read_outline(model.path)
-            samples = store_samples(job, probing.PROBE_SAMPLES, outline) if options.int8 else None
-            settings = self._settings({}) | {"exhaustive_tune": False}
-            program = self._compile(job, model, outline, settings, samples)
-            if run:
-                job.enter(Stage.RUN)
-                probing.check_probe_result(self.run(job, program, probing.PROBE_INVOCATION), device)
-                stack.runtime_version, stack.device, stack.driver = found["version"], device, driver
-                stack.details["runtime_sha256"] = digest_of(found["libraries"])
+        job.enter(Stage.COMPILE)
+        model = probing.probe_model(job)
+        outline = read_outline(model.path)
+        samples = store_samples(job, probing.PROBE_SAMPLES, outline) if options.int8 else None
+        settings = self._settings({}) | {"exhaustive_tune": False}
+        program = self._compile(job, model, outline, settings, samples)
+        if run:
+            job.enter(Stage.RUN)
+            probing.check_probe_result(self.run(job, program, probing.PROBE_INVOCATION), device)
+            stack.runtime_version, stack.device, stack.driver = found["version"], device, driver
+            stack.details["runtime_sha256"] = digest_of(found["libraries"])
         return stack
 
     def compile(self, job: Job) -> Program:

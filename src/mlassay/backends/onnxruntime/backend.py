@@ -75,22 +75,21 @@ class OnnxRuntimeBackend(Backend):
         version, commit = found["version"], found["commit"]
         stack = Stack(backend="onnxruntime", compiler_version=version, compiler_commit=commit)
         stack.details["binding"] = "import onnxruntime"
-        with probing.failure_is_unfitness():
-            if run and options.provider_quantizes:
-                self._without_quantizing().probe(job, cases, run=True)
-            session = self._compile_probe(job)
-            if run:
-                used = next((name for name in options.providers if name in session.nodes), None)
-                used = used or CPU_PROVIDER
-                stack.device, stack.driver = devices.get(used, (f"the device of {used}", used))
-                stack.runtime_version, stack.runtime_commit = version, commit
-                stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
-                job.enter(Stage.RUN)
-                results = self.run(job, session, probing.PROBE_INVOCATION)
-                with providers.blaming_own_quantizer(options):
-                    probing.check_probe_result(results, stack.device)
-                if used == CPU_PROVIDER:
-                    stack.details["uint8_by_int8"] = self._uint8_by_int8(job)
+        if run and options.provider_quantizes:
+            self._without_quantizing().probe(job, cases, run=True)
+        session = self._compile_probe(job)
+        if run:
+            used = next((name for name in options.providers if name in session.nodes), None)
+            used = used or CPU_PROVIDER
+            stack.device, stack.driver = devices.get(used, (f"the device of {used}", used))
+            stack.runtime_version, stack.runtime_commit = version, commit
+            stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
+            job.enter(Stage.RUN)
+            results = self.run(job, session, probing.PROBE_INVOCATION)
+            with providers.blaming_own_quantizer(options):
+                probing.check_probe_result(results, stack.device)
+            if used == CPU_PROVIDER:
+                stack.details["uint8_by_int8"] = self._uint8_by_int8(job)
         return stack
 
     def compile(self, job: Job) -> Program:

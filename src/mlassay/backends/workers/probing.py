@@ -1,20 +1,17 @@
 """Trying a config before any test: its device, and a trivial model with an answer that is known."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
 from mlassay.backends.workers.serving import Json
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.spec.cases import Argument, Invocation, OnnxModel
-from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.system.errors import NoDeviceError
 from mlassay.tensors.onnx_model import MODEL_FILE
 
 if TYPE_CHECKING:
@@ -48,18 +45,6 @@ def stored_model(job: Job, graph: "GraphProto") -> OnnxModel:
 
     entry = job.cache.entry("onnx", model.SerializeToString().hex(), build)
     return OnnxModel(entry.folder / MODEL_FILE, entry.digests[MODEL_FILE])
-
-
-@contextmanager
-def failure_is_unfitness() -> Iterator[None]:
-    try:
-        yield
-    except StageError as error:
-        failure = error.failure
-        raise UnfitError(
-            f"a trivial model fails at the {failure.stage} stage: {failure.cause}\n"
-            f"{failure.details}\n{failure.command}"
-        ) from error
 
 
 def check_probe_result(results: list[Tensor | None], device: str | None) -> None:
