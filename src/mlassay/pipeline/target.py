@@ -230,13 +230,15 @@ class Target:
 
         while True:
             attempt = self._attempt(record, case, self.workspace.residents)
-            decision = judge(attempt)
+            decision, failures = judge(attempt), [attempt.failure]
             if not decision.outcome.green and needs_confirming(attempt):
-                attempt = confirmed(attempt, fresh=self._attempt(record, case, None))
+                fresh = self._attempt(record, case, None)
+                failures.append(fresh.failure)
+                attempt = confirmed(attempt, fresh)
                 decision = judge(attempt)
             failure = attempt.failure
             settled = decision.outcome.green or len(earlier) >= options.retries
-            if failure is None or settled or not may_retry(failure):
+            if failure is None or settled or not all(map(may_retry, filter(None, failures))):
                 return attempt, decision
             earlier.append(failure)
             attempt.job.discard_folder()

@@ -20,6 +20,7 @@ from mlassay.pipeline.confirming import NOT_REPEATED
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
+from mlassay.records import FailureKind
 from mlassay.spec.config import load_config
 from mlassay.spec.suite import SuiteFinder
 from mlassay.system.leases import Leases
@@ -65,10 +66,10 @@ func.func @main(%a: tensor<2xi8>, %b: tensor<2xbf16>, %c: tensor<2xi1>)
 class Run:
     """One run's target, which is given its cases one by one."""
 
-    def __init__(self, folder, mode="on", bin_dir=None, run_id=None, **config):
+    def __init__(self, folder, mode="on", bin_dir=None, run_id=None, retries=0, **config):
         given = {"--resident-runtime": mode, "--iree-bin-dir": bin_dir}
         self.workspace = Workspace(
-            RunOptions(toolchains=Toolchains(given), run_id=run_id or uuid4().hex)
+            RunOptions(toolchains=Toolchains(given), run_id=run_id or uuid4().hex, retries=retries)
         )
         self.folder = folder
         config_file = write_config(folder / "config.json", **config)
@@ -184,6 +185,22 @@ def test_a_crash_that_does_not_repeat_stays_red_and_the_next_test_gets_a_new_pro
     assert subprocess.run(record.failure.command, shell=True).returncode == 0
     after = run.test("after")
     assert (after.outcome, ran_in(after)) == ("passed", {resident.NAME})
+
+
+def test_wrong_numbers_in_the_fresh_process_are_not_retried_away(start, monkeypatch):
+    run = start(retries=1)
+    kinds = [FailureKind.WRONG_OUTPUT, FailureKind.DIAGNOSTIC]
+    real_run = run.target.backend.run
+
+    def fail_twice(job, *rest):
+        results = real_run(job, *rest)
+        if kinds:
+            raise job.fail(kinds.pop(), "planted")
+        return results
+
+    monkeypatch.setattr(run.target.backend, "run", fail_twice)
+    record = run.test("case")
+    assert (record.outcome, record.retried_failures) == ("failed", [])
 
 
 def test_a_hang_and_an_error_each_end_the_process(start, tmp_path):
