@@ -1,5 +1,6 @@
 """Cases on the real ONNX Runtime."""
 
+import subprocess
 import sys
 
 import ml_dtypes
@@ -82,3 +83,13 @@ def test_timing_gives_samples_and_kernels(ort, tmp_path):
     timing = target.backend.measure(attempt.job, attempt.program, attempt.invocation, 0.02)
     assert min(timing.latencies_ms) > 0
     assert {"Gather", "MatMul"} <= timing.kernels_ms.keys()
+
+
+def test_a_reproducer_finds_an_output_that_follows_one_without_a_reference(mlassay, tmp_path):
+    nodes = [helper.make_node("Neg", ["x"], ["unchecked"]), helper.make_node("Abs", ["x"], ["y"])]
+    case = write_onnx_case(tmp_path / "case", nodes, {"x": X}, {"unchecked": -X, "y": X})
+    edit_case(case, lambda document: document["outputs"].pop(0))
+    done = mlassay("repro", "case", "--to", "out", "--config-files", "onnxruntime_cpu_default")
+    assert done.code == 0, done.output
+    script = subprocess.run([tmp_path / "out/repro.sh"], capture_output=True, text=True)
+    assert f"wrong numbers: {(X < 0).sum()} of {X.size}" in script.stdout, script.stderr

@@ -122,7 +122,11 @@ class OnnxRuntimeBackend(Backend):
         if self._options.providers == (CPU_PROVIDER,):  # Others come in packages of other names.
             reproducer.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
         if invocation and job.requests[-1][0] == "run":
-            reproducer.results = [result_file(index) for index in range(len(invocation.references))]
+            written = job.requests[-1][1]["outputs"]  # Only those that have a reference.
+            reproducer.results = [
+                result_file(written.index(reference.name)) if reference else None
+                for reference in invocation.references
+            ]
 
     def int8_plan(self, job: Job) -> Int8Plan:
         model = job.onnx_model()
