@@ -55,10 +55,6 @@ class Kernel(BaseModel):
         return {name: fact for name, fact in serialize(self).items() if fact is not None}
 
     @property
-    def shape_text(self) -> str:
-        return "x".join("?" if extent is None else str(extent) for extent in self.shape)
-
-    @property
     def lacks_matrix_cores(self) -> bool | None:
         """Whether it is a matrix operation without matrix instructions. None if unknown."""
         if self.matrix_instructions is None:

@@ -4,7 +4,7 @@ To add a metric, add a row to `METRICS`, and have a back end put its figure into
 `Program.metrics` under the row's name.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -119,11 +119,6 @@ def program_metrics() -> list[Metric]:
     return [metric for metric in METRICS if not metric.sampled]
 
 
-def exact_metrics() -> list[Metric]:
-    """Return the metrics that come out the same on every machine, every time."""
-    return [metric for metric in program_metrics() if not metric.compile_cost]
-
-
 def kernel_figures(kernels: Sequence[Kernel]) -> dict[str, float]:
     """Sum the metrics that are judged kernel by kernel, if every kernel has its part."""
     figures: dict[str, float] = {}
@@ -154,11 +149,3 @@ class MetricChange:
     @property
     def is_regression(self) -> bool:
         return self.worsened and self.exceeds(self.metric.slack)
-
-
-def changes_between(old: Figures, new: Figures) -> Iterator[MetricChange]:
-    """Yield each exact metric that both sides have, if its figures differ."""
-    for metric in exact_metrics():
-        before, after = old.get(metric.name), new.get(metric.name)
-        if before is not None and after is not None and before != after:
-            yield MetricChange(metric, before, after)
