@@ -149,3 +149,13 @@ def test_full_size_models_are_not_left_out_in_silence():
     results = mlassay.run("suites/quantization/float/matmul", "suites/sdxl/full/unet", configs=ORT)
     assert len(results.records) == 1
     assert any("full=True" in warning for warning in results.warnings)
+
+
+def records_of(folder, tests):
+    (folder / "test_models.py").write_text(f"import pytest\n{tests}")
+    pytest_in(folder, "-p", "mlassay.plugin", "--results-file=r.json", "--config-files", ORT)
+    return mlassay.read_results(folder / "r.json").records
+
+
+def test_a_projects_own_failing_test_gets_no_record(tmp_path):
+    assert records_of(tmp_path, "def test_ordinary():\n    assert 1 == 2\n") == []

@@ -12,7 +12,7 @@ import pytest
 
 from mlassay.cases.walk import can_enter, scan_folder
 from mlassay.pipeline.target import Target
-from mlassay.plugin.items import CaseItem
+from mlassay.plugin.items import CaseItem, makes_records
 from mlassay.plugin.run_state import RunState
 from mlassay.spec.cases import OPT_IN_MARK, Case
 from mlassay.spec.suite import SUITE_FILE
@@ -107,9 +107,8 @@ class Collection:
     ) -> None:
         if self._state.workspace.options.retries:
             # The pipeline retries: it knows which faults can pass, and renews the deadline.
-            for item in items:
-                if isinstance(item, CaseItem) or "assay" in getattr(item, "fixturenames", ()):
-                    item.add_marker(pytest.mark.flaky(condition=False))
+            for item in filter(makes_records, items):
+                item.add_marker(pytest.mark.flaky(condition=False))
         if OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
             left_out = [item for item in items if _is_opt_in(item)]
             if left_out:

@@ -13,7 +13,7 @@ from mlassay.pipeline.target import Target
 from mlassay.plugin import fixture, iree_workflows, patches
 from mlassay.plugin.collection import Collection, tests_by_id
 from mlassay.plugin.distribution import Distribution
-from mlassay.plugin.items import RECORDS, CaseItem
+from mlassay.plugin.items import RECORDS, CaseItem, makes_records
 from mlassay.plugin.options import add_options, run_options
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
@@ -150,6 +150,8 @@ def pytest_runtest_makereport(
         del item.stash[RECORDS]  # A second try starts afresh.
         if isinstance(item, CaseItem):
             setattr(report, _OUTCOME_ATTRIBUTE, records[0].outcome.value)
+    elif not makes_records(item):
+        setattr(report, RECORD_ATTRIBUTE, [])
     return report
 
 

@@ -26,6 +26,10 @@ RECORDS = pytest.StashKey[list[Record]]()
 """What an item has tested: a case's item has one record, and a user of `assay` any number."""
 
 
+def makes_records(item: pytest.Item) -> bool:
+    return isinstance(item, CaseItem) or "assay" in getattr(item, "fixturenames", ())
+
+
 def conclude(item: pytest.Item, records: Sequence[Record]) -> None:
     """Keep the records for the summary, and end the item as the worst of them ended."""
     item.stash.setdefault(RECORDS, []).extend(records)

@@ -32,6 +32,7 @@ from mlassay.system.growing_file import GrowingFile, replace_or_remove
 from mlassay.system.log_stream import without_commands
 
 RECORD_ATTRIBUTE = "mlassay_record"
+"""Of a test's report: its records as JSON. The list is empty for a test that is not mlassay's."""
 _LINES_SHOWN = 60
 _ENDINGS = {
     pytest.ExitCode.INTERRUPTED: "The run was interrupted.",
@@ -84,14 +85,14 @@ class Reporting:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         texts = getattr(report, RECORD_ATTRIBUTE, None)
-        if report.failed and not texts:  # A worker died, or another plugin failed the test.
+        if report.failed and texts is None:  # A worker died, or the test failed outside mlassay.
             texts = [self._lost_test(report).model_dump_json()]
         if texts:
             self._by_test[report.nodeid] = [Record.model_validate_json(text) for text in texts]
             if self._journal:
                 for text in texts:
                     self._journal.add(text)
-        elif report.when == "teardown" and is_guest(self._config):
+        elif report.when == "teardown" and (texts == [] or is_guest(self._config)):
             self._by_test.setdefault(report.nodeid, [])  # One of the project's other tests.
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
