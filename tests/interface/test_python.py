@@ -159,3 +159,18 @@ def records_of(folder, tests):
 
 def test_a_projects_own_failing_test_gets_no_record(tmp_path):
     assert records_of(tmp_path, "def test_ordinary():\n    assert 1 == 2\n") == []
+
+
+PARAMETRIZED = """
+@pytest.mark.parametrize(("name", "axis"), [("model", -1), ("model", 1), ("absent", 1)])
+def test_mine(assay, name, axis):
+    assay(f"{name}.onnx", dims={"batch": 1})
+"""
+
+
+def test_each_parametrized_test_has_its_own_name_even_if_it_fails_early(tmp_path, model):
+    assert [(r.case, r.config, r.outcome) for r in records_of(tmp_path, PARAMETRIZED)] == [
+        ("test_models/test_mine-model--1", ORT, "passed"),
+        ("test_models/test_mine-model-1", ORT, "passed"),
+        ("test_models/test_mine-absent-1", ORT, "error"),
+    ]

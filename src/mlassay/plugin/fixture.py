@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +49,27 @@ class Assay:
         return records
 
     def _next_name(self) -> str:
-        """Leave the config out of the test's name, so that one case meets every config."""
         self._calls += 1
-        item, config = self._item, re.escape(self._target.config.name)
-        name = re.sub(rf"(?<=[\[-]){config}(?=[\]-])", "", item.name, count=1)
-        words = [*([item.cls.__name__] if item.cls else []), *re.findall(r"[\w.]+", name)]
-        suffix = f"_{self._calls}" if self._calls > 1 else ""
-        return f"{item.path.stem}/{'-'.join(words)}{suffix}"
+        item = self._item
+        test = f"{item.cls.__name__}::{item.name}" if item.cls else item.name
+        name, _ = case_and_config(item.path, test, [self._target.config.name])
+        return f"{name}_{self._calls}" if self._calls > 1 else name
+
+
+def case_and_config(file: Path, test: str, configs: Iterable[str]) -> tuple[str, str]:
+    """Take the config out of a test's name, so that the case has one name under every config.
+
+    The config is empty if the test's parameters hold none of `configs`.
+    """
+    config = ""
+    for name in sorted(configs, key=len, reverse=True):
+        test, found = re.subn(rf"(?<=[\[-]){re.escape(name)}(-|(?=\]))", "", test, count=1)
+        if found:
+            config = name
+            break
+    # A parameter keeps its minus sign, or the tests for 1 and -1 would be one case.
+    words = re.findall(r"(?:(?<=[\[-])-)?[\w.]+", test)
+    return f"{file.stem}/{'-'.join(words)}", config
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

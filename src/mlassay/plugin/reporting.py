@@ -12,6 +12,7 @@ from mlassay.ci.step_summary import publish_summary
 from mlassay.pipeline.target import Target
 from mlassay.plugin.collection import tests_by_id
 from mlassay.plugin.distribution import Distribution
+from mlassay.plugin.fixture import case_and_config
 from mlassay.plugin.run_state import RunState
 from mlassay.records import (
     Failure,
@@ -159,13 +160,11 @@ class Reporting:
             case, target = self._tests[report.nodeid]
             record = target.blank_record(case)
         else:  # A Python test.
-            file, _, name = report.nodeid.partition("::")
-            test, _, config = name.removesuffix("]").partition("[")
+            file, _, test = report.nodeid.partition("::")
+            configs = [target.config.name for target in self._state.targets]
+            name, config = case_and_config(Path(file), test, configs)
             record = Record(
-                case=f"{Path(file).stem}/{test}",
-                config=config,
-                started=datetime.now(UTC),
-                outcome=Outcome.ERROR,
+                case=name, config=config, started=datetime.now(UTC), outcome=Outcome.ERROR
             )
         record.test_id, record.outcome = report.nodeid, Outcome.ERROR
         record.failure = Failure(
