@@ -1,5 +1,6 @@
 """The three open lists: back ends, case formats and metrics."""
 
+import argparse
 import ast
 import json
 import shutil
@@ -16,6 +17,9 @@ from mlassay.backends.iree.backend import IreeBackend
 from mlassay.cli.main import main
 from mlassay.perf.history.store import read_file, stored_files
 from mlassay.perf.results import read_run
+from mlassay.pipeline.next_step import command_for
+from mlassay.pipeline.options import add_run_options, run_options
+from mlassay.spec.config import load_config
 from support import CHECKOUT, write_case, write_config
 
 EXAMPLE = CHECKOUT / "examples/plugin"
@@ -103,3 +107,13 @@ def test_a_metric_is_one_row_and_the_code_that_measures_it(tmp_path, monkeypatch
     assert "good: 5 fusions" in printed
     (stored,) = read_file(stored_files(tmp_path / "history")[0])[1]
     assert stored.figures[row.name] == 5
+
+
+def test_a_back_ends_option_may_have_the_value_0(tmp_path, monkeypatch):
+    level = public.Option("--level", type=int)
+    monkeypatch.setattr(IreeBackend, "options", (*IreeBackend.options, level))
+    add_run_options((parser := argparse.ArgumentParser()).add_argument)
+    options = run_options(parser.parse_args(["--level=0"]))
+    assert options.toolchains.options == {"--level": 0}
+    config = load_config(write_config(tmp_path / "c.json"))
+    assert command_for("repro", "case", config, options).endswith(" --level 0")

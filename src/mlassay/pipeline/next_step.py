@@ -12,6 +12,7 @@ from mlassay.spec.cases import Case
 from mlassay.spec.config import Config
 from mlassay.system.files import portable
 from mlassay.system.machine import bundle_root
+from mlassay.system.options import is_given
 
 _LARGEST_OPERATOR_SOURCE = 2048
 """In bytes. A smaller MLIR file is a bug report's size already."""
@@ -52,13 +53,13 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
         "--config-files": None if config.own else name_of_config(config),
         **{o.flag: getattr(options.directories, key) for key, o in DIRECTORY_OPTIONS.items()},
         **options.toolchains.options,
-        "--timeout": options.timeout and f"{options.timeout:g}",
+        "--timeout": options.timeout is not None and f"{options.timeout:g}",
         "--repeat": options.repeat > 1 and options.repeat,
         "--skip-all-runs": options.skip_all_runs,
     }
     words = [f"./{subject}" if subject.startswith("-") else subject] if subject else []
     for flag, value in given.items():
-        if value:
+        if is_given(value):
             words += [flag] if value is True else [flag, str(value)]
     variables = config.own.variables if config.own else {}
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]

@@ -12,7 +12,7 @@ from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
 from mlassay.spec.suite import NO_DIRECTORIES, Directories, Suite
 from mlassay.system.cache import default_cache_root
 from mlassay.system.errors import UnfitError
-from mlassay.system.options import Option, count, full_path
+from mlassay.system.options import Option, count, full_path, is_given
 from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -145,7 +145,7 @@ def run_options(parsed: argparse.Namespace) -> RunOptions:
     given = {option.flag: option.value_in(parsed) for option in run_option_table()}
     if given["--bundle"] and given["--write-bundle"]:
         raise UnfitError("give --bundle or --write-bundle, not both")
-    of_backends = {o.flag: given[o.flag] for o in backend_options() if given[o.flag]}
+    of_backends = {o.flag: given[o.flag] for o in backend_options() if is_given(given[o.flag])}
     defaults = RunOptions()
     return RunOptions(
         cache_dir=given["--cache-dir"] or defaults.cache_dir,

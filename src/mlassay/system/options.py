@@ -21,6 +21,11 @@ class Option:
         return getattr(parsed, self.name, None)
 
 
+def is_given(value: object) -> bool:
+    """Tell whether an option has a value, or is a switch that is on. 0 is a value."""
+    return value is not None and value is not False
+
+
 def full_path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
