@@ -21,6 +21,7 @@ from mlassay.spec.cases import OPT_IN_MARK, Case
 from mlassay.spec.config import load_configs
 from mlassay.system.cache import Cache, default_cache_root
 from mlassay.system.errors import UnfitError
+from mlassay.system.machine import bundle_root
 from mlassay.system.options import full_path
 
 StrPath = str | os.PathLike[str]
@@ -44,7 +45,8 @@ def run(
     started, clock = datetime.now(UTC), time.monotonic()
     workspace = Workspace(_parse_options(options))
     workspace.check_writable()
-    paths = [locate(item) for item in cases or ["suites"] if not isinstance(item, Case)]
+    cases = cases or (bundle_root() / "suites",)
+    paths = [locate(item) for item in cases if not isinstance(item, Case)]
     found = find_cases(paths, workspace.cache, directories=workspace.options.directories)
     chosen = [case for case in found if full or OPT_IN_MARK not in case.marks]
     left_out = len(found) - len(chosen)

@@ -9,7 +9,7 @@ import pytest
 
 import mlassay
 from mlassay.cli.main import main
-from support import WRONG, write_case, write_config
+from support import CHECKOUT, WRONG, write_case, write_config
 
 ORT = "onnxruntime_cpu_default"
 
@@ -174,3 +174,15 @@ def test_each_parametrized_test_has_its_own_name_even_if_it_fails_early(tmp_path
         ("test_models/test_mine-model-1", ORT, "passed"),
         ("test_models/test_mine-absent-1", ORT, "error"),
     ]
+
+
+def test_no_path_means_the_bundled_suites_whatever_the_folder_holds(tmp_path, monkeypatch):
+    (tmp_path / "suites").mkdir()
+    monkeypatch.chdir(tmp_path)
+    searched = []
+    monkeypatch.setattr(
+        "mlassay.api.find_cases", lambda paths, *_, **__: searched.extend(paths) or []
+    )
+    with pytest.raises(mlassay.UnfitError, match="no case found"):
+        mlassay.run()
+    assert searched == [CHECKOUT / "suites"]
