@@ -186,3 +186,24 @@ def test_no_path_means_the_bundled_suites_whatever_the_folder_holds(tmp_path, mo
     with pytest.raises(mlassay.UnfitError, match="no case found"):
         mlassay.run()
     assert searched == [CHECKOUT / "suites"]
+
+
+WATCHES_THE_TIMER = """
+import signal
+from mlassay.pipeline.target import Target
+
+def is_armed():
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0
+
+def test_mine(assay, monkeypatch):
+    real, armed = Target.test, []
+    monkeypatch.setattr(Target, "test", lambda *given: armed.append(is_armed()) or real(*given))
+    assay("model.onnx", dims={"batch": 1})
+    assert (armed, is_armed()) == ([False], True)
+"""
+
+
+def test_pytest_timeout_leaves_a_hang_within_the_fixture_to_the_pipeline(tmp_path, model):
+    (tmp_path / "test_models.py").write_text(WATCHES_THE_TIMER)
+    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--timeout=600", "--config-files", ORT)
+    assert done.returncode == 0, done.stdout

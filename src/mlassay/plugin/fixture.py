@@ -2,11 +2,13 @@
 
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
+from pytest_timeout import get_env_settings
 
 from mlassay.api import add
 from mlassay.cases.case_json import read_case_folder
@@ -39,14 +41,28 @@ class Assay:
         keywords.setdefault("cache_dir", workspace.options.cache_dir)
         folder = add(model, to=root / self._next_name(), **keywords)
         cases = read_case_folder(folder, Suite(root))
-        if target.stack is None and target.unfit is None:
-            probe_all([target], cases)
-        records = [target.test(case) for case in cases]
+        with self._pausing_pytest_timeout():
+            if target.stack is None and target.unfit is None:
+                probe_all([target], cases)
+            records = [target.test(case) for case in cases]
         try:
             conclude(self._item, records)
         except RedTestError as red:
             raise pytest.fail.Exception(str(red), pytrace=False) from None
         return records
+
+    @contextmanager
+    def _pausing_pytest_timeout(self) -> Iterator[None]:
+        """Both go by --timeout, and pytest's timer would end a hang before it has a record."""
+        item, config = self._item, self._item.config
+        if not self._target.workspace.options.timeout or item.get_closest_marker("timeout"):
+            yield
+            return
+        config.hook.pytest_timeout_cancel_timer(item=item)
+        try:
+            yield
+        finally:
+            config.hook.pytest_timeout_set_timer(item=item, settings=get_env_settings(config))
 
     def _next_name(self) -> str:
         self._calls += 1
