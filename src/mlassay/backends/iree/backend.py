@@ -107,15 +107,12 @@ class IreeBackend(Backend):
         return runtime.run(job, program, invocation)
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
-        runtime = self.runtime(self._settings.flags_for(job.case))
-        return measure(
-            self.tool("iree-benchmark-module"), runtime, job, program, invocation, seconds
-        )
+        return measure(self._timer(job.case), job, program, invocation, seconds)
 
     def time_once(
         self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]
     ) -> Timing:
-        timer = replace(self.runtime(self._settings.flags_for(job.case)), tool=self.tool(TIMER))
+        timer = self._timer(job.case)
         job.run_flags = [*timer.flags, *invocation.run_flags, *flags]
         with_rocprof = bool(self.toolchains.value_of(rocprof.OPTION))
         return time_once(timer, job, program, invocation, flags, with_rocprof=with_rocprof)
@@ -141,6 +138,9 @@ class IreeBackend(Backend):
         flags = [*self._device_flags, *(f for extra in extras for f in extra.iree_run_module_flags)]
         tool = self.tool(tools.RUNTIME)
         return Runtime(tool, flags, self._run_environment, self._poisons, self._uses_resident)
+
+    def _timer(self, case: Case) -> Runtime:
+        return replace(self.runtime(self._settings.flags_for(case)), tool=self.tool(TIMER))
 
     def _identify(self, cache: Cache, *, run: bool) -> Stack:
         if self._bundle:

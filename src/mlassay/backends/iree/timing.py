@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Literal
 
@@ -82,10 +81,9 @@ class _Pilot(BaseModel):
 
 
 def measure(
-    tool: Path, runtime: Runtime, job: Job, program: Program, invocation: Invocation, seconds: float
+    timer: Runtime, job: Job, program: Program, invocation: Invocation, seconds: float
 ) -> Timing:
     """Each sample is one call, or for a very quick program the mean of a few."""
-    timer = replace(runtime, tool=tool)
     pilot = _pilot(timer, job, program, invocation, seconds)
     calls = max(1, round(1000 * seconds / pilot.latency_ms))
     samples = min(calls, _MOST_SAMPLES)
