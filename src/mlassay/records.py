@@ -87,8 +87,8 @@ class Stored(BaseModel):
 class Measured(Stored):
     """Holds figures for the table of metrics.
 
-    A subclass declares the dict `metrics`. A metric that the subclass has a field for, as the
-    first formats do for dispatches and size, is stored in that field instead.
+    A subclass declares the dict `metrics`. A metric that the subclass has a field for, such as
+    `dispatch_count`, is stored in that field instead.
     """
 
     @property

@@ -11,7 +11,10 @@ from mlassay.system.errors import UnfitError
 
 
 def judge(job: Job, config: Config, figures: Figures) -> tuple[list[GoldenCheck], Failure | None]:
-    """Return every check, and one failure for all that are over. Without a run, times are left."""
+    """Return every check, and one failure for all that are over their limits.
+
+    Golden times are checked only if the test was timed.
+    """
     case, was_timed = job.case, TIME.name in figures
     goldens = [golden for golden in _goldens_of(case, config) if was_timed or golden.metric != TIME]
     checks = {golden: _check(golden, figures) for golden in goldens}

@@ -53,7 +53,7 @@ class Assay:
 
     @contextmanager
     def _pausing_pytest_timeout(self) -> Iterator[None]:
-        """Both go by --timeout, and pytest's timer would end a hang before it has a record."""
+        """Leave --timeout to the pipeline, which records a hang. A `timeout` mark still applies."""
         item, config = self._item, self._item.config
         if not self._target.workspace.options.timeout or item.get_closest_marker("timeout"):
             yield

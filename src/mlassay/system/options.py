@@ -22,7 +22,7 @@ class Option:
 
 
 def is_given(value: object) -> bool:
-    """Tell whether an option has a value, or is a switch that is on. 0 is a value."""
+    """Tell whether an option has a value, even 0, or is a switch that is on."""
     return value is not None and value is not False
 
 

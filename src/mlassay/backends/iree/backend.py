@@ -67,7 +67,7 @@ class IreeBackend(Backend):
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         stack = self._identify(job.cache, run=run)
-        # Old configs name files that lie beside the cases.
+        # A config's flags may name files that lie beside the cases.
         folders = list(dict.fromkeys(case.folder for case in cases))
         for module in self._settings.module_compile_flags:
             self._probe_compile(job, self._compile_flags([], folders, module))
