@@ -147,3 +147,13 @@ def test_a_benchmark_that_cannot_be_judged_is_an_error(suites, changes, message)
     suites.sharktank_benchmark(**changes)
     (case,) = suites.cases("sharktank/benchmarks").values()
     assert message in case.problem
+
+
+def test_a_malformed_test_keeps_its_mark(suites):
+    suites.sharktank_quality("bad_cpu", inptus=[])
+    suites.sharktank_benchmark("orphan_cpu")
+    cases = suites.cases("sharktank").values()
+    assert [(case.marks, bool(case.problem)) for case in cases] == [
+        (("benchmark",), True),
+        (("quality",), True),
+    ]

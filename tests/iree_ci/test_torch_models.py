@@ -213,3 +213,16 @@ def test_parameters_are_read_from_text_only(tmp_path):
     source.write_bytes(b"ML\xefR\x01")
     with pytest.raises(BadFileError, match="bytecode"):
         parameters_of(source)
+
+
+def test_a_malformed_test_is_still_selected_by_its_markers(suites, mlassay):
+    suites.torch_model("module", modules=["net/modules/absent"])
+    suites.torch_model("key", markers=None, marker=["cpu"])
+    suites.torch_model("excused", markers=["cpu", "xfail"], inptus=[])
+    suites.torch_model("elsewhere", markers=["hip"], inptus=[])
+    cut = suites.torch_model("cut")
+    cut.write_text(cut.read_text()[:-20])
+    done = mlassay("run", suites.root / "torch_models", "-m", "cpu and quality")
+    found = {record.variant: record.outcome for record in done.results.records}
+    assert found == dict.fromkeys(["module", "key", "excused", "cut"], "error")
+    assert done.code == 1

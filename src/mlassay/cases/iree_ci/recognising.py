@@ -34,9 +34,15 @@ def files_with_keys(folder: Path, names: Sequence[str], keys: Iterable[str]) -> 
 
 
 def read_each(
-    files: Iterable[Path], suite: Suite, read: Callable[[Path], Sequence[Case]]
+    files: Iterable[Path],
+    suite: Suite,
+    read: Callable[[Path], Sequence[Case]],
+    marks_of: Callable[[Path], tuple[str, ...]],
 ) -> list[Case]:
-    """A file that cannot be read is one test that ends in an error. Its neighbours still run."""
+    """A file that cannot be read is one test that ends in an error. Its neighbours still run.
+
+    `marks_of` gives such a test its marks, so that the `-m` which was to select it still does.
+    """
     files, cases = list(files), list[Case]()
     # An empty file has no keys to be known by, but among tests it is one that lost its text.
     neighbours = sorted(files[0].parent.glob("[!.]*.json")) if files else []
@@ -47,13 +53,18 @@ def read_each(
         try:
             cases += read(file)
         except BadFileError as error:
-            cases.append(Case(suite, file.parent, file, file.stem, problem=str(error)))
+            marks = marks_of(file)
+            cases.append(Case(suite, file.parent, file, file.stem, marks=marks, problem=str(error)))
     return cases
 
 
+def rough_text(path: Path) -> str:
+    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
+    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
+
+
 def _has_keys(path: Path, wanted: set[str]) -> bool:
-    # Without its zero bytes, UTF-16 is recognised too, and then refused with the reason.
-    letters = read_bytes(path).replace(b"\0", b"").decode("latin-1")
+    letters = rough_text(path)
     if sum(key in letters for key in wanted) < _FEWEST_KEYS:
         return False
     try:

@@ -117,7 +117,10 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
         reader = _TestReader(file, suite)
         return [reader.benchmark()] if file in timed else reader.quality()
 
-    return read_each([*quality, *timed], suite, read)
+    def marks_of(file: Path) -> tuple[str, ...]:
+        return ("quality",) if quality and file not in timed else ("benchmark",)
+
+    return read_each([*quality, *timed], suite, read, marks_of)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A test names its modules, each a JSON file of its own with the URL of its MLIR a
 """
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,7 +24,7 @@ from mlassay.cases.iree_ci.model_case import (
     sort_run_flags,
     value_flag,
 )
-from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
+from mlassay.cases.iree_ci.recognising import files_with_keys, read_each, rough_text
 from mlassay.documents.reading import Document, did_you_mean, read_document
 from mlassay.metrics import DISPATCHES, SIZE, TIME
 from mlassay.spec.cases import Case
@@ -38,6 +39,10 @@ _MARKER_LISTS = {
     "skip": (ListName.SKIP_COMPILE,),
     "xfail": (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES),
 }
+_MARKER = r"[A-Za-z0-9][\w.+-]*"
+_STATED_MARKS = re.compile(
+    r"""\b(?:type|mark\w*)["']?\s*:\s*(\[[^\]]*|["'][^"']*)""", re.IGNORECASE
+)
 
 
 class _ModuleFile(Document):
@@ -77,7 +82,7 @@ class _Typed(BaseModel):
 
 class _Test(Document):
     type: str
-    markers: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]*$")], ...]
+    markers: tuple[Annotated[str, Field(pattern=f"^{_MARKER}$")], ...]
 
 
 class _Compstat(_Test):
@@ -111,7 +116,14 @@ class _Benchmark(_Quality):
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     tests = files_with_keys(folder, files, _KEYS)
-    return read_each(tests, suite, lambda file: [_TestReader(file, suite).read()])
+    return read_each(tests, suite, lambda file: [_TestReader(file, suite).read()], _legible_marks)
+
+
+def _legible_marks(file: Path) -> tuple[str, ...]:
+    """Return the type and the markers of a test that is malformed, as far as its text shows."""
+    stated = " ".join(_STATED_MARKS.findall(rough_text(file)))
+    marks = dict.fromkeys(re.findall(_MARKER, stated, re.ASCII))
+    return tuple(mark for mark in marks if mark not in _MARKER_LISTS)
 
 
 class _TestReader:
