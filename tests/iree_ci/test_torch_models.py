@@ -226,3 +226,9 @@ def test_a_malformed_test_is_still_selected_by_its_markers(suites, mlassay):
     found = {record.variant: record.outcome for record in done.results.records}
     assert found == dict.fromkeys(["module", "key", "excused", "cut"], "error")
     assert done.code == 1
+
+
+def test_a_case_json_does_not_hide_the_tests_beside_it(suites):
+    suites.torch_model("test")
+    suites.write("torch_models/net/case.json", file_format="mlassay_case_v1", onnx="m.onnx")
+    assert sorted(suites.cases("torch_models")) == ["net", "test"]

@@ -115,7 +115,9 @@ def test_a_broken_case_is_an_error_that_no_list_excuses_and_the_rest_run(mlassay
     write_case(suite / "bad_no_weights", RIGHT, WEIGHTED)
     write_case(suite / "bad_no_source").joinpath("model.mlir").unlink()
     write_case(suite / "bad_two_sources").joinpath("other.mlirbc").touch()
-    write_case(suite / "bad_json").joinpath("case.json").write_text("{")
+    (write_case(suite / "bad_json") / "run_module_io_flags.txt").rename(
+        suite / "bad_json/case.json"
+    )
     write_config(tmp_path / "c.json", expected_run_failures=["bad_*"])
     done = mlassay(*RUN)
     broken = {path.name: "error" for path in suite.glob("bad_*")}

@@ -14,7 +14,7 @@ from mlassay.cases.flag_syntax import read_flag_file, read_invocation
 from mlassay.documents.reading import Document, read_document
 from mlassay.spec.case_file import CASE_FILE
 from mlassay.spec.cases import Case, FileFinder, Flag, Invocation, Remote
-from mlassay.spec.suite import Suite
+from mlassay.spec.suite import MLIR_SUFFIXES, Suite
 from mlassay.system.download import file_name_of
 from mlassay.system.errors import BadFileError
 from mlassay.system.files import TEXT_LIMIT, read_bytes
@@ -56,7 +56,11 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
         return []
     case_lists = [name for name in sorted(files) if is_case_list(folder / name)]
     if CASE_FILE in files and CASE_FILE not in case_lists:
-        return []  # The folder is of mlassay's own format.
+        reason = f"the {CASE_FILE} beside it takes its place; give each a folder of its own"
+        return [
+            Case(suite, folder, folder / name, Path(name).stem, skip=reason)
+            for name in [*flag_files, *case_lists]
+        ]
     cases: list[Case] = []
     for name in flag_files:
         variant = Path(name).stem if len(flag_files) > 1 else ""
@@ -86,7 +90,7 @@ def mlir_sources(files: Sequence[str]) -> list[str]:
     return sorted(
         name
         for name in files
-        if name.endswith((".mlir", ".mlirbc"))
+        if name.endswith(MLIR_SUFFIXES)
         and not name.endswith("_spec.mlir")
         and not name.startswith(".")
     )
@@ -122,8 +126,7 @@ def _read_case_list(file: Path, suite: Suite) -> list[Case]:
 
 
 def _with_source(case: Case, local: list[str]) -> Case:
-    remote = [name for name in case.remote_files if name.endswith((".mlir", ".mlirbc"))]
-    sources = local or [name for name in remote if not name.endswith("_spec.mlir")]
+    sources = local or mlir_sources(list(case.remote_files))
     if len(sources) == 1 or case.skip or case.problem:
         return replace(case, modules=tuple(sources[:1]))
     found = " and ".join(sources) or "none"

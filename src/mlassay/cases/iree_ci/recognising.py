@@ -24,12 +24,11 @@ def files_with_keys(folder: Path, names: Sequence[str], keys: Iterable[str]) -> 
     These formats have no marker of their own. Going by any two keys means that one misspelt key, or
     a slip in the syntax, makes a test an error and does not make it vanish.
     """
-    if CASE_FILE in names:
-        return
     wanted = set(keys)
     for path in (folder / name for name in sorted(names) if name.endswith(".json")):
         small = path.is_file() and path.stat().st_size <= _LARGEST_TEST
-        if small and not path.name.startswith(".") and _has_keys(path, wanted):
+        is_candidate = small and path.name != CASE_FILE and not path.name.startswith(".")
+        if is_candidate and _has_keys(path, wanted):
             yield path
 
 

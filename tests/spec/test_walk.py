@@ -1,0 +1,19 @@
+"""No test that the walk passes may be left out without a record."""
+
+import json
+
+from mlassay.cases.walk import cases_at
+from support import write_case
+
+
+def write_case_json(folder):
+    document = {"file_format": "mlassay_case_v1", "modules": ["model.mlir"]}
+    (folder / "case.json").write_text(json.dumps(document))
+    return folder
+
+
+def test_a_flag_file_beside_a_case_json_is_counted_as_skipped(tmp_path):
+    own, hidden = cases_at(write_case_json(write_case(tmp_path / "case")))
+    assert (own.file.name, own.skip, own.problem) == ("case.json", None, None)
+    assert hidden.file.name == "run_module_io_flags.txt"
+    assert "the case.json beside it takes its place" in hidden.skip
