@@ -166,3 +166,10 @@ def test_a_raw_file_of_a_wider_type_is_refused(read, tmp_path):
     (tmp_path / "x.bin").write_bytes(np.ones(2, "f8").tobytes())
     with pytest.raises(BadFileError, match=r"x\.bin is too long"):
         read("--input=2xf32=@x.bin")
+
+
+@pytest.mark.parametrize("flag", ["--input", "--expected_output"])
+def test_all_of_an_empty_file_is_not_nothing(read, tmp_path, flag):
+    (tmp_path / "empty.npy").touch()
+    with pytest.raises(BadFileError, match=r"empty\.npy is not a whole \.npy array"):
+        read(f"{flag}=*empty.npy")

@@ -79,7 +79,7 @@ class ValueReader:
         path = self._locate(name)
         with path.open("rb") as file:
             file.seek(0 if mode == "@" else self.offsets.get(path, 0))
-            tensors = [] if mode == "*" else [read_npy(file, path)]
+            tensors = [read_npy(file, path)]
             while mode == "*" and file.tell() < path.stat().st_size:
                 tensors.append(read_npy(file, path))
             self.offsets[path] = file.tell()
