@@ -189,3 +189,9 @@ def test_a_case_is_replaced_only_on_request(add, folder):
     assert read_case(folder).batch_size == 2
     assert add(model, "--dim", "n=3", "--force") == ""
     assert read_case(folder).batch_size == 3
+
+
+@pytest.mark.parametrize("name", ["net[01].onnx", "net[1,2].onnx"])
+def test_a_name_with_brackets_is_written_as_it_is(add, folder, tmp_path, name):
+    assert add(save_linear(tmp_path / name, rows=2)) == ""
+    assert read_case(folder).onnx == name

@@ -15,7 +15,8 @@ from mlassay.export.references import StoredOutput, files_of
 from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, WeightsSource, WeightsSpec
 from mlassay.system.errors import UnfitError
 
-_LIST_OF_NUMBERS = re.compile(r"\[[-+.,\de\s]+\]")
+# No JSON string holds a line break, so this leaves names such as "x[1,2]" alone.
+_LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,\de\s]+\]")
 _PARAMETER = re.compile(r'\{\s+"name": [^{}]+"spread": [^{}]+\}')
 
 
