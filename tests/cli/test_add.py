@@ -195,3 +195,10 @@ def test_a_case_is_replaced_only_on_request(add, folder):
 def test_a_name_with_brackets_is_written_as_it_is(add, folder, tmp_path, name):
     assert add(save_linear(tmp_path / name, rows=2)) == ""
     assert read_case(folder).onnx == name
+
+
+def test_the_users_files_in_the_folder_are_kept(add, folder):
+    model, given = save_linear(folder / "m.onnx", rows=2), folder / "real_weights.x.npy"
+    np.save(given, np.ones((2, 40), np.float32))
+    assert add(model, "--input", given) == ""
+    assert given.exists()

@@ -52,9 +52,10 @@ def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes | Pat
             for number, name in enumerate(contents):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(draft, str(number)).replace(folder / name)
-        for path in folder.glob("real_weights.*.np[yz]"):
-            if path.name not in _real_weights_files(document):
-                path.unlink()
+        if document.weights:  # Only such a case can have had a pin, whose files are now stale.
+            for path in folder.glob("real_weights.*.np[yz]"):
+                if path.name not in _real_weights_files(document):
+                    path.unlink()
     except OSError as error:
         raise UnfitError(f"cannot write {folder}: {error.strerror}") from error
 
