@@ -116,3 +116,10 @@ def test_without_torch_archives_can_be_pinned_and_remaking_names_the_extra(suite
     refused = export_without_torch(CASE)
     assert refused.returncode == 4
     assert "pip install 'diffusers>=" in refused.stderr
+
+
+def test_the_cache_may_be_given_from_the_home_folder(export, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("mlassay.system.cache._ALWAYS_HASHED", 0)
+    assert not export(*pinning(), "--cache-dir=~/cache")
+    assert (tmp_path / "home/cache").is_dir()

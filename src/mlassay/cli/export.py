@@ -8,7 +8,8 @@ from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
-from mlassay.system.cache import Cache, default_cache_root
+from mlassay.cli.common import add_cache_dir
+from mlassay.system.cache import Cache
 from mlassay.system.errors import UnfitError
 
 _EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine", "onnxscript")
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to", type=Path, metavar="DIR", help="the suite to write (default: the bundled one)"
     )
-    parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="also MLASSAY_CACHE")
+    add_cache_dir(parser)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--drop-pins", action="store_true", help="remake the cases without their real weights"
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     if (args.expected or args.input) and not args.archive:
         raise UnfitError("--expected and --input go with --archive")
     suite = (args.to or bundled_suite()).expanduser().absolute()
-    cache = Cache(args.cache_dir or default_cache_root())
+    cache = Cache(args.cache_dir)
     if args.archive:
         from mlassay.export.sdxl.pin_archive import pin_archives
 
