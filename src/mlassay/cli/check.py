@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mlassay.cases.walk import find_cases, locate
+from mlassay.cases.walk import cases_at, find_cases, locate
 from mlassay.cli import common
 from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions, directories_in
 from mlassay.pipeline.preflight import probe_all, targets_for
@@ -49,24 +49,28 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if absent := [path for path in args.paths if not path.exists()]:
         raise BadFileError(f"{absent[0]}: no such file or folder")
-    folders = [path for path in args.paths if path.is_dir()]
-    named = [path for path in args.paths if not path.is_dir()]
+    suites = [path for path in args.paths if _holds_cases(path)]
+    named = [path for path in args.paths if path not in suites]
     named += map(find_config, args.config_files or ())
-    configs = named or ([] if folders else bundled_configs())
-    roots = folders or [bundle_root() / "suites"]
+    configs = named or ([] if suites else bundled_configs())
+    roots = suites or [bundle_root() / "suites"]
     cases = find_cases(
         roots, Cache(args.cache_dir), unrequested=True, directories=directories_in(args)
     )
     problems = [case.problem for case in cases if case.problem]
     problems += [] if cases else [f"{', '.join(map(str, roots))}: no cases found"]
     for path in configs:
-        problems += check_config(path, cases, suites_given=bool(folders))
+        problems += check_config(path, cases, suites_given=bool(suites))
     if args.probe:
         problems += _refusals(configs, cases, args.cache_dir)
     for problem in problems:
         print(problem)
     print(f"{len(configs)} configs and {len(cases):,} cases checked: {len(problems)} problems")
     return 1 if problems else 0
+
+
+def _holds_cases(path: Path) -> bool:
+    return path.is_dir() or any(case.file == path for case in cases_at(path.parent))
 
 
 def _refusals(paths: Sequence[Path], cases: Sequence[Case], cache_dir: Path) -> list[str]:
