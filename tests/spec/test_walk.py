@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from mlassay.cases.walk import cases_at
 from support import write_case
 
@@ -17,3 +19,12 @@ def test_a_flag_file_beside_a_case_json_is_counted_as_skipped(tmp_path):
     assert (own.file.name, own.skip, own.problem) == ("case.json", None, None)
     assert hidden.file.name == "run_module_io_flags.txt"
     assert "the case.json beside it takes its place" in hidden.skip
+
+
+@pytest.mark.parametrize("slip", ['"ouputs": []}', '"outputs": ['])
+def test_a_malformed_case_json_keeps_the_marks_that_select_it(tmp_path, slip):
+    text = '{"marks": ["nightly", "gpu"], "inputs": [{"dtype": "f32"}], '
+    (tmp_path / "case.json").write_text(text + slip)
+    (case,) = cases_at(tmp_path)
+    assert case.problem
+    assert case.marks == ("nightly", "gpu")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
 from mlassay.cases.flag_files import is_case_list
+from mlassay.documents.malformed import words_under
 from mlassay.documents.reading import did_you_mean, read_document
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, byte_count
@@ -39,10 +40,12 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
 
 
 def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
+    file = folder / CASE_FILE
     try:
-        return [*cases_of(read_document(folder / CASE_FILE, CaseFile), folder, suite)]
+        return [*cases_of(read_document(file, CaseFile), folder, suite)]
     except BadFileError as error:
-        return [Case(suite, folder, folder / CASE_FILE, problem=str(error))]
+        # With its marks, so that the `-m` which was to select it still does.
+        return [Case(suite, folder, file, marks=words_under(file, r"mark\w*"), problem=str(error))]
 
 
 def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]:

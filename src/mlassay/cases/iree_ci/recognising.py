@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mlassay.cases.iree_ci.artifacts import has_content
+from mlassay.documents.malformed import rough_text
 from mlassay.documents.reading import parse_json5
 from mlassay.spec.case_file import CASE_FILE
 from mlassay.spec.cases import Case
 from mlassay.spec.suite import Suite
 from mlassay.system.errors import BadFileError
-from mlassay.system.files import MIB, read_bytes, read_text
+from mlassay.system.files import MIB, read_text
 
 # These tests take a few kilobytes. Larger files are results and data, and slow to search.
 _LARGEST_TEST = MIB
@@ -55,11 +56,6 @@ def read_each(
             marks = marks_of(file)
             cases.append(Case(suite, file.parent, file, file.stem, marks=marks, problem=str(error)))
     return cases
-
-
-def rough_text(path: Path) -> str:
-    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
-    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
 
 
 def _has_keys(path: Path, wanted: set[str]) -> bool:

@@ -4,7 +4,6 @@ A test names its modules, each a JSON file of its own with the URL of its MLIR a
 """
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,7 +23,8 @@ from mlassay.cases.iree_ci.model_case import (
     sort_run_flags,
     value_flag,
 )
-from mlassay.cases.iree_ci.recognising import files_with_keys, read_each, rough_text
+from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
+from mlassay.documents.malformed import words_under
 from mlassay.documents.reading import Document, did_you_mean, read_document
 from mlassay.metrics import DISPATCHES, SIZE, TIME
 from mlassay.spec.cases import Case
@@ -39,10 +39,6 @@ _MARKER_LISTS = {
     "skip": (ListName.SKIP_COMPILE,),
     "xfail": (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES),
 }
-_MARKER = r"[A-Za-z0-9][\w.+-]*"
-_STATED_MARKS = re.compile(
-    r"""\b(?:type|mark\w*)["']?\s*:\s*(\[[^\]]*|["'][^"']*)""", re.IGNORECASE
-)
 
 
 class _ModuleFile(Document):
@@ -82,7 +78,7 @@ class _Typed(BaseModel):
 
 class _Test(Document):
     type: str
-    markers: tuple[Annotated[str, Field(pattern=f"^{_MARKER}$")], ...]
+    markers: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]*$")], ...]
 
 
 class _Compstat(_Test):
@@ -121,8 +117,7 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
 
 def _legible_marks(file: Path) -> tuple[str, ...]:
     """Return the type and the markers of a test that is malformed, as far as its text shows."""
-    stated = " ".join(_STATED_MARKS.findall(rough_text(file)))
-    marks = dict.fromkeys(re.findall(_MARKER, stated, re.ASCII))
+    marks = words_under(file, r"type|mark\w*")
     return tuple(mark for mark in marks if mark not in _MARKER_LISTS)
 
 
