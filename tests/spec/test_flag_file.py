@@ -173,3 +173,9 @@ def test_all_of_an_empty_file_is_not_nothing(read, tmp_path, flag):
     (tmp_path / "empty.npy").touch()
     with pytest.raises(BadFileError, match=r"empty\.npy is not a whole \.npy array"):
         read(f"{flag}=*empty.npy")
+
+
+@pytest.mark.parametrize("values", ["1\N{NO-BREAK SPACE}2", "+1 2"])
+def test_the_tool_gets_values_in_a_form_that_it_reads_alike(read, values):
+    (argument,) = read(f"--input=2xf32={values}").arguments
+    assert argument.value == "2xf32=1 2"

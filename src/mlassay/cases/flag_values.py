@@ -69,6 +69,8 @@ class ValueReader:
             tensor, path = self._read_raw(contents[0], contents[1:], shape, dtype)
             return Value((tensor,), f"{prefix}{type_text}={contents[0]}{path}", signless=signless)
         tensor = _parse_elements(contents, shape, dtype, may_overflow=self._for_tool)
+        # The tool would stop at a no-break space, and take a leading plus for a file.
+        contents = " ".join(contents.split()).removeprefix("+")
         # The tool reads these types only as hexadecimal bytes, so it gets them in a file.
         odd = bool(contents) and (bit_width(dtype) < 8 or dtype.kind in "bc")
         return Value((tensor,), None if odd else f"{prefix}{type_text}={contents}", False, signless)
