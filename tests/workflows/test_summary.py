@@ -56,7 +56,8 @@ def summarize(github):
 
 def test_only_whole_and_verified_work_gets_a_tick(summarize):
     hand_over("cpu", "ops", benchmark())
-    assert summarize(cpu="success", lint="success").startswith("## ✅ 2 checks passed")
+    start = "## ✅ 2 checks passed\n\n| Job | Check | Result |"
+    assert summarize(cpu="success", lint="success").startswith(start)
     assert summarize(cpu="success", gpu="skipped").startswith("## ⚪ Nothing failed, with 1 not")
     hand_over("gpu", "times", benchmark(), status="doubtful")
     assert summarize(gpu="success").startswith("## ⚪ Nothing failed, with 1 inconclusive")

@@ -20,7 +20,7 @@ def render_workflow(results: Sequence[CheckResult], notes: Sequence[str], limit:
     ]
     sections = [
         verdict_of(results).heading,
-        md.table(["PlannedJob", "Check", "Result"], cells),
+        md.table(["Job", "Check", "Result"], cells),
         *notes,
     ]
     detailed = sorted(
