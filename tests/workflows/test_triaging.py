@@ -3,9 +3,11 @@
 from harness import run_cases
 from mlassay.ci.files import Part
 from mlassay.ci.posts import BODY_LIMIT
+from perf_samples import WRONG_OUTPUT, benchmark
 from support import UNCOMPILABLE, write_case
 from triage.faults import write_run
 from workflows.test_posts import RED, write_verdict
+from workflows.test_summary import hand_over, write_plan
 
 
 def test_the_issue_quotes_as_many_causes_as_fit(github, api, tmp_path):
@@ -25,3 +27,17 @@ def test_the_issue_quotes_as_many_causes_as_fit(github, api, tmp_path):
         report.write(f"\n### 2. Long\n\n{'word ' * BODY_LIMIT}")
     github("issue")
     assert api.issues[0]["body"] == f"{body}\n\nThe rest of the triage is in the artifacts."
+
+
+def test_the_details_of_green_checks_do_not_crowd_the_triage_out(github, api):
+    green = {f"job-{n}": {"name": "Green", "checks": ["ops"]} for n in range(12)}
+    write_plan(jobs={"cpu": {"name": "CPU", "checks": ["ops"]}, **green})
+    for job in green:
+        hand_over(job, "ops", *(benchmark(f"onnx_ops/test_operator_{n}") for n in range(200)))
+    part = hand_over("cpu", "ops", benchmark(**WRONG_OUTPUT), code=1)
+    cause = f"### 1. Wrong numbers\n\n{'word ' * 2400}end"
+    (part.folder / "triage").mkdir()
+    (part.folder / "triage/report.md").write_text(f"## Triage: 1 red test, 1 cause\n\n{cause}\n")
+    assert github("summary", "--jobs", "cpu", *green)[0] == 1
+    github("issue")
+    assert api.issues[0]["body"].endswith(cause)

@@ -28,10 +28,16 @@ def red_test_runs() -> list[Part]:
     return list(filter(is_red, Part.found()))
 
 
+def room_for_triage() -> int:
+    """Return the bytes that a verdict must leave free for `with_triage`: up to half of them all."""
+    needed = sum(len(f"\n\n{section}".encode()) for section in _all_sections())
+    return min(needed, VERDICT_LIMIT // 2)
+
+
 def with_triage(verdict: WorkflowVerdict) -> WorkflowVerdict:
     """Append the reports that the jobs left, cause by cause, as far as there is room."""
     text, left_out = verdict.markdown, False
-    for section in (section for path in _reports() for section in _sections(path)):
+    for section in _all_sections():
         if len(f"{text}\n\n{section}".encode()) > VERDICT_LIMIT:
             left_out = True
             break
@@ -39,9 +45,9 @@ def with_triage(verdict: WorkflowVerdict) -> WorkflowVerdict:
     return verdict.model_copy(update={"markdown": f"{text}\n\n{_LEFT_OUT}" if left_out else text})
 
 
-def _reports() -> list[Path]:
+def _all_sections() -> list[str]:
     reports = (part.folder / TRIAGE_FOLDER / REPORT_FILE for part in Part.found())
-    return [path for path in reports if path.is_file()]
+    return [section for path in reports if path.is_file() for section in _sections(path)]
 
 
 def _sections(report: Path) -> list[str]:

@@ -23,7 +23,7 @@ from mlassay.ci.posts import VERDICT_LIMIT, RunEvent, post_comment, read_verdict
 from mlassay.ci.proposals import propose_lists
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.ci.summary import render_workflow, verdict_of
-from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, with_triage
+from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, room_for_triage, with_triage
 from mlassay.cli import perf_common
 from mlassay.cli import triage as triage_command
 from mlassay.cli.common import add_action
@@ -101,7 +101,7 @@ def _summary(args: argparse.Namespace) -> int:
     notes, red = propose_lists(results), any(result.red for result in results)
     if (room := summary_room(args.summary_file)) is not None:
         write_summary(args.summary_file, render_workflow(results, notes, room))
-    brief = render_workflow(results, notes, VERDICT_LIMIT)
+    brief = render_workflow(results, notes, VERDICT_LIMIT - room_for_triage())
     write_stored(
         VERDICT_FILE, WorkflowVerdict(file_format="mlassay_ci_verdict_v1", red=red, markdown=brief)
     )
