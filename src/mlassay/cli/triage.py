@@ -18,7 +18,7 @@ from mlassay.records import Record, read_results
 from mlassay.system.files import write_atomically
 from mlassay.system.progress import Progress
 from mlassay.triage.causes import group_by_cause
-from mlassay.triage.explaining import Explanation, Setting, explain
+from mlassay.triage.explaining import Context, Explanation, explain
 from mlassay.triage.report import render
 from mlassay.triage.repro import REPORT_FILE
 
@@ -76,7 +76,7 @@ def triage(
 ) -> None:
     """The report is written anew after each cause, so that an interrupt leaves what is known."""
     deadline, causes = time.monotonic() + budget, group_by_cause(records)
-    setting = Setting(options, records, releases, say, Progress(sys.stderr, whole_lines=True))
+    context = Context(options, records, releases, say, Progress(sys.stderr, whole_lines=True))
     explanations: list[Explanation] = []
     for index, cause in enumerate(causes):
         write_atomically(folder / REPORT_FILE, render(explanations, causes[index:]))
@@ -85,7 +85,7 @@ def triage(
         searched = max(sum(later.is_the_stacks for later in causes[index:]), 1)
         share = (deadline - time.monotonic()) / searched
         explanations.append(
-            explain(cause, folder.absolute() / f"cause-{index + 1}", share, setting)
+            explain(cause, folder.absolute() / f"cause-{index + 1}", share, context)
         )
     write_atomically(folder / REPORT_FILE, render(explanations))
     say(f"\nThe report is {folder / REPORT_FILE}.")

@@ -64,7 +64,9 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Context:
+    """What the searches for all causes share."""
+
     options: RunOptions
     records: Sequence[Record]
     """Of the whole run, among which to look for a config that passed."""
@@ -73,12 +75,12 @@ class Setting:
     progress: Progress
 
 
-def explain(cause: Cause, folder: Path, seconds: float, setting: Setting) -> Explanation:
+def explain(cause: Cause, folder: Path, seconds: float, context: Context) -> Explanation:
     """Look into the cause's smallest test. Its piece and its reproducer go to `folder`."""
     explanation = Explanation(cause, folder)
     if cause.is_the_stacks:
         try:
-            inquiry = _Inquiry(cause.records[0], folder, time.monotonic() + seconds, setting)
+            inquiry = _Inquiry(cause.records[0], folder, time.monotonic() + seconds, context)
         except MlassayError as error:
             explanation.answers.append(Answer("The case", str(error)))
         else:
@@ -89,9 +91,9 @@ def explain(cause: Cause, folder: Path, seconds: float, setting: Setting) -> Exp
 class _Inquiry:
     """Once the layers search has cut out a piece, the other searches work on that."""
 
-    def __init__(self, record: Record, folder: Path, deadline: float, setting: Setting) -> None:
-        self._folder, self._deadline, self._setting = folder, deadline, setting
-        self._options = _options_of(record, setting.options)
+    def __init__(self, record: Record, folder: Path, deadline: float, context: Context) -> None:
+        self._folder, self._deadline, self._context = folder, deadline, context
+        self._options = _options_of(record, context.options)
         self._case = case_of(record, self._options)
         self._config = config_of(record, self._case)
         self._passing = self._nearest_passing(record)
@@ -103,15 +105,15 @@ class _Inquiry:
         yield self._ask("Reproducer", "repro", self._reproducer, 1)
         if self._passing:
             yield self._ask("Flags", "flags", self._flags, 0.6)
-        if self._setting.earlier_releases and backend_of(self._config).release_packages:
+        if self._context.earlier_releases and backend_of(self._config).release_packages:
             yield self._ask("Release", "releases", self._releases, 1)
 
     def _ask(
         self, question: str, search: str, find: Callable[[Trials, str], Answer], share: float
     ) -> Answer:
-        setting = self._setting
-        setting.say(f"\n{question}:")
-        trials = Trials(self._case, self._options, search, setting.say, setting.progress)
+        context = self._context
+        context.say(f"\n{question}:")
+        trials = Trials(self._case, self._options, search, context.say, context.progress)
         try:
             with _time_limit(share * (self._deadline - time.monotonic())):
                 answer = find(trials, question)
@@ -173,7 +175,7 @@ class _Inquiry:
         earlier = [x for x in published_releases(packages) if x < Version(installed.version)]
         candidates = [
             Candidate(str(version), partial(install_release, packages, version, cache))
-            for version in earlier[-self._setting.earlier_releases :]
+            for version in earlier[-self._context.earlier_releases :]
         ]
         local = backend.build_option and trials.options.toolchains.value_of(backend.build_option)
         tested = Path(local or str(installed.locate_file("")))  # pip's folder serves as a build.
@@ -188,7 +190,7 @@ class _Inquiry:
     def _nearest_passing(self, failing: Record) -> Config | None:
         """The fewer the differences, the shorter the search, and the likelier the same device."""
         own, configs = settings_of(self._config, self._case), []
-        for record in passes_of(failing, self._setting.records):
+        for record in passes_of(failing, self._context.records):
             with suppress(MlassayError):
                 configs.append(config_of(record, self._case))
 
