@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from harness import run_cases
+from mlassay.records import Results, write_results
 from mlassay.triage.causes import group_by_cause
 from support import HANG, WRONG, write_case, write_config
 from triage.faults import GFX90A, SPARSE_MFMA, write_edited_block, write_linears, write_run
@@ -64,3 +65,10 @@ def test_wrong_numbers_are_grouped_by_config_with_the_smallest_first(mlassay, tm
     assert "/nowhere is not on this machine" in report_of(mlassay(*TRIAGE), tmp_path)
     write_run(tmp_path / "results.json", [])
     assert mlassay(*TRIAGE).code == 1
+
+
+def test_an_unfinished_run_is_not_just_said_to_have_no_red_test(mlassay, tmp_path):
+    write_results(tmp_path / "results.json", Results.unfinished("It was killed."))
+    done = mlassay(*TRIAGE)
+    assert done.code == 1
+    assert "results.json is of an unfinished run: It was killed." in done.output

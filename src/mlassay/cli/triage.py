@@ -62,7 +62,11 @@ def number(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    records = [record for path in args.results for record in read_results(path).records]
+    runs = {path: read_results(path) for path in args.results}
+    records = [record for results in runs.values() for record in results.records]
+    for path, results in runs.items():
+        if results.incomplete:
+            say(f"warning: {path} is of an unfinished run: {results.incomplete}")
     if all(record.outcome.green for record in records):
         say("No test is red.")
         return NOTHING_FOUND
