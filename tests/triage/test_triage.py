@@ -3,14 +3,18 @@
 import re
 
 import numpy as np
+from packaging.version import Version
 
 from harness import run_cases
 from mlassay.records import Results, write_results
+from mlassay.report import markdown as md
+from mlassay.triage import explaining
 from mlassay.triage.causes import group_by_cause
-from support import HANG, WRONG, write_case, write_config
+from support import HANG, WRONG, write_case, write_config, write_faulty_tools
 from triage.faults import GFX90A, SPARSE_MFMA, write_edited_block, write_linears, write_run
 
 TRIAGE = ("triage", "results.json", "--releases=0")
+REFUSE = "echo 'model.mlir:1:1: error: cannot tile this' >&2; exit 1"
 AVOIDS_IT = "--iree-codegen-llvmgpu-use-tile-and-fuse-matmul=false"
 
 
@@ -72,3 +76,18 @@ def test_an_unfinished_run_is_not_just_said_to_have_no_red_test(mlassay, tmp_pat
     done = mlassay(*TRIAGE)
     assert done.code == 1
     assert "results.json is of an unfinished run: It was killed." in done.output
+
+
+def test_the_release_named_is_the_one_that_brought_this_failure(mlassay, tmp_path, monkeypatch):
+    """The oldest release has another fault, which the next one mended."""
+    write_case(tmp_path / "case")
+    for name, fault in {"1.0": "kill -SEGV $$", "2.0": "", "new": REFUSE, "mended": ""}.items():
+        write_faulty_tools(tmp_path / name, fault)
+    monkeypatch.setattr(explaining, "published_releases", lambda _: [*map(Version, ("1.0", "2.0"))])
+    monkeypatch.setattr(explaining, "install_release", lambda _, name, __: tmp_path / str(name))
+    assert mlassay("run", "case", "--iree-bin-dir=new").code == 1
+    report = report_of(mlassay("triage", "results.json", "--iree-bin-dir=new"), tmp_path)
+    assert f"**Release.** It changed after 2.0, in {md.text(str(tmp_path / 'new'))}." in report
+
+    mlassay("triage", "results.json", "--iree-bin-dir=mended", "--to=again")
+    assert "**Release.** case does not fail here" in (tmp_path / "again/report.md").read_text()

@@ -37,7 +37,7 @@ from mlassay.triage.releases import Candidate, Examiner, bisect_releases
 from mlassay.triage.repro import write_reproducer
 from mlassay.triage.repro_script import SCRIPT_FILE
 from mlassay.triage.settings import settings_of, with_settings
-from mlassay.triage.trials import NothingFoundError, Trials
+from mlassay.triage.trials import NothingFoundError, Trials, stacks_failure
 
 PIECE_FOLDER, REPRODUCER_FOLDER = "piece", "repro"
 
@@ -169,6 +169,8 @@ class _Inquiry:
         return Answer(question, f"With {share}, {found.passing.name} fails too:", found.changes)
 
     def _releases(self, trials: Trials, question: str) -> Answer:
+        """Search back from the build that fails: an older release may have another fault."""
+        stacks_failure(trials.test(trials.first_target(self._config)))
         backend = backend_of(self._config)
         packages, cache = backend.release_packages, trials.workspace.cache
         installed = distribution(packages[0])
@@ -180,11 +182,11 @@ class _Inquiry:
         local = backend.build_option and trials.options.toolchains.value_of(backend.build_option)
         tested = Path(local or str(installed.locate_file("")))  # pip's folder serves as a build.
         candidates.append(Candidate(str(local or installed.version), tested.absolute))
-        found = bisect_releases(Examiner(trials, self._config, Measure()), candidates)
+        found = bisect_releases(Examiner(trials, self._config, Measure()), candidates[::-1])
         skipped = (
             f" These could not be judged: {', '.join(found.skipped)}." if found.skipped else ""
         )
-        text = f"It changed after {found.last_same}, in {found.first_different}.{skipped}"
+        text = f"It changed after {found.first_different}, in {found.last_same}.{skipped}"
         return Answer(question, text)
 
     def _nearest_passing(self, failing: Record) -> Config | None:

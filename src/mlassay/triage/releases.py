@@ -8,7 +8,7 @@ from mlassay.backends.interface import Toolchains, backend_of
 from mlassay.pipeline.target import Target
 from mlassay.spec.config import Config
 from mlassay.system.errors import NoDeviceError, UnfitError
-from mlassay.triage.measures import Measure, Reading, Sample, UnjudgedError
+from mlassay.triage.measures import Measure, Sample, UnjudgedError
 from mlassay.triage.trials import NothingFoundError, Trials
 
 
@@ -48,9 +48,6 @@ class Examiner:
             raise UnjudgedError(error.gist(self.config.path)) from error
         return self.measure.take(self.trials, target)
 
-    def against(self, old: Sample, folder: Path | None) -> Reading:
-        return self.measure.compare(self.trials, old, self.sample(folder))
-
 
 def bisect_releases(examiner: Examiner, candidates: Sequence[Candidate]) -> Boundary:
     say = examiner.trials.say
@@ -75,7 +72,7 @@ def bisect_releases(examiner: Examiner, candidates: Sequence[Candidate]) -> Boun
         causes = examiner.measure.causes(base.record, samples[different].record)
         return Boundary(names[same], names[same + 1 : different], names[different], causes)
     if same == start:
-        raise UnfitError(f"nothing after {names[start]} could be judged; the reasons are above")
+        raise UnfitError(f"nothing but {names[start]} could be judged; the reasons are above")
     raise NothingFoundError(f"{names[start]} and {names[same]} do not differ.")
 
 
