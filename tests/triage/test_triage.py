@@ -1,15 +1,17 @@
 """`mlassay triage`."""
 
+import json
 import re
 
 import numpy as np
 from packaging.version import Version
 
 from harness import run_cases
-from mlassay.records import Results, write_results
+from mlassay.records import Failure, Results, write_results
 from mlassay.report import markdown as md
 from mlassay.triage import explaining
-from mlassay.triage.causes import group_by_cause
+from mlassay.triage.causes import group_by_cause, passes_of
+from perf_samples import benchmark
 from support import HANG, WRONG, write_case, write_config, write_faulty_tools
 from triage.faults import GFX90A, SPARSE_MFMA, write_edited_block, write_linears, write_run
 
@@ -91,3 +93,23 @@ def test_the_release_named_is_the_one_that_brought_this_failure(mlassay, tmp_pat
 
     mlassay("triage", "results.json", "--iree-bin-dir=mended", "--to=again")
     assert "**Release.** case does not fail here" in (tmp_path / "again/report.md").read_text()
+
+
+def test_flags_are_held_against_a_config_that_compiled_whatever_its_run_gave(mlassay, tmp_path):
+    write_case(tmp_path / "case", WRONG)
+    write_faulty_tools(tmp_path / "tools", f'case "$*" in *=O1*) {REFUSE};; esac')
+    flags = json.loads(write_config(tmp_path / "good.json").read_text())["iree_compile_flags"]
+    flags.append("--iree-opt-level=O1")
+    write_config(tmp_path / "bad.json", config_name="bad", iree_compile_flags=flags)
+    tools = "--iree-bin-dir=tools"
+    assert mlassay("run", "case", tools, "--config-files", "good.json", "bad.json").code == 1
+    assert "add --iree-opt-level=O1" in report_of(mlassay(*TRIAGE, tools), tmp_path)
+
+
+def test_a_failure_with_verified_numbers_is_no_pass_and_neither_is_the_same_config():
+    unloadable = Failure(stage="run", kind="diagnostic", cause="it cannot be loaded")
+    red, alike = (
+        benchmark(config=name, outcome="failed", failure=unloadable).record for name in "ab"
+    )
+    earlier, other = (benchmark(config=name).record for name in "ac")
+    assert passes_of(red, [red, alike, earlier, other]) == [other]

@@ -57,17 +57,26 @@ def _size(record: Record) -> tuple[int, float]:
 
 
 def passes_of(failing: Record, records: Sequence[Record]) -> list[Record]:
-    """Return the same case's tests on the same stack that got past the stage that failed."""
-    assert failing.failure is not None
-    compiling = failing.failure.stage in (Stage.QUANTIZE, Stage.COMPILE)
-    enough = [Extent.VERIFIED, *([Extent.COMPILED, Extent.RAN_UNCHECKED] if compiling else [])]
+    """Return the case's tests under the stack's other configs that got past the failed stage."""
+
+    def got_past(record: Record) -> bool:
+        if failed_to_compile(failing):
+            return record.extent is not Extent.NOTHING
+        # Numbers can be verified in spite of a failure that the back end worked round.
+        return record.extent is Extent.VERIFIED and record.failure is None
+
     return [
         record
         for record in records
         if record.name == failing.name
-        and record.extent in enough
+        and (record.config, record.config_file) != (failing.config, failing.config_file)
         and _backend(record) == _backend(failing)
+        and got_past(record)
     ]
+
+
+def failed_to_compile(record: Record) -> bool:
+    return record.failure is not None and record.failure.stage in (Stage.QUANTIZE, Stage.COMPILE)
 
 
 def _backend(record: Record) -> str | None:

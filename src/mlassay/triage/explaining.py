@@ -27,7 +27,7 @@ from mlassay.report.wording import counted
 from mlassay.spec.config import Config
 from mlassay.system.errors import MlassayError, NoDeviceError
 from mlassay.system.progress import Progress
-from mlassay.triage.causes import Cause, case_of, config_of, passes_of
+from mlassay.triage.causes import Cause, case_of, config_of, failed_to_compile, passes_of
 from mlassay.triage.flags import bisect_flags
 from mlassay.triage.layers.reference import ReferenceChoice
 from mlassay.triage.layers.search import bisect_layers
@@ -97,6 +97,7 @@ class _Inquiry:
         self._case = case_of(record, self._options)
         self._config = config_of(record, self._case)
         self._passing = self._nearest_passing(record)
+        self._failed_to_compile = failed_to_compile(record)
 
     def answers(self) -> Iterator[Answer]:
         """Each search may take a share of the time that is left, so the most useful go first."""
@@ -164,6 +165,8 @@ class _Inquiry:
 
     def _flags(self, trials: Trials, question: str) -> Answer:
         assert self._passing is not None
+        if self._failed_to_compile:  # The other config need only have compiled.
+            trials.compile_only()
         found = bisect_flags(trials, [self._passing, self._config])
         share = f"{len(found.changes)} of {counted(found.differences, 'difference')}"
         return Answer(question, f"With {share}, {found.passing.name} fails too:", found.changes)
