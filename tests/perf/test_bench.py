@@ -167,6 +167,7 @@ def test_an_interrupt_keeps_what_was_measured_and_marks_the_run(bench, tmp_path,
     [
         ("absent", (), "no such file or folder"),
         ("cases", ("--summary-file", "cases"), "cannot write the file"),
+        ("cases", ("--report-file", "cases"), "cannot write the file"),
         (CHECKOUT / "configs", (), "no case found"),
         (CHECKOUT / "suites/sdxl/full", (), "add --full"),
         ("cases", ("--against-config", "cpu.json", "--update-baseline"), "drop --update-baseline"),

@@ -71,7 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for path in filter(None, (args.results_file, args.against_results_file, args.summary_file)):
+    files = args.results_file, args.against_results_file, args.summary_file, args.report_file
+    for path in filter(None, files):
         check_writable(path)
     old_file, new_file = map(_begin_results, (args.against_results_file, args.results_file))
     workspace = Workspace(run_options(args), Progress(sys.stderr))
