@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import numpy as np
 from packaging.version import Version
@@ -93,6 +94,19 @@ def test_the_release_named_is_the_one_that_brought_this_failure(mlassay, tmp_pat
 
     mlassay("triage", "results.json", "--iree-bin-dir=mended", "--to=again")
     assert "**Release.** case does not fail here" in (tmp_path / "again/report.md").read_text()
+
+
+def test_a_local_build_is_not_blamed_for_the_installed_release(mlassay, tmp_path, monkeypatch):
+    installed = version("iree-base-compiler")
+    write_case(tmp_path / "case")
+    for name, fault in {"1.0": "", installed: REFUSE, "new": REFUSE}.items():
+        write_faulty_tools(tmp_path / name, fault)
+    published = [Version("1.0"), Version(installed)]
+    monkeypatch.setattr(explaining, "published_releases", lambda _: published)
+    monkeypatch.setattr(explaining, "install_release", lambda _, name, __: tmp_path / str(name))
+    assert mlassay("run", "case", "--iree-bin-dir=new").code == 1
+    report = report_of(mlassay("triage", "results.json", "--iree-bin-dir=new"), tmp_path)
+    assert f"**Release.** It changed after 1.0, in {installed}." in report
 
 
 def test_flags_are_held_against_a_config_that_compiled_whatever_its_run_gave(mlassay, tmp_path):

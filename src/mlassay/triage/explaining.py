@@ -177,12 +177,13 @@ class _Inquiry:
         backend = backend_of(self._config)
         packages, cache = backend.release_packages, trials.workspace.cache
         installed = distribution(packages[0])
-        earlier = [x for x in published_releases(packages) if x < Version(installed.version)]
+        local = backend.build_option and trials.options.toolchains.value_of(backend.build_option)
+        ours = Version(installed.version)  # A local build is taken to be newer than that.
+        earlier = [x for x in published_releases(packages) if x < ours or (local and x == ours)]
         candidates = [
             Candidate(str(version), partial(install_release, packages, version, cache))
             for version in earlier[-self._context.earlier_releases :]
         ]
-        local = backend.build_option and trials.options.toolchains.value_of(backend.build_option)
         tested = Path(local or str(installed.locate_file("")))  # pip's folder serves as a build.
         candidates.append(Candidate(str(local or installed.version), tested.absolute))
         found = bisect_releases(Examiner(trials, self._config, Measure()), candidates[::-1])
