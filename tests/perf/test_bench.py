@@ -10,7 +10,8 @@ from mlassay.backends.iree.timing import Report
 from mlassay.backends.iree.tools import find_tool
 from mlassay.perf.results import read_run
 from mlassay.records import Outcome
-from support import CHECKOUT, WRONG, write_case, write_config
+from plugin.test_users_formats import write_case_list
+from support import ABS, CHECKOUT, WRONG, write_case, write_config
 
 QUICK = ("--config-files", "cpu.json", "--budget", "0.05", "--baselines", "baselines")
 
@@ -93,6 +94,13 @@ def test_counts_are_gated_without_a_device(bench, tmp_path):
     done, _ = bench("--skip-all-runs")
     assert done.code == 1
     assert "dispatches +1" in done.out
+
+
+def test_updating_the_baselines_fails_if_nothing_was_tested(bench, server, tmp_path):
+    flags = {"real": "--input=4xf32=@gone.bin"}
+    write_case_list(tmp_path / "gone", ABS, flags, [server.url("gone.bin")])
+    done, found = bench("--update-baseline", path="gone")
+    assert (done.code, found["gone"].record.outcome) == (1, Outcome.SKIPPED)
 
 
 def test_two_compilers_take_turns_and_compare_gives_the_same_verdict(bench, command, tmp_path):

@@ -160,4 +160,4 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
         return int(report.is_red(run, checks))
     for path in baselines.update(run.benchmarks):
         print(f"Wrote {path}")
-    return int(bool(failed))
+    return int(bool(failed) or run.as_test_results().tested_nothing)
