@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from mlassay.cli.main import main
 from mlassay.records import (
     Failure,
     OutputError,
@@ -101,3 +102,11 @@ def test_results_survive_their_file_even_with_an_infinite_error(tmp_path):
     stored.records[0].outputs = [OutputError(name="y", matches=False, relative_l2=float("inf"))]
     write_results(tmp_path / "r.json", stored)
     assert read_results(tmp_path / "r.json") == stored
+
+
+def test_the_merged_files_may_be_named_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write_results(tmp_path / "1.json", results(record("a")))
+    assert main(["summary", "1.json", "--results-file=~/all.json", "--summary-file=~/s.md"]) == 0
+    assert {file.name for file in tmp_path.glob("home/*")} == {"all.json", "s.md"}

@@ -11,6 +11,7 @@ from mlassay.ci.step_summary import publish_summary
 from mlassay.records import read_results, write_results
 from mlassay.report import wording
 from mlassay.report.merging import merge_results
+from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "results", nargs="+", type=Path, metavar="RESULTS", help="files from --results-file"
     )
     parser.add_argument(
-        "--results-file", type=Path, metavar="FILE", help="write the merged records"
+        "--results-file", type=full_path, metavar="FILE", help="write the merged records"
     )
     parser.add_argument(
-        "--summary-file", type=Path, metavar="FILE", help="default: add it to $GITHUB_STEP_SUMMARY"
+        "--summary-file",
+        type=full_path,
+        metavar="FILE",
+        help="default: add it to $GITHUB_STEP_SUMMARY",
     )
 
 
