@@ -16,7 +16,7 @@ from mlassay.records import (
     read_results,
     write_results,
 )
-from mlassay.report import markdown
+from mlassay.report import markdown, wording
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import render_summary
 
@@ -110,3 +110,7 @@ def test_the_merged_files_may_be_named_with_a_tilde(tmp_path, monkeypatch):
     write_results(tmp_path / "1.json", results(record("a")))
     assert main(["summary", "1.json", "--results-file=~/all.json", "--summary-file=~/s.md"]) == 0
     assert {file.name for file in tmp_path.glob("home/*")} == {"all.json", "s.md"}
+
+
+def test_seconds_that_round_up_carry_into_the_minutes():
+    assert wording.seconds_text(179.7) == "3 min 0 s"
