@@ -128,7 +128,7 @@ def _cause(line: str, group: list[Record], rows: int, examples: int) -> str:
     if others := group[examples:]:
         parts += ["Also:"] if examples else []
         parts.append(_bullets([record.label for record in others], rows))
-    count = "1 test" if len(group) == 1 else f"{len(group):,} tests"
+    count = wording.counted(len(group), "test")
     return md.folded(f"{count}: {line[:300]}", "\n\n".join(parts))
 
 
@@ -180,26 +180,24 @@ def _provenance(results: Results) -> str:
     rows = []
     # Merged results may hold several compilers for one config.
     builds = {(r.config, wording.compiler_text(r)): r for r in results.records if r.stack}
-    for (config, _), record in sorted(builds.items()):
+    for (config, compiler), record in sorted(builds.items()):
         stack = record.stack
         assert stack is not None
         cells = [
             config,
-            _build(stack.backend, stack.compiler_version, stack.compiler_commit),
+            compiler,
             f"{stack.device} ({stack.driver})" if stack.device else "none: compiled only",
             record.runner.name if record.runner else "",
         ]
         rows.append(list(map(md.text, cells)))
     parts = [md.table(["Config", "Compiler", "Device", "Runner"], rows)]
     if runner := next((record.runner for record in results.records if record.runner), None):
-        harness = _build("mlassay", runner.harness_version, runner.harness_commit)
+        harness = wording.build_text(runner.harness_version, runner.harness_commit)
         when = f"{results.started:%Y-%m-%d %H:%M} UTC"
-        parts.append(md.text(f"{harness}, {when}, {wording.seconds_text(results.seconds)}."))
+        parts.append(
+            md.text(f"mlassay {harness}, {when}, {wording.seconds_text(results.seconds)}.")
+        )
     return md.folded("Versions and devices", "\n\n".join(parts))
-
-
-def _build(name: str, version: str | None, commit: str | None) -> str:
-    return f"{name} {version or '(local build)'}{f' ({commit[:10]})' if commit else ''}"
 
 
 def _bullets(lines: Sequence[str], limit: int) -> str:
