@@ -1,4 +1,4 @@
-"""What `bisect`, `repro` and `triage` share."""
+"""What the commands that look into one case, or into a run's failures, share."""
 
 import argparse
 import re
