@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -53,8 +54,9 @@ def follow(guide, root):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "COLUMNS": "200",
         # What a guide installs must not stay in the environment of the other tests.
-        "PIP_TARGET": str(root / "site"),
-        "PYTHONPATH": str(root / "site"),
+        "PIP_PREFIX": str(root / "site"),
+        "PIP_IGNORE_INSTALLED": "1",
+        "PYTHONPATH": sysconfig.get_path("purelib", vars={"base": str(root / "site")}),
     }
     folder, transcript = root, ""
     for command, shown in steps(guide):
