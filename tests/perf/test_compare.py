@@ -73,6 +73,22 @@ def test_a_row_that_lost_its_time_keeps_the_verdict_from_being_green(compare):
     assert "missing (expected failure at compare)" in done.out
 
 
+@pytest.mark.parametrize(
+    ("old", "verdict"),
+    [
+        (run_of(OLD), "✅ No regression"),
+        (run_of(OLD, benchmark("vae", **WRONG_OUTPUT)), "⚠️ Inconclusive"),
+        (run_of(OLD, incomplete="Interrupted"), "⚠️ Inconclusive"),
+    ],
+)
+def test_a_row_that_the_old_run_failed_to_time_is_not_merely_new(command, tmp_path, old, verdict):
+    write_stored(tmp_path / "old.json", old)
+    write_stored(tmp_path / "new.json", run_of(newer(10), newer(99, "vae")))
+    done = command("compare", "old.json", "new.json")
+    assert done.code == 0
+    assert done.out.startswith(f"## {verdict}: 1 added, 1 no change")
+
+
 def test_unchecked_outputs_and_unfinished_runs_are_said_to_be(compare):
     assert "(output unchecked)" in compare([OLD], [newer(10, extent=Extent.RAN_UNCHECKED)]).out
     assert compare([OLD], [newer(10)], incomplete="Interrupted").code == 1

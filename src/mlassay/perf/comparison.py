@@ -73,6 +73,16 @@ class RunComparison:
         return [row for row in self.rows if row.program and row.program.red]
 
     @property
+    def lost_old_times(self) -> list[ComparedBenchmark]:
+        """Rows that only seem added: the old run failed on them, or may have stopped before."""
+        return [
+            row
+            for row in self.rows
+            if row.verdict is Gap.ADDED
+            and (not row.old.record.outcome.green if row.old else self.old.incomplete is not None)
+        ]
+
+    @property
     def compared(self) -> bool:
         """Whether any row had two times from the same hardware, or was only to compile."""
         verdicts = {row.verdict for row in self.rows}

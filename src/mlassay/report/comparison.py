@@ -40,13 +40,15 @@ def verdict_of(comparison: RunComparison) -> Verdict:
         start = "Regression" if counts[Change.SLOWER] or regressed else "Failure"
     elif not comparison.compared:
         status, start = Status.INCONCLUSIVE, "Nothing was compared"
-    elif any(counts[doubt] for doubt in _DOUBTS):
+    elif any(counts[doubt] for doubt in _DOUBTS) or comparison.lost_old_times:
         status, start = Status.DOUBTFUL, "Inconclusive"
     else:
         status, start = Status.GREEN, "No regression"
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
     if worse := comparison.worse_programs:
         parts[-1] += f"; {len(worse):,} of {len(comparison.rows):,} worse as compiled"
+    if lost := comparison.lost_old_times:
+        parts[-1] += f"; the old run failed or stopped before it timed {len(lost):,}"
     return Verdict(status=status, line=f"{start}: {', '.join(parts) or 'no rows'}")
 
 
