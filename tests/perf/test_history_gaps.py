@@ -119,6 +119,10 @@ def test_an_error_has_grown_once_it_has_doubled_and_matters(check, add):
     assert [(one["benchmark"], one["status"]) for one in json.loads(done.out)] == [
         ("tripled", "grown")
     ]
+    errors = check("--metric", "error")
+    assert errors.code == 0
+    assert "tripled" in errors.out
+    assert "No open regression in 3 series" in errors.out
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from mlassay.perf.history.entries import entries_of
 from mlassay.perf.history.findings import Status, analyse, findings_of
 from mlassay.perf.history.google_benchmark import read_report
 from mlassay.perf.history.importing import Imported, entry_of_new
-from mlassay.perf.history.series import load_history, tracked_metrics
+from mlassay.perf.history.series import ERROR, load_history, tracked_metrics
 from mlassay.perf.history.spellings import MS_PER_UNIT
 from mlassay.perf.history.store import add_entry
 from mlassay.perf.results import read_any_results
@@ -143,9 +143,12 @@ def _read_import(path: Path, args: argparse.Namespace) -> Imported:
 def _check(args: argparse.Namespace) -> int:
     """Find steps and drift. The exit code is 1 while a regression is open."""
     history = load_history(args.history)
-    analyses = analyse(history, args.threshold, _chosen_metric(args))
+    metric = _chosen_metric(args)
+    analyses = analyse(history, args.threshold, metric)
     review = regressions.Review(history, analyses)
-    statuses = list(Status) if args.all else [Status.OPEN]
+    statuses = [Status.GROWN if metric is ERROR else Status.OPEN]
+    if args.all:
+        statuses = list(Status)
     listed = [finding for status in statuses for finding in findings_of(analyses, status)]
     if args.json:
         print(json.dumps(list(map(regressions.finding_object, listed)), indent=1))

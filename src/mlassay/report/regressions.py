@@ -42,7 +42,9 @@ class Review:
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
-        judged = sum(a.judged for a in self.analyses if a.metric is not ERROR)
+        # Errors cannot regress, so they count only where there is nothing else to judge.
+        gated = [a for a in self.analyses if a.metric is not ERROR]
+        judged = sum(a.judged for a in gated or self.analyses)
         if not judged:
             line = f"No series has the {SHORTEST_SERIES} nights that it takes to judge one"
         elif self.open:
