@@ -1,14 +1,19 @@
 #!/usr/bin/env python3
-"""Measure how often the compile-cost gate is right, and what collecting kernel facts costs."""
+"""Measure how often the compile-cost gate is right, and what collecting kernel facts costs.
+
+The exit code is 1 if a target is missed.
+"""
 
 import argparse
 import io
 import os
+import sys
 import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from mlassay.backends.iree import kernel_facts, pass_times
 from mlassay.backends.iree.tools import COMPILER, find_tool
@@ -31,7 +36,14 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def gate_rows(case: Path, folder: Path, reruns: int, slowed: int) -> list[list[str]]:
+class Row(NamedTuple):
+    measure: str
+    result: str
+    target: str
+    met: bool
+
+
+def gate_rows(case: Path, folder: Path, reruns: int, slowed: int) -> list[Row]:
     def is_red(*options: str) -> bool:
         common = ["--skip-all-runs", "--no-compile-cache", "--config-files", CONFIG, "--full"]
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
@@ -43,15 +55,20 @@ def gate_rows(case: Path, folder: Path, reruns: int, slowed: int) -> list[list[s
     (slow := folder / COMPILER).write_text(SLOWER.format(real=str(find_tool(COMPILER, None))))
     slow.chmod(0o755)
     is_red("--update-baseline")
-    false_alarms = sum(is_red() for _ in range(reruns))
+    alarms = sum(is_red() for _ in range(reruns))
     caught = sum(is_red("--iree-bin-dir", str(folder)) for _ in range(slowed))
     return [
-        ["Unchanged compiles that were red", f"{false_alarms} of {reruns}", "none"],
-        ["Compiles made 50% slower that were red", f"{caught} of {slowed}", "all"],
+        Row("Unchanged compiles that were red", f"{alarms} of {reruns}", "none", not alarms),
+        Row(
+            "Compiles made 50% slower that were red",
+            f"{caught} of {slowed}",
+            "all",
+            caught == slowed,
+        ),
     ]
 
 
-def overhead_row(case: Path, folder: Path, pairs: int) -> list[str]:
+def overhead_row(case: Path, folder: Path, pairs: int) -> Row:
     module, statistics = folder / "module.vmfb", folder / "statistics.csv"
     plain = [str(find_tool(COMPILER, None)), "model.mlir", *TARGET, "-o", str(module)]
 
@@ -71,23 +88,25 @@ def overhead_row(case: Path, folder: Path, pairs: int) -> list[str]:
         order = [without_facts, with_facts][:: -1 if number % 2 else 1]
         seconds = {compile_once: compile_once() for compile_once in order}
         ratios.append(seconds[with_facts] / seconds[without_facts])
-    return ["CPU time added by collecting facts", f"{median(ratios) - 1:+.1%}", "at most 5%"]
+    added = median(ratios) - 1
+    return Row("CPU time added by collecting facts", f"{added:+.1%}", "at most 5%", added <= 0.05)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     default = bundle_root() / "suites/sdxl/blocks/downsample"
     parser.add_argument("--case", type=Path, default=default, help="a folder with model.mlir")
     parser.add_argument("--reruns", type=int, default=20)
-    parser.add_argument("--slowed", type=int, default=3)
+    parser.add_argument("--slowed", type=int, default=10)
     parser.add_argument("--pairs", type=int, default=11)
     args = parser.parse_args()
     os.environ.pop("GITHUB_STEP_SUMMARY", None)
     with tempfile.TemporaryDirectory() as scratch:
         rows = gate_rows(args.case, Path(scratch), args.reruns, args.slowed)
         rows.append(overhead_row(args.case, Path(scratch), args.pairs))
-    print(Table(["Measure", "Result", "Target"], rows, [1]).markdown())
+    print(Table(["Measure", "Result", "Target"], [row[:3] for row in rows], [1]).markdown())
+    return 0 if all(row.met for row in rows) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -86,8 +86,8 @@ def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
 
 
 def test_a_slower_compile_is_red_only_if_it_stays_slower(command, cpu, tmp_path):
-    """The compiler does its work four times: in its second compile, and from its fourth on."""
-    slow = 'case $calls in 1|3) ;; *) for n in 1 2 3; do "$real" "$@" 2>/dev/null; done;; esac'
+    """The compiler does its work four times, except in its second, third and fifth compile."""
+    slow = 'case $calls in 2|3|5) ;; *) for n in 1 2 3; do "$real" "$@" 2>/dev/null; done;; esac'
     tools = write_faulty_tools(tmp_path / "tools", compiler=slow)
     bench = (*BENCH, "--config-files", "cpu.json", "--iree-bin-dir", tools)
     command(*bench, "--update-baseline")

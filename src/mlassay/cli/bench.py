@@ -15,6 +15,7 @@ from pathlib import Path
 from mlassay.backends.interface import TIME_KERNELS
 from mlassay.cases.walk import find_cases, locate
 from mlassay.cli import old_side, perf_common
+from mlassay.metrics import COMPILE_TIME
 from mlassay.perf.baselines import Baselines
 from mlassay.perf.benchmarking import benchmark_all, choose_cases
 from mlassay.perf.changes import Rules
@@ -95,13 +96,19 @@ def run(args: argparse.Namespace) -> int:
         check_lists(new, cases, args.paths)
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
-    runs = benchmark_all(sides, cases, budget, announce, partial(_cost_regressed, baselines))
+    # A baseline that came out too high by chance would hide every later rise.
+    in_doubt = _cost_measured if args.update_baseline else partial(_cost_regressed, baselines)
+    runs = benchmark_all(sides, cases, budget, announce, in_doubt)
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
         if path:
             write_stored(path, result)
     code = _compare(args, *runs) if old else _gate(args, runs[0], baselines)
     return _INTERRUPTED if runs[0].incomplete else code
+
+
+def _cost_measured(benchmarks: Sequence[Benchmark]) -> bool:
+    return any(COMPILE_TIME.name in benchmark.record.figures for benchmark in benchmarks)
 
 
 def _cost_regressed(baselines: Baselines, benchmarks: Sequence[Benchmark]) -> bool:

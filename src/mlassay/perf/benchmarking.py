@@ -39,11 +39,11 @@ def benchmark_all(
     cases: Sequence[Case],
     budget: SamplingBudget,
     announce: Callable[[Benchmark], None],
-    cost_regressed: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
+    cost_in_doubt: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
 ) -> list[BenchmarkRun]:
     """Return a run for each side. An interrupt ends them early, with what they have.
 
-    `cost_regressed` tells from one case's benchmarks whether its compile cost needs confirming.
+    `cost_in_doubt` tells from one case's benchmarks whether its compile cost needs confirming.
     """
     turns = [
         (targets, case.without_goldens())
@@ -61,7 +61,7 @@ def benchmark_all(
         for targets, case in turns:
             benchmarks = benchmark_case(targets, case, budget)
             compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
-            confirm_compile_cost(case, compiled, partial(cost_regressed, benchmarks))
+            confirm_compile_cost(case, compiled, partial(cost_in_doubt, benchmarks))
             done.append(benchmarks)
             for benchmark in benchmarks:
                 announce(benchmark)

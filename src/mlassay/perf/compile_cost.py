@@ -1,4 +1,4 @@
-"""Confirming a rise in compile cost, by compiling again."""
+"""Confirming a compile cost, by compiling again."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -15,14 +15,14 @@ _MOST_RECOMPILES = 2
 
 
 def confirm_compile_cost(
-    case: Case, compiled: Sequence[tuple[Target, Record]], alarming: Callable[[], bool]
+    case: Case, compiled: Sequence[tuple[Target, Record]], in_doubt: Callable[[], bool]
 ) -> None:
-    """While the records raise an alarm, compile again, and give each its lowest cost so far.
+    """While the records' cost is in doubt, compile again, and give each its lowest cost so far.
 
     A busy host only ever adds to a compile's cost, so the lowest is the nearest to the truth.
     """
     for _ in range(_MOST_RECOMPILES):
-        if not alarming():
+        if not in_doubt():
             return
         for target, record in compiled:
             _keep_lowest(record, _compile_again(target, case))
