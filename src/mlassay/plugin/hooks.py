@@ -22,6 +22,7 @@ from mlassay.spec.cases import Case
 from mlassay.system.cache import digest_of
 from mlassay.system.errors import MlassayError
 from mlassay.system.files import printable
+from mlassay.system.garbage import gc_paused
 from mlassay.system.interrupts import signals_as_interrupts
 from mlassay.system.log_stream import without_commands
 from mlassay.system.machine import bundle_root
@@ -91,12 +92,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_collection() -> Generator[None, Any, Any]:
     """All that is made here lasts for the run, so looking for garbage in it only costs time."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
+    with gc_paused():
+        collected = yield
         gc.freeze()
-        gc.enable()
+    return collected
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -16,6 +16,7 @@ from mlassay.perf.history.entries import Header, HistoryRow, Key, Source
 from mlassay.perf.history.outcomes import Course, Night, Outcomes
 from mlassay.perf.history.store import read_file, stored_files
 from mlassay.system.errors import BadFileError
+from mlassay.system.garbage import gc_paused
 
 ERROR = Metric("error", "error", Unit.RATIO, slack=1.0, heading="Numerical error")
 """The relative L2 error. Its gate is the case's tolerance, so here it is followed but never red."""
@@ -88,6 +89,7 @@ class History:
         return sorted({*self.figures, *self.courses})
 
 
+@gc_paused()
 def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     files = stored_files(folder)
     if not files and not missing_ok:
