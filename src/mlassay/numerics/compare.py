@@ -141,8 +141,8 @@ def accepts_zeros(reference: Reference) -> bool:
     zeros = np.zeros_like(expected)
     np.copyto(zeros, expected, where=masks_in(expected))
     with np.errstate(all="ignore"):
-        own, usual = (_compare_floats(zeros, expected, check) for check in (reference, default))
-    return own.matches and not usual.matches
+        own = _compare_floats(zeros, expected, reference)
+        return own.matches and not _compare_floats(zeros, expected, default).matches
 
 
 @dataclass
