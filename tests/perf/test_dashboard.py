@@ -54,7 +54,8 @@ def opened(browser, history, **options):
     page.set_default_timeout(PATIENCE_MS)
     page.on("pageerror", troubles.append)
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-    page.on("request", lambda request: "index.html" in request.url or troubles.append(request.url))
+    its_own = ((history / "index.html").as_uri(), "blob:")  # A blob is a part that it unpacked.
+    page.on("request", lambda asked: asked.url.startswith(its_own) or troubles.append(asked.url))
     page.goto((history / "index.html").as_uri())
     yield page
     page.close()

@@ -30,11 +30,13 @@ def render_dashboard(history: History, analyses: Sequence[Analysis]) -> str:
     review = Review(history, analyses)
     data = PageData(review)
     parts = {f"chunk-{number}": _packed(_json(chunk)) for number, chunk in enumerate(data.chunks())}
-    parts |= {"index": _packed(_json(data.index())), "plotly": _packed(get_plotlyjs())}
+    parts["index"] = _packed(_json(data.index()))
     return templates.from_string((folder / "dashboard.html").read_text("utf-8")).render(
         review=review,
         style=(folder / "dashboard.css").read_text("utf-8"),
         scripts=[(folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS],
+        unpacker=(folder / "unpack.js").read_text("utf-8"),
+        plotly=_packed(get_plotlyjs()),
         plotly_version=get_plotlyjs_version(),
         parts=parts,
     )

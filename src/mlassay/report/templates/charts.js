@@ -18,15 +18,20 @@ function trace(points, valueOf, style) {
   return { type: "scatter", x: points.map(({ time }) => plotTime(time)), y: points.map(valueOf), ...style };
 }
 
-// Unpacking the library is the slowest step, so the text of the page does not wait for it.
-const plotlyLoaded = unpack("plotly").then((source) => document.head.append(h("script", source)));
+let lastDrawn = plotlyLoaded;
+
+/** Charts take turns, so that each shows, and the page answers, before the next is drawn. */
+function drawInTurn(drawer) {
+  const pause = () => new Promise((resolve) => setTimeout(resolve));
+  lastDrawn = lastDrawn.then(drawer).catch(reportError).then(pause);
+}
 
 const drawers = new WeakMap();
 const nearTheScreen = new IntersectionObserver(
   (entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
       nearTheScreen.unobserve(target);
-      drawers.get(target)();
+      drawInTurn(drawers.get(target));
     }
   },
   { rootMargin: "200px" },
@@ -44,7 +49,7 @@ function chart(label, prepare, { tall = false, remembered = false } = {}) {
   const readout = h("p.readout", { "aria-live": "off" });
   const whole = h(tall ? "div.chart.tall" : "div.chart", frame, readout);
   drawers.set(whole, async () => {
-    const [content] = await Promise.all([prepare(), plotlyLoaded]);
+    const content = whole.isConnected && (await prepare());
     if (!whole.isConnected) return;
     if (!content.stops.length) {
       fill(frame, h("p.empty", "Nothing in these nights."));

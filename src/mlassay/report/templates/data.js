@@ -1,12 +1,5 @@
 // The page's data, as dashboard_data.py wrote it, with its numbers turned back into references.
 
-async function unpack(id) {
-  const text = atob(document.getElementById(id).textContent);
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
-}
-
 const data = JSON.parse(await unpack("index"));
 const metrics = new Map(data.metrics.map((metric) => [metric.name, metric]));
 const TIME = data.metrics[0];
