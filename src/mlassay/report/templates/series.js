@@ -81,7 +81,7 @@ function findingMarks(finding, [from, to]) {
   const label = {
     text: finding.change,
     x: plotTime(finding.first.time),
-    xanchor: finding.first.time > to - (to - from) / 10 ? "right" : "center",
+    xanchor: labelAnchor((finding.first.time - from) / (to - from)),
     yref: "paper",
     y: 1,
     yanchor: "bottom",
@@ -89,6 +89,12 @@ function findingMarks(finding, [from, to]) {
     font: { color: color(tone), weight: 600 },
   };
   return { shapes: [shade, upright(finding.first.time, tone)], label, urgent: UNRESOLVED.includes(finding.status) };
+}
+
+/** Keep a label inside the chart, and clear of the unit at its left edge. */
+function labelAnchor(share) {
+  if (share < 0.1) return "left";
+  return share > 0.9 ? "right" : "center";
 }
 
 function describePoint(metric, point, ofItsNight, youngSince) {
