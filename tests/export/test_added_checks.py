@@ -128,6 +128,15 @@ def test_a_uint8_by_int8_product_has_its_true_sum_on_any_cpu(add):
     assert "confirmed by ONNX's evaluator" in call.references[0].source
 
 
+def test_a_padded_int8_by_uint8_convolution_has_its_true_sum_on_any_cpu(add):
+    w = np.random.default_rng(0).integers(0, 256, (4, 16, 1, 1), dtype=np.uint8)
+    kinds = {"x": (TensorProto.INT8, [1, 16, 6, 6])}, {"y": (TensorProto.INT32, [1, 4, 8, 8])}
+    call = invocation(add([("ConvInteger", ["x", "w"], "y", {"pads": [1] * 4})], *kinds, {"w": w}))
+    padded = np.pad(call.arguments[0].value.astype(int), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    expected = np.einsum("nchw,oc->nohw", padded, w[..., 0, 0])
+    assert np.array_equal(call.references[0].values.reshape(expected.shape), expected)
+
+
 @pytest.mark.parametrize(
     ("code", "name"), [(TensorProto.BFLOAT16, "bf16"), (TensorProto.DOUBLE, "f64")]
 )

@@ -13,7 +13,8 @@ TO_F32: Mapping[int, int] = dict.fromkeys(NARROW_TYPES, TensorProto.FLOAT)
 TO_F64: Mapping[int, int] = dict.fromkeys((*NARROW_TYPES, TensorProto.FLOAT), TensorProto.DOUBLE)
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# For each integer product, the places among its inputs of the weights and of their zero point.
+# The places, among an integer product's inputs, of an operand and of its zero point.
+_DATA_INPUTS = (0, 2)
 _WEIGHT_INPUTS = {
     "MatMulInteger": (1, 3),
     "ConvInteger": (1, 3),
@@ -38,25 +39,26 @@ def widened(model: ModelProto, wider: Mapping[int, int]) -> ModelProto:
 
 
 def without_saturation(model: ModelProto) -> ModelProto:
-    """Give uint8 by int8 products unsigned weights, which leaves their results as they are.
+    """Make both operands of uint8 by int8 products unsigned, which leaves their results alone.
 
     On an x86 CPU without VNNI, ONNX Runtime sums pairs of such products in 16 bits, and saturates.
     It sums uint8 by uint8 products in 32 bits.
     """
     if not any(node.op_type in _WEIGHT_INPUTS for node in nodes_in(model.graph)):
         return model
-    return _UnsignedWeights(model, "unsigned").rewritten()
+    return _UnsignedOperands(model, "unsigned").rewritten()
 
 
-class _UnsignedWeights(Rewriter):
+class _UnsignedOperands(Rewriter):
     def write(self, node: NodeProto) -> None:
         if node.op_type in _WEIGHT_INPUTS:
-            weights, point = _WEIGHT_INPUTS[node.op_type]
-            types = self.types.get(node.input[0]), self.types.get(node.input[weights])
-            if types == (TensorProto.UINT8, TensorProto.INT8):
+            operands = _DATA_INPUTS, _WEIGHT_INPUTS[node.op_type]
+            by_type = {self.types.get(node.input[places[0]]): places for places in operands}
+            if by_type.keys() == {TensorProto.UINT8, TensorProto.INT8}:
+                signed, point = by_type[TensorProto.INT8]
                 node.input.extend([""] * (point + 1 - len(node.input)))
                 node.input[point] = node.input[point] or self.build.constant(np.int8(0))
-                for place in (weights, point):
+                for place in (signed, point):
                     node.input[place] = self._plus_128(node.input[place])
         super().write(node)
 
