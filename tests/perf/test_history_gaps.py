@@ -120,7 +120,7 @@ def test_an_error_has_grown_once_it_has_doubled_and_matters(check, add):
         ("tripled", "grown")
     ]
     errors = check("--metric", "error")
-    assert errors.code == 0
+    assert (errors.code, errors.status) == (0, "inconclusive")
     assert "tripled" in errors.out
     assert "No open regression in 3 series" in errors.out
 

@@ -42,7 +42,7 @@ class Review:
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
-        # Errors cannot regress, so they count only where there is nothing else to judge.
+        # An error is never red here, so errors alone are counted but earn no green verdict.
         gated = [a for a in self.analyses if a.metric is not ERROR]
         judged = sum(a.judged for a in gated or self.analyses)
         if not judged:
@@ -62,7 +62,7 @@ class Review:
             status = verdicts.Status.RED
         elif self.unconfirmed or missing or self.red_tests:
             status = verdicts.Status.DOUBTFUL
-        elif judged and not self.remarks:
+        elif gated and judged and not self.remarks:
             status = verdicts.Status.GREEN
         else:
             status = verdicts.Status.INCONCLUSIVE
