@@ -1,4 +1,4 @@
-"""Pausing Python's search for reference cycles."""
+"""Pausing Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For building something large that lasts: each search would walk all of it, to no gain."""
+    """For building something large that lasts: each collection would walk all of it, to no gain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

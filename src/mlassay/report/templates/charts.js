@@ -49,7 +49,8 @@ function chart(label, prepare, { tall = false, remembered = false } = {}) {
   const readout = h("p.readout", { "aria-live": "off" });
   const whole = h(tall ? "div.chart.tall" : "div.chart", frame, readout);
   drawers.set(whole, async () => {
-    const content = whole.isConnected && (await prepare());
+    if (!whole.isConnected) return; // The view changed while this chart waited for its turn.
+    const content = await prepare();
     if (!whole.isConnected) return;
     if (!content.stops.length) {
       fill(frame, h("p.empty", "Nothing in these nights."));

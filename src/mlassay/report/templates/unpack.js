@@ -1,4 +1,4 @@
-// Unpacking the page's parts. This runs before the browser has read the data, to give Plotly a start.
+// Unpacking the page's parts. This script stands before the data, so that Plotly loads while that is read.
 
 async function unpack(id) {
   const text = atob(document.getElementById(id).textContent);
@@ -7,8 +7,8 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-// Loading the library is the slowest step. From an address, and with this hint, Chromium compiles
-// it on another thread.
+// Loading the library is the slowest step. Chromium compiles a script on another thread if it comes
+// from a URL, and compiles all its functions there if it starts with `allFunctionsCalledOnLoad`.
 const plotlyLoaded = unpack("plotly").then((source) => {
   const library = new Blob(["//# allFunctionsCalledOnLoad\n", source], { type: "text/javascript;charset=utf-8" });
   const script = document.head.appendChild(document.createElement("script"));
