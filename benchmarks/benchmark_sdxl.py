@@ -9,7 +9,7 @@ import argparse
 import sys
 
 from mlassay.cli.main import main as mlassay
-from mlassay.system.machine import bundle_root
+from mlassay.machine.facts import bundle_root
 
 # The first is the UNet several times over, which the pipeline times already.
 # The others are for testing int8, and are no part of the pipeline.

@@ -23,13 +23,13 @@ from onnx.reference import ReferenceEvaluator
 
 import mlassay
 from mlassay.cases.case_json import read_case_folder
-from mlassay.export.onnx.graph_builder import GraphBuilder
-from mlassay.export.onnx.widening import TO_F64, widened
+from mlassay.config.configs import load_configs
+from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.numerics.compare import compare
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import load_configs
+from mlassay.references.widening import TO_F64, widened
 
 CONFIGS = ["iree_cpu_default", "onnxruntime_cpu_default"]
 LARGE = 10

@@ -12,19 +12,19 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
+from mlassay.bench.benchmarking import verify
+from mlassay.bench.changes import Change, Judgement, Rules, judge
+from mlassay.bench.comparison import times_of
+from mlassay.bench.sampling import SamplingBudget, time_subjects
+from mlassay.cases.case import Case
 from mlassay.cases.flag_files import FlagFileCase
-from mlassay.perf.benchmarking import verify
-from mlassay.perf.changes import Change, Judgement, Rules, judge
-from mlassay.perf.comparison import times_of
-from mlassay.perf.sampling import SamplingBudget, time_subjects
+from mlassay.cases.suite import Suite
+from mlassay.config.configs import DEFAULT_CONFIG, find_config, load_config
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.report.markdown import Table
 from mlassay.report.wording import percent_text
-from mlassay.spec.cases import Case
-from mlassay.spec.config import DEFAULT_CONFIG, find_config, load_config
-from mlassay.spec.suite import Suite
 
 SIZE = 256
 MOST_FALSE_ALARMS, FEWEST_FOUND = 1 / 40, 18 / 20

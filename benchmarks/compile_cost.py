@@ -18,10 +18,10 @@ from typing import NamedTuple
 from mlassay.backends.iree import kernel_facts, pass_times
 from mlassay.backends.iree.tools import COMPILER, find_tool
 from mlassay.cli.main import main as mlassay
+from mlassay.machine.facts import bundle_root
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
 from mlassay.report.markdown import Table
-from mlassay.system.command import Command
-from mlassay.system.machine import bundle_root
-from mlassay.system.process import run_tool
 
 CONFIG = "iree_gfx90a_default"
 TARGET = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlassay.perf.change_points import SHORTEST_SERIES, Shift, fit_series, open_regressions
-from mlassay.perf.history.findings import control_false_discoveries
-from mlassay.perf.statistics import Floats
+from mlassay.bench.statistics import Floats
+from mlassay.history.change_points import SHORTEST_SERIES, Shift, fit_series, open_regressions
+from mlassay.history.findings import control_false_discoveries
 from mlassay.report.markdown import Table
 
 NIGHTS, NOISE, SPIKE_RATE, SPIKE = 60, 0.02, 0.02, 1.3

@@ -19,13 +19,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.cases.generated import generated_cases
+from mlassay.cases.suite import SUITE_FILE, read_suite
+from mlassay.config.configs import load_configs
+from mlassay.config.lists import ListName
+from mlassay.machine.facts import bundle_root, this_runner
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Outcome, Record, read_results, write_results
-from mlassay.spec.config import load_configs
-from mlassay.spec.lists import ListName
-from mlassay.spec.suite import SUITE_FILE, read_suite
-from mlassay.system.machine import bundle_root, this_runner
 
 Row = tuple[str, str, str, bool | None]
 SPARE_SHARE = 0.2

@@ -25,14 +25,14 @@ import psutil
 
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.tools import find_tool
+from mlassay.cases.case import Case
 from mlassay.cases.generated import generated_cases
+from mlassay.cases.suite import read_suite
+from mlassay.config.configs import load_configs
+from mlassay.machine.facts import bundle_root, this_runner
 from mlassay.numerics.element_types import DTYPES, describe
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.cases import Case
-from mlassay.spec.config import load_configs
-from mlassay.spec.suite import read_suite
-from mlassay.system.machine import bundle_root, this_runner
 
 COMPILE_FLAGS = [
     "--iree-hal-target-device=local",

@@ -18,14 +18,14 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import sync_playwright
 
+from mlassay.history.entries import Header, HistoryEntry, HistoryRow
+from mlassay.history.store import add_entry
 from mlassay.metrics import TIME, program_metrics
-from mlassay.perf.history.entries import Header, HistoryEntry, HistoryRow
-from mlassay.perf.history.store import add_entry
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
 from mlassay.records import Extent, Outcome
 from mlassay.report.markdown import Table
 from mlassay.report.wording import size_text
-from mlassay.system.command import Command
-from mlassay.system.process import run_tool
 
 NIGHTS, STEPPED_ONE_IN = 365, 10
 MOST_SECONDS_PER_SERIES = 10 / 500

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
+from mlassay.history.entries import entries_of
+from mlassay.history.store import add_entry
 from mlassay.kernels import Kernel, MatrixOperation
 from mlassay.metrics import COMPILE_TIME, kernel_figures
-from mlassay.perf.history.entries import entries_of
-from mlassay.perf.history.store import add_entry
-from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.records import (
     Extent,
     Failure,

@@ -13,7 +13,7 @@ from typing import Any
 
 from mlassay.cli import main as cli
 from mlassay.cli import run
-from mlassay.spec.config import config_model
+from mlassay.config.configs import config_model
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `make reference` from the code. Edit the code, not this page. -->"

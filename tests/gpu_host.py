@@ -1,6 +1,6 @@
 """The files from which mlassay learns which AMD GPUs a host has."""
 
-from mlassay.system import gpus
+from mlassay.machine import gpus
 
 
 def write_kfd_nodes(folder, monkeypatch, targets):

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
+from mlassay.config.configs import find_config, load_config
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import find_config, load_config
-from mlassay.spec.suite import SuiteFinder
 
 
 def run_cases(folder, config, **options):

@@ -8,7 +8,7 @@ import numpy as np
 
 import mlassay
 from mlassay.cases.walk import find_cases
-from mlassay.system.cache import Cache, default_cache_root
+from mlassay.storage.cache import Cache, default_cache_root
 from support import CPU_FLAGS
 
 HIP_FLAGS = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from mlassay.perf.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
+from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.records import Extent, Failure, FailureKind, Outcome, Record, Runner, Stack, Stage
 
 FIRST_NIGHT = datetime(2026, 3, 1, 2, tzinfo=UTC)

@@ -11,18 +11,18 @@ from warnings import warn
 
 import numpy as np
 
+from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.cases.walk import find_cases, locate
-from mlassay.documents.reading import did_you_mean
+from mlassay.config.configs import load_configs
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import UnfitError
+from mlassay.machine.facts import bundle_root
+from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions, add_run_options, run_option_table, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Results
-from mlassay.spec.cases import OPT_IN_MARK, Case
-from mlassay.spec.config import load_configs
-from mlassay.system.cache import Cache, default_cache_root
-from mlassay.system.errors import UnfitError
-from mlassay.system.machine import bundle_root
-from mlassay.system.options import full_path
+from mlassay.storage.cache import Cache, default_cache_root
 
 StrPath = str | os.PathLike[str]
 
@@ -105,9 +105,9 @@ def add(
     The other keywords are the command's options. What the command would print as a warning is
     issued as one.
     """
-    from mlassay.export.own.adding import Request, add_model
-    from mlassay.export.own.inputs import InputChoices, UserData
-    from mlassay.export.own.tensors import as_given
+    from mlassay.adding.add import Request, add_model
+    from mlassay.adding.inputs import InputChoices, UserData
+    from mlassay.adding.tensors import as_given
 
     data = [UserData(as_given(inputs), as_given(expected))]
     if data_sets:

@@ -8,13 +8,13 @@ from onnx import helper, numpy_helper
 
 from mlassay.backends.interface import Toolchains
 from mlassay.cases.case_json import read_case_folder
+from mlassay.cases.suite import Suite
+from mlassay.config.configs import load_config
 from mlassay.numerics.element_types import is_integer, to_bytes, type_name
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import load_config
-from mlassay.spec.suite import Suite
 
 F32 = np.dtype(np.float32)
 X = seeded_tensor(0, "x", (8, 16), F32, 0, 1)

@@ -1,6 +1,6 @@
 import pytest
 
-from mlassay.spec import checks
+from mlassay.config import checks
 from support import write_case, write_config
 
 

@@ -14,12 +14,12 @@ import mlassay as public
 from mlassay import metrics
 from mlassay.backends.iree import tools
 from mlassay.backends.iree.backend import IreeBackend
+from mlassay.bench.results import read_run
 from mlassay.cli.main import main
-from mlassay.perf.history.store import read_file, stored_files
-from mlassay.perf.results import read_run
+from mlassay.config.configs import load_config
+from mlassay.history.store import read_file, stored_files
 from mlassay.pipeline.next_step import command_for
 from mlassay.pipeline.options import add_run_options, run_options
-from mlassay.spec.config import load_config
 from support import CHECKOUT, write_case, write_config
 
 EXAMPLE = CHECKOUT / "examples/plugin"

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlassay.config.lists import ListEntry, Listing
 from mlassay.pipeline.outcomes import (
     EXPECTATION_LISTS,
     Observation,
@@ -13,7 +14,6 @@ from mlassay.pipeline.outcomes import (
     may_retry,
 )
 from mlassay.records import Extent, Failure, FailureKind, Outcome, Stack, Stage
-from mlassay.spec.lists import ListEntry, Listing
 
 COMPILE, RUN, HANG = EXPECTATION_LISTS
 

@@ -6,8 +6,8 @@ import pytest
 
 from harness import run_cases
 from mlassay.backends.iree.backend import IreeBackend
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
+from mlassay.errors import UnfitError
+from mlassay.process.command import Command
 from support import CHECKOUT, CPU_FLAGS, write_case, write_config, write_faulty_tools
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlassay.cases.case import Case
+from mlassay.cases.suite import Suite
 from mlassay.pipeline.scheduling import Durations, assign_shards, expected_seconds
-from mlassay.spec.cases import Case
-from mlassay.spec.suite import Suite
 
 
 def case_on_cpu(root, name, variant="", modules=("m.mlir",)):

@@ -7,7 +7,7 @@ import pytest
 from backends.onnx_support import X, edit_case, relu_case
 from mlassay.cases.walk import find_cases
 from mlassay.records import read_results
-from mlassay.system.cache import Cache
+from mlassay.storage.cache import Cache
 from support import RIGHT, WRONG, write_case, write_config
 
 RUN = ("run", "suite", "--config-files", "c.json")

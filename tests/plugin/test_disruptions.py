@@ -23,7 +23,7 @@ import pytest
 from mlassay.cli.main import main
 from mlassay.records import Outcome, read_results
 from mlassay.report import wording
-from mlassay.system.cache import Cache, default_cache_root
+from mlassay.storage.cache import Cache, default_cache_root
 from support import (
     ABS,
     UNCOMPILABLE,

@@ -11,9 +11,9 @@ import pytest
 
 from harness import run_cases
 from mlassay.backends.faults import common_fault
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
 from mlassay.records import read_results
-from mlassay.system.command import Command
-from mlassay.system.process import run_tool
 from support import (
     ABS,
     HANG,

@@ -14,7 +14,7 @@ from backends.onnx_support import make_target
 from gpu_host import write_kfd_nodes
 from mlassay.backends.migraphx.installation import Installation, unpacked_root
 from mlassay.backends.onnxruntime.providers import PROVIDER_PYTHON
-from mlassay.spec.config import find_config, load_config
+from mlassay.config.configs import find_config, load_config
 
 SOURCES = Path(__file__).with_name("stand_in")
 

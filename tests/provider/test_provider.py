@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 from backends.onnx_support import WEIGHT, X, read_case, relu_case, write_onnx_case
-from mlassay.system.errors import NoDeviceError, UnfitError
+from mlassay.errors import NoDeviceError, UnfitError
 from support import CHECKOUT
 
 SECOND_DIE = "GPU-00000000000000a1"

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import pytest
 
+from mlassay.cases.case import FileFinder
+from mlassay.cases.suite import SuiteFinder
+from mlassay.cases.values import load_reference
 from mlassay.cases.walk import walk_folders
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, is_integer
-from mlassay.numerics.proof import proven
-from mlassay.spec.cases import FileFinder
-from mlassay.spec.suite import SuiteFinder
-from mlassay.system.cache import Cache
-from mlassay.tensors.values import load_reference
+from mlassay.references.proof import proven
+from mlassay.storage.cache import Cache
 from support import CHECKOUT
 
 SUITES = CHECKOUT / "suites"

@@ -7,13 +7,13 @@ import shlex
 import pytest
 from _pytest.mark.expression import Expression
 
+from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
+from mlassay.config.configs import load_configs
+from mlassay.config.lists import ListName
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import load_configs
-from mlassay.spec.lists import ListName
-from mlassay.spec.suite import SuiteFinder
 from support import CHECKOUT
 
 COMMAND = re.compile(r"^(?:\$ )?(?:pytest|mlassay run) (suites.*gfx90a.*)", re.MULTILINE)

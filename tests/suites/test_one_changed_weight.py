@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from harness import run_cases
-from mlassay.spec.case_file import ParameterManifest, seeded_checksum
+from mlassay.cases.case_file import ParameterManifest, seeded_checksum
 from support import CHECKOUT
 
 UNET = CHECKOUT / "suites/sdxl/tiny/unet_f32"

@@ -9,14 +9,14 @@ import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from mlassay.cases.case import FileFinder
+from mlassay.cases.suite import SuiteFinder
+from mlassay.cases.values import load_reference, made_input
 from mlassay.cases.walk import walk_folders
+from mlassay.graphs.onnx_graphs import external_data, external_tensors, read_graph
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import is_integer
-from mlassay.spec.cases import FileFinder
-from mlassay.spec.suite import SuiteFinder
-from mlassay.system.cache import Cache
-from mlassay.tensors.onnx_graphs import external_data, external_tensors, read_graph
-from mlassay.tensors.values import load_reference, made_input
+from mlassay.storage.cache import Cache
 
 SUITES = Path(__file__).parents[2] / "suites"
 CASES = {

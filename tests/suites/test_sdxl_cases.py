@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlassay.documents.reading import read_document
+from mlassay.cases.case_file import CaseFile, ParameterManifest
+from mlassay.config.reading import read_document
+from mlassay.graphs.onnx_graphs import dimensions, external_data, external_tensors, read_graph
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import DTYPES, Tensor
-from mlassay.spec.case_file import CaseFile, ParameterManifest
-from mlassay.tensors.onnx_graphs import dimensions, external_data, external_tensors, read_graph
 
 SUITE = Path(__file__).parents[2] / "suites" / "sdxl"
 CASES = {

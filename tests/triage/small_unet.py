@@ -7,9 +7,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from mlassay.export.sdxl.architectures import TINY
-from mlassay.export.sdxl.model_recipes import model_recipes
-from mlassay.export.sdxl.remake import remake_case
+from mlassay.recipes.sdxl.architectures import TINY
+from mlassay.recipes.sdxl.model_recipes import model_recipes
+from mlassay.recipes.sdxl.remake import remake_case
 
 
 def write_small_unet(folder):

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from backends.onnx_support import write_onnx_case
-from mlassay.spec.case_file import ParameterManifest, seeded_checksum
+from mlassay.cases.case_file import ParameterManifest, seeded_checksum
 from support import CHECKOUT, write_config
 from triage.faults import (
     APPROXIMATE,

@@ -7,8 +7,8 @@ from functools import cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlassay.graphs.network import Network, Node, ValueType
 from mlassay.records import OutputError
-from mlassay.triage.layers.network import Network, Node, ValueType
 from mlassay.triage.layers.wrong_numbers import WrongNumberSearch
 from mlassay.triage.reduction import minimize
 from mlassay.triage.releases import find_boundary

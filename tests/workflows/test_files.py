@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from mlassay.ci.plan import PLAN_FILE, Plan
-from mlassay.documents.reading import read_document
+from mlassay.config.reading import read_document
 from support import CHECKOUT
 
 PLAN = read_document(CHECKOUT / PLAN_FILE, Plan)

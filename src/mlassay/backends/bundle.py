@@ -14,12 +14,12 @@ from pydantic import BaseModel
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job, Program
-from mlassay.documents.reading import read_document
+from mlassay.config.reading import read_document
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.kernels import Kernel
 from mlassay.records import Failure, Step
-from mlassay.system.cache import digest_of
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.files import write_atomically
+from mlassay.storage.cache import digest_of
+from mlassay.storage.files import write_atomically
 
 _INDEX_FILE = "bundle.json"
 

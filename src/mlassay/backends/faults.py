@@ -2,8 +2,8 @@
 
 import re
 
+from mlassay.process.command import Completed
 from mlassay.records import Failure, FailureKind, Stage
-from mlassay.system.command import Completed
 
 _LINES_SHOWN = 40
 _LINE_WIDTH = 400

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlassay.spec.calibration import Sample
+from mlassay.cases.calibration import Sample
 
 Range = tuple[float, float]
 """The least and the greatest value that a tensor's int8 levels must cover."""

@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Self
 from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.job import Job, Program
 from mlassay.backends.reproducer import Reproducer
+from mlassay.cases.case import Case, Flag, Invocation
+from mlassay.config.configs import Config
+from mlassay.config.entry_points import BACKENDS, registered
+from mlassay.config.section import Section
+from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Tensor
+from mlassay.options import Option
 from mlassay.records import Stack
-from mlassay.spec.cases import Case, Flag, Invocation
-from mlassay.spec.config import Config
-from mlassay.spec.section import Section
-from mlassay.system.entry_points import BACKENDS, registered
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import Option
 
 TIME_KERNELS = Option(
     "--time-kernels",

@@ -12,7 +12,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from mlassay.backends.faults import StageError, common_fault, stage_error
+from mlassay.cases.case import Case, FileFinder, OnnxModel
 from mlassay.kernels import Kernel
+from mlassay.machine.fitness import kills_for_memory, machine_trouble
+from mlassay.machine.gpus import Gpu
+from mlassay.machine.residents import Resident, Residents
 from mlassay.metrics import (
     COMPILE_MEMORY,
     COMPILE_TIME,
@@ -22,15 +26,11 @@ from mlassay.metrics import (
     Figures,
     kernel_figures,
 )
+from mlassay.process.command import Command, Completed
+from mlassay.process.progress import Progress
+from mlassay.process.running import run_tool
 from mlassay.records import Failure, FailureKind, Stage, Step
-from mlassay.spec.cases import Case, FileFinder, OnnxModel
-from mlassay.system.cache import Cache, CacheEntry, digest_of
-from mlassay.system.command import Command, Completed
-from mlassay.system.fitness import kills_for_memory, machine_trouble
-from mlassay.system.gpus import Gpu
-from mlassay.system.process import run_tool
-from mlassay.system.progress import Progress
-from mlassay.system.residents import Resident, Residents
+from mlassay.storage.cache import Cache, CacheEntry, digest_of
 
 _NOTES_FILE = "notes.json"
 # A starved machine can cause any of these. It cannot make a program give wrong numbers.

@@ -15,11 +15,11 @@ from pathlib import Path
 from mlassay.backends.faults import stage_error
 from mlassay.backends.job import Job
 from mlassay.backends.workers.serving import Json
+from mlassay.cases.calibration import Calibration, Sample, calibration_samples
+from mlassay.cases.case import Case
+from mlassay.errors import BadFileError
+from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.spec.calibration import Calibration, Sample, calibration_samples
-from mlassay.spec.cases import Case
-from mlassay.system.errors import BadFileError
-from mlassay.tensors.onnx_outline import Outline, read_outline
 
 _QUANTIZED = re.compile(r"[Qq]uantize|^Q(Linear|Gemm|Attention)|Integer|NBits")
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, model_validator
 
 from mlassay.backends.workers.config import Name, WorkerOptions
-from mlassay.spec.calibration import Calibration
-from mlassay.spec.cases import Case
-from mlassay.spec.lists import names_path
+from mlassay.cases.calibration import Calibration
+from mlassay.cases.case import Case
+from mlassay.config.lists import names_path
 
 _ANY_CASE = "*"
 _BY_CASE = ("float_nodes", "max_relative_l2")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlassay.records import Stage
-from mlassay.system.files import MIB
+from mlassay.storage.files import MIB
 
 LARGEST_COPIED = 20 * MIB
 """GitHub takes no attachment over 25 MB."""

@@ -5,13 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
-from mlassay.cases.flag_files import is_case_list
-from mlassay.documents.malformed import words_under
-from mlassay.documents.reading import did_you_mean, read_document
-from mlassay.numerics.compare import Reference
-from mlassay.numerics.element_types import DTYPES, byte_count
-from mlassay.spec.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
-from mlassay.spec.cases import (
+from mlassay.cases.case import (
     Argument,
     Case,
     FileFinder,
@@ -21,11 +15,17 @@ from mlassay.spec.cases import (
     Remote,
     Weights,
 )
-from mlassay.spec.suite import Suite
-from mlassay.system.errors import BadFileError, OptionalFileError
-from mlassay.tensors.onnx_model import Source, assembled_model, graph_names, is_plain
-from mlassay.tensors.values import load_input, load_reference
-from mlassay.tensors.weights import converted_weights, real_weights, seeded_weights
+from mlassay.cases.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
+from mlassay.cases.flag_files import is_case_list
+from mlassay.cases.onnx_model import Source, assembled_model, graph_names, is_plain
+from mlassay.cases.suite import Suite
+from mlassay.cases.values import load_input, load_reference
+from mlassay.cases.weights import converted_weights, real_weights, seeded_weights
+from mlassay.config.malformed import words_under
+from mlassay.config.reading import did_you_mean, read_document
+from mlassay.errors import BadFileError, OptionalFileError
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import DTYPES, byte_count
 
 UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
 _SIZED = ("batch_size", "inputs", "outputs")

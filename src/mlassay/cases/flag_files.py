@@ -10,14 +10,14 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
+from mlassay.cases.case import Case, FileFinder, Flag, Invocation, Remote
+from mlassay.cases.case_file import CASE_FILE
 from mlassay.cases.flag_syntax import read_flag_file, read_invocation
-from mlassay.documents.reading import Document, read_document
-from mlassay.spec.case_file import CASE_FILE
-from mlassay.spec.cases import Case, FileFinder, Flag, Invocation, Remote
-from mlassay.spec.suite import MLIR_SUFFIXES, Suite
-from mlassay.system.download import file_name_of
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import TEXT_LIMIT, read_bytes
+from mlassay.cases.suite import MLIR_SUFFIXES, Suite
+from mlassay.config.reading import Document, read_document
+from mlassay.errors import BadFileError
+from mlassay.storage.download import file_name_of
+from mlassay.storage.files import TEXT_LIMIT, read_bytes
 
 FLAG_FILES = ("run_module_io_flags.txt", "test_data_flags.txt")
 _CASE_LIST_FILE = "test_cases.json"

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlassay.cases.case import Argument, Flag, Invocation, Weights
 from mlassay.cases.flag_values import Value, ValueReader, parse_float, refuse_unread_files
-from mlassay.documents.reading import did_you_mean
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import BadFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor, type_name
 from mlassay.numerics.tolerance import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance
-from mlassay.spec.cases import Argument, Flag, Invocation, Weights
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_text
+from mlassay.storage.files import read_text
 
 _THRESHOLDS = {f"expected_{name}_threshold": name for name in DEFAULT_ATOL}
 INVOCATION_FLAGS = (

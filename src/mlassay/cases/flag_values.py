@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlassay.documents.reading import did_you_mean
+from mlassay.config.reading import did_you_mean
 from mlassay.numerics.element_types import (
     DTYPES,
     Shape,
@@ -21,7 +21,7 @@ from mlassay.numerics.element_types import (
     is_integer,
     type_name,
 )
-from mlassay.tensors.files import read_npy, read_raw, refuse_unread_bytes
+from mlassay.numerics.tensor_files import read_npy, read_raw, refuse_unread_bytes
 
 NO_VALUE = ("(ignored)", "(null)")
 _TENSOR_TYPE = re.compile(r"((?:\d+x)*)(.*)", re.DOTALL)

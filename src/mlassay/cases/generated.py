@@ -4,10 +4,10 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cases.case_json import read_case_folder
-from mlassay.spec.cases import Case
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import Cache
+from mlassay.cases.suite import Suite
+from mlassay.storage.cache import Cache
 
 _GENERATOR_SOURCE = Path(__file__).with_name("onnx_node_tests.py")
 

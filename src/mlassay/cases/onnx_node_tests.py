@@ -12,9 +12,9 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
+from mlassay.cases.case_file import CASE_FILE, CaseFile, InputSpec, OutputSpec
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
 from mlassay.numerics.tolerance import DEFAULT_ATOL, Tolerance
-from mlassay.spec.case_file import CASE_FILE, CaseFile, InputSpec, OutputSpec
 
 SAMPLE_ONE_IN = 40
 _MODEL_FILE = "model.onnx"

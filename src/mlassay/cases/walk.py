@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cases.flag_files import model_files, undefined_cases
 from mlassay.cases.generated import generated_cases
-from mlassay.spec.cases import Case
-from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
-from mlassay.system.cache import Cache
-from mlassay.system.entry_points import CASE_FORMATS, registered
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import is_utf8, printable, require_utf8
-from mlassay.system.machine import bundle_root
+from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
+from mlassay.config.entry_points import CASE_FORMATS, registered
+from mlassay.errors import BadFileError
+from mlassay.machine.facts import bundle_root
+from mlassay.storage.cache import Cache
+from mlassay.storage.files import is_utf8, printable, require_utf8
 
 CaseFormat = Callable[[Path, Sequence[str], Suite], Sequence[Case]]
 """Takes a folder, the names of its files and its suite, and returns the cases that it defines.

@@ -8,7 +8,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from mlassay.system.errors import UnfitError
+from mlassay.errors import UnfitError
 
 _VARIABLES = ("GITHUB_API_URL", "GITHUB_REPOSITORY", "GITHUB_TOKEN")
 _PAGE_SIZE = 100

@@ -9,11 +9,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlassay.perf.history.entries import HistoryEntry
-from mlassay.perf.history.store import add_entry
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
-from mlassay.system.process import run_tool
+from mlassay.errors import UnfitError
+from mlassay.history.entries import HistoryEntry
+from mlassay.history.store import add_entry
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
 
 _TRIES = 5
 _TIMEOUT_SECONDS = 600

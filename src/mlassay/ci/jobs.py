@@ -9,9 +9,9 @@ from pathlib import Path
 
 from mlassay.ci.files import Part, Receipt
 from mlassay.ci.plan import Kind, Plan
+from mlassay.errors import UnfitError
+from mlassay.process.guardian import guarded
 from mlassay.records import write_stored
-from mlassay.system.errors import UnfitError
-from mlassay.system.guardian import guarded
 
 # This Python, so that the environment need not be activated.
 _PROGRAMS = {"mlassay": [sys.executable, "-m", "mlassay"], "python": [sys.executable]}

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mlassay.bench.results import read_run
 from mlassay.ci.files import Part, Receipt
 from mlassay.ci.plan import Kind, Plan, PlannedJob
-from mlassay.perf.results import read_run
+from mlassay.errors import BadFileError
 from mlassay.records import Results, read_results, read_stored
 from mlassay.report import markdown as md
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import verdict_of
 from mlassay.report.verdicts import Report, Status, Verdict
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_text
+from mlassay.storage.files import read_text
 
 Ending = Literal["success", "failure", "cancelled", "skipped"]
 """How GitHub says that a job ended."""

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from mlassay.documents.reading import Document, did_you_mean
-from mlassay.system.errors import UnfitError
+from mlassay.config.reading import Document, did_you_mean
+from mlassay.errors import UnfitError
 
 PLAN_FILE = Path(".github/plan.json5")
 

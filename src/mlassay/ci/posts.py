@@ -11,11 +11,11 @@ from typing import Any
 
 from mlassay.ci.api import Repository
 from mlassay.ci.files import WorkflowVerdict
+from mlassay.errors import BadFileError
+from mlassay.machine.facts import this_runner
 from mlassay.records import Stored, read_stored
 from mlassay.report import markdown as md
 from mlassay.report.verdicts import Status, Verdict
-from mlassay.system.errors import BadFileError
-from mlassay.system.machine import this_runner
 
 BODY_LIMIT = 65_536
 """GitHub refuses a comment or an issue with more characters."""

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from mlassay.ci.files import PROPOSALS_FOLDER
 from mlassay.ci.judging import CheckResult
+from mlassay.errors import MlassayError
 from mlassay.report import markdown as md
-from mlassay.system.errors import MlassayError
-from mlassay.system.files import write_atomically
-from mlassay.triage.xfail_updates import plan_update
+from mlassay.storage.files import write_atomically
+from mlassay.xfails.updates import plan_update
 
 _DIFF_LINES = 100
 _LINE_LENGTH = 200

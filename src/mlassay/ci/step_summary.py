@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
+from mlassay.errors import MlassayError
 from mlassay.records import Outcome, Results
 from mlassay.report import markdown as md
 from mlassay.report.summary import render_summary
-from mlassay.system.errors import MlassayError
-from mlassay.system.files import write_atomically
-from mlassay.triage.xfail_updates import plan_update
+from mlassay.storage.files import write_atomically
+from mlassay.xfails.updates import plan_update
 
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 

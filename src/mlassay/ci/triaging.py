@@ -5,10 +5,10 @@ from pathlib import Path
 
 from mlassay.ci.files import Part, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
+from mlassay.errors import BadFileError
 from mlassay.records import read_results
 from mlassay.report import markdown as md
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_text
+from mlassay.storage.files import read_text
 from mlassay.triage.repro import REPORT_FILE
 
 TRIAGE_FOLDER = "triage"

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlassay.cli.common import add_cache_dir
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import full_path
+from mlassay.errors import UnfitError
+from mlassay.options import full_path
+from mlassay.storage.cache import Cache
 
 Value = TypeVar("Value")
 
@@ -66,8 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.export.own.adding import Request, add_model
-    from mlassay.export.own.inputs import InputChoices, UserData
+    from mlassay.adding.add import Request, add_model
+    from mlassay.adding.inputs import InputChoices, UserData
 
     choices = InputChoices(
         data=[UserData(_files("--input", args.input), _files("--expected", args.expected))],

@@ -13,30 +13,30 @@ from itertools import cycle
 from pathlib import Path
 
 from mlassay.backends.interface import TIME_KERNELS
+from mlassay.bench.baselines import Baselines
+from mlassay.bench.benchmarking import benchmark_all, choose_cases
+from mlassay.bench.changes import Rules
+from mlassay.bench.comparison import compare_runs, programs_of
+from mlassay.bench.gate import check_all
+from mlassay.bench.results import Benchmark, BenchmarkRun
+from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.walk import find_cases, locate
 from mlassay.cli import old_side, perf_common
+from mlassay.config.configs import load_configs
+from mlassay.errors import UnfitError
+from mlassay.machine.facts import bundle_root
 from mlassay.metrics import COMPILE_TIME
-from mlassay.perf.baselines import Baselines
-from mlassay.perf.benchmarking import benchmark_all, choose_cases
-from mlassay.perf.changes import Rules
-from mlassay.perf.comparison import compare_runs, programs_of
-from mlassay.perf.gate import check_all
-from mlassay.perf.results import Benchmark, BenchmarkRun
-from mlassay.perf.sampling import SamplingBudget
+from mlassay.options import full_path
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.workspace import Workspace
+from mlassay.process.progress import Progress
 from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
 from mlassay.report import programs, wording
 from mlassay.report.comparison import render_comparison, verdict_of
-from mlassay.spec.config import load_configs
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import check_writable
-from mlassay.system.growing_file import GrowingFile
-from mlassay.system.machine import bundle_root
-from mlassay.system.options import full_path
-from mlassay.system.progress import Progress
+from mlassay.storage.files import check_writable
+from mlassay.storage.growing_file import GrowingFile
 
 _BASELINES = Path("benchmarks/baselines")
 _INTERRUPTED = 2

@@ -11,14 +11,14 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.backends.interface import backend_of, installed_backends
+from mlassay.bench.sampling import SamplingBudget
 from mlassay.cli import bisect_layers, perf_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
+from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.metrics import METRICS
-from mlassay.perf.sampling import SamplingBudget
+from mlassay.options import full_path
 from mlassay.records import Extent
-from mlassay.spec.config import Config, load_configs, own_config_of
-from mlassay.system.errors import NoDeviceError, UnfitError
-from mlassay.system.options import full_path
 from mlassay.triage.flags import bisect_flags, bisect_flags_by
 from mlassay.triage.measures import Measure, UnjudgedError
 from mlassay.triage.pip_releases import install_release, releases_between

@@ -8,11 +8,11 @@ from packaging.version import Version
 from mlassay.backends.interface import backend_of
 from mlassay.cli import triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
+from mlassay.config.configs import Config, load_configs
+from mlassay.errors import UnfitError
+from mlassay.options import full_path
 from mlassay.pipeline.next_step import command_for
 from mlassay.report.wording import counted, failure_text
-from mlassay.spec.config import Config, load_configs
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import full_path
 from mlassay.triage.layers.reference import ReferenceChoice
 from mlassay.triage.layers.search import bisect_layers
 from mlassay.triage.pip_releases import install_release

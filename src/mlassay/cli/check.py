@@ -10,19 +10,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cases.walk import cases_at, find_cases, locate
 from mlassay.cli import common
+from mlassay.config.checks import check_config
+from mlassay.config.configs import bundled_configs, find_config, load_config
+from mlassay.config.schemas import write_schemas
+from mlassay.errors import BadFileError
+from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions, directories_in
 from mlassay.pipeline.preflight import probe_all, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.cases import Case
-from mlassay.spec.checks import check_config
-from mlassay.spec.config import bundled_configs, find_config, load_config
-from mlassay.spec.schemas import write_schemas
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError
-from mlassay.system.machine import bundle_root
+from mlassay.storage.cache import Cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mlassay.pipeline.options import CACHE_DIR
-from mlassay.system.cache import default_cache_root
+from mlassay.storage.cache import default_cache_root
 
 
 def add_action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:

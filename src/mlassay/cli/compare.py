@@ -6,11 +6,11 @@ be compared.
 
 import argparse
 
+from mlassay.bench.comparison import compare_runs
+from mlassay.bench.results import read_run
 from mlassay.cli import perf_common
-from mlassay.perf.comparison import compare_runs
-from mlassay.perf.results import read_run
+from mlassay.options import full_path
 from mlassay.report.comparison import render_comparison, verdict_of
-from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

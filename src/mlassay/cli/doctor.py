@@ -8,11 +8,11 @@ import argparse
 from pathlib import Path
 
 from mlassay.cli import common
+from mlassay.config.configs import bundled_configs, find_config, load_config
+from mlassay.errors import MlassayError, NoDeviceError
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import bundled_configs, find_config, load_config
-from mlassay.system.errors import MlassayError, NoDeviceError
 
 _FOR_TESTS_ONLY = (
     *("--config-files", "--skip-all-runs", "--ignore-xfails", "--skip-tests-missing-files"),

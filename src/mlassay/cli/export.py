@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mlassay.cli.common import add_cache_dir
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
+from mlassay.errors import UnfitError
+from mlassay.storage.cache import Cache
 
 _EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine", "onnxscript")
 _ONNX_SUITES = ("quantization", "models")
@@ -62,14 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.export.sdxl.selection import bundled_suite
+    from mlassay.recipes.selection import bundled_suite
 
     if (args.expected or args.input) and not args.archive:
         raise UnfitError("--expected and --input go with --archive")
     suite = (args.to or bundled_suite()).expanduser().absolute()
     cache = Cache(args.cache_dir)
     if args.archive:
-        from mlassay.export.sdxl.pin_archive import pin_archives
+        from mlassay.recipes.sdxl.pin_archive import pin_archives
 
         archives = _by_scope(args.archive, "--archive", _SCOPES)
         paths = {scope: Path(file).expanduser() for scope, file in archives.items()}
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.checkpoint:
         checkpoints = _by_scope(args.checkpoint, "--checkpoint", (*_SCOPES, ""))
         _require_extra()
-        from mlassay.export.sdxl.pin_checkpoint import pin_checkpoints
+        from mlassay.recipes.sdxl.pin_checkpoint import pin_checkpoints
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
@@ -104,17 +104,17 @@ def _remake(
     name: str, suite: Path, cases: list[str], args: argparse.Namespace, cache: Cache
 ) -> None:
     if name == "quantization":
-        from mlassay.export.onnx import quantization_suite
+        from mlassay.recipes import quantization_suite
 
         quantization_suite.remake_cases(suite, cases, _report)
         return
     _require_extra()
     if name == "models":
-        from mlassay.export.onnx import models_suite
+        from mlassay.recipes import models_suite
 
         models_suite.remake_cases(suite, cases, cache, _report)
     else:
-        from mlassay.export.sdxl.remake import remake_cases
+        from mlassay.recipes.sdxl.remake import remake_cases
 
         remake_cases(suite, cases, args.drop_pins, _report)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import RootModel
 
+from mlassay.bench.results import read_any_results
 from mlassay.ci.api import Repository
 from mlassay.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict
 from mlassay.ci.history_branch import append_to_branch
@@ -27,14 +28,13 @@ from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, room_for_triage, w
 from mlassay.cli import perf_common
 from mlassay.cli import triage as triage_command
 from mlassay.cli.common import add_action
-from mlassay.documents.reading import read_document
-from mlassay.perf.history.entries import entries_of
-from mlassay.perf.results import read_any_results
+from mlassay.config.reading import read_document
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.history.entries import entries_of
+from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions
 from mlassay.records import Stored, parse_stored, read_results, read_stored, write_stored
 from mlassay.report.wording import counted
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.options import full_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

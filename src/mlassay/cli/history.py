@@ -7,23 +7,23 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from mlassay.bench.results import read_any_results
 from mlassay.cli import common, perf_common
+from mlassay.errors import UnfitError
+from mlassay.history import accepting
+from mlassay.history.csv_import import read_sheet
+from mlassay.history.entries import entries_of
+from mlassay.history.findings import Status, analyse, findings_of
+from mlassay.history.google_benchmark import read_report
+from mlassay.history.importing import Imported, entry_of_new
+from mlassay.history.series import ERROR, load_history, tracked_metrics
+from mlassay.history.spellings import MS_PER_UNIT
+from mlassay.history.store import add_entry
 from mlassay.metrics import TIME, Metric
-from mlassay.perf.history import accepting
-from mlassay.perf.history.csv_import import read_sheet
-from mlassay.perf.history.entries import entries_of
-from mlassay.perf.history.findings import Status, analyse, findings_of
-from mlassay.perf.history.google_benchmark import read_report
-from mlassay.perf.history.importing import Imported, entry_of_new
-from mlassay.perf.history.series import ERROR, load_history, tracked_metrics
-from mlassay.perf.history.spellings import MS_PER_UNIT
-from mlassay.perf.history.store import add_entry
-from mlassay.perf.results import read_any_results
+from mlassay.options import full_path
 from mlassay.report import regressions
 from mlassay.report.wording import counted
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import write_atomically
-from mlassay.system.options import full_path
+from mlassay.storage.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -194,7 +194,7 @@ def _store_restarts(args: argparse.Namespace, restarts: list[accepting.Restart])
 
 def _report(args: argparse.Namespace) -> int:
     """Write the dashboard, as one HTML file."""
-    from mlassay.report.dashboard import render_dashboard
+    from mlassay.history.dashboard.page import render_dashboard
 
     history = load_history(args.history)
     path = args.output or args.history

@@ -12,21 +12,21 @@ from dataclasses import replace
 from typing import Literal
 
 from mlassay.backends.interface import TIME_KERNELS
+from mlassay.bench.benchmarking import benchmark_case
+from mlassay.bench.results import Benchmark
+from mlassay.bench.sampling import SamplingBudget
+from mlassay.cases.case import Case
 from mlassay.cli import old_side, perf_common, triage_common
+from mlassay.config.lists import ListIndex
+from mlassay.errors import UnfitError
 from mlassay.kernels import Kernel, KernelPair, match_kernels
-from mlassay.perf.benchmarking import benchmark_case
-from mlassay.perf.results import Benchmark
-from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.options import run_options
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
+from mlassay.process.progress import Progress
 from mlassay.records import Outcome, Stored
 from mlassay.report import kernels as report
 from mlassay.report import wording
-from mlassay.spec.cases import Case
-from mlassay.spec.lists import ListIndex
-from mlassay.system.errors import UnfitError
-from mlassay.system.progress import Progress
 
 
 class ChangedKernel(Stored):

@@ -8,10 +8,10 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from typing import NoReturn
 
-from mlassay.system.errors import MlassayError
-from mlassay.system.files import printable
-from mlassay.system.interrupts import signals_as_interrupts
-from mlassay.system.log_stream import as_log
+from mlassay.errors import MlassayError
+from mlassay.process.interrupts import signals_as_interrupts
+from mlassay.process.log_stream import as_log
+from mlassay.storage.files import printable
 
 COMMANDS = {
     "run": "Run cases under configs. Takes pytest's arguments.",

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlassay.backends.interface import Toolchains, installed_backends
+from mlassay.config.configs import find_config, load_config
+from mlassay.errors import UnfitError
+from mlassay.options import Option, full_path
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.config import find_config, load_config
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import Option, full_path
 
 
 def add_arguments(add: Callable[..., object]) -> None:

@@ -3,15 +3,15 @@
 import argparse
 from collections.abc import Callable
 
+from mlassay.bench.changes import DEFAULT_THRESHOLD, Rules
+from mlassay.bench.comparison import RunComparison
+from mlassay.bench.sampling import SamplingBudget
 from mlassay.ci.step_summary import summary_room, write_summary
-from mlassay.perf.changes import DEFAULT_THRESHOLD, Rules
-from mlassay.perf.comparison import RunComparison
-from mlassay.perf.sampling import SamplingBudget
+from mlassay.errors import UnfitError
+from mlassay.options import full_path
 from mlassay.records import write_stored
 from mlassay.report.markdown import within
 from mlassay.report.verdicts import Report, Verdict
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import full_path
 
 
 def exit_code(comparison: RunComparison) -> int:

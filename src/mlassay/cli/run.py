@@ -8,8 +8,8 @@ import argparse
 from collections.abc import Sequence
 from contextlib import suppress
 
+from mlassay.options import full_path
 from mlassay.records import begin_results
-from mlassay.system.options import full_path
 
 # pytest and the back ends are imported late: until the results file is replaced, a kill would leave
 # an earlier run's.

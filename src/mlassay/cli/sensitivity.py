@@ -13,18 +13,18 @@ import shlex
 import sys
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cli import triage_common
 from mlassay.cli.triage_common import NOTHING_FOUND, say
+from mlassay.config.configs import Config
+from mlassay.errors import UnfitError
+from mlassay.options import count
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.workspace import Workspace
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import portable
-from mlassay.system.options import count
-from mlassay.system.progress import Progress
-from mlassay.triage.sensitivity.study import Study
-from mlassay.triage.sensitivity.text import describe_costs, describe_remedy
+from mlassay.process.progress import Progress
+from mlassay.report.sensitivity import describe_costs, describe_remedy
+from mlassay.sensitivity.study import Study
+from mlassay.storage.files import portable
 
 _NO_EFFECT = (
     *("--ignore-xfails", "--skip-tests-missing-files", "--strict-checks"),

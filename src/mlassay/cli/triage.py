@@ -14,12 +14,12 @@ from pathlib import Path
 from mlassay.cli import triage_common
 from mlassay.cli.triage_common import NO_EFFECT, NOTHING_FOUND, say
 from mlassay.pipeline.options import RunOptions, add_run_options, run_options
+from mlassay.process.progress import Progress
 from mlassay.records import Record, read_results
-from mlassay.system.files import write_atomically
-from mlassay.system.progress import Progress
+from mlassay.report.triage import render
+from mlassay.storage.files import write_atomically
 from mlassay.triage.causes import group_by_cause
 from mlassay.triage.explaining import Context, Explanation, explain
-from mlassay.triage.report import render
 from mlassay.triage.repro import REPORT_FILE
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.errors import UnfitError
 from mlassay.pipeline.options import add_run_options, run_options
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config, load_configs, own_config_of
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
-from mlassay.system.progress import Progress
+from mlassay.process.progress import Progress
+from mlassay.storage.cache import Cache
 from mlassay.triage.case_names import find_case
 from mlassay.triage.trials import NothingFoundError, Trials
 

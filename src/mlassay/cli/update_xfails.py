@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from mlassay.cli import common
+from mlassay.config.configs import load_configs
 from mlassay.records import read_results
-from mlassay.spec.config import load_configs
-from mlassay.system.files import check_writable, write_atomically
-from mlassay.triage.xfail_updates import plan_update
+from mlassay.storage.files import check_writable, write_atomically
+from mlassay.xfails.updates import plan_update
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

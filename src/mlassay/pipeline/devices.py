@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
+from mlassay.errors import UnfitError
+from mlassay.machine.gpus import Gpu
+from mlassay.machine.leases import Leases, file_name
 from mlassay.records import FailureKind
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import write_atomically
-from mlassay.system.gpus import Gpu
-from mlassay.system.leases import Leases, file_name
+from mlassay.storage.files import write_atomically
 
 # A memory fault can be what killed the device. Most other failures may only be its effect.
 _THE_TESTS_OWN = (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT)

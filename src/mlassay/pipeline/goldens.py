@@ -1,13 +1,13 @@
 """Holding a test's figures against the golden values of its case and its config."""
 
 from mlassay.backends.job import Job
+from mlassay.cases.case import Case
+from mlassay.cases.goldens import Golden
+from mlassay.config.configs import Config
+from mlassay.config.lists import names_path
+from mlassay.errors import UnfitError
 from mlassay.metrics import TIME, Figures, Unit
 from mlassay.records import Failure, FailureKind, GoldenCheck, Stage
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.spec.goldens import Golden
-from mlassay.spec.lists import names_path
-from mlassay.system.errors import UnfitError
 
 
 def judge(job: Job, config: Config, figures: Figures) -> tuple[list[GoldenCheck], Failure | None]:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Literal
 
 from mlassay.backends.interface import Backend
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config
+from mlassay.machine.facts import bundle_root
+from mlassay.options import is_given
 from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions
 from mlassay.pipeline.outcomes import list_for
 from mlassay.records import Failure, FailureKind, Stage
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.system.files import portable
-from mlassay.system.machine import bundle_root
-from mlassay.system.options import is_given
+from mlassay.storage.files import portable
 
 _LARGEST_OPERATOR_SOURCE = 2048
 """In bytes. A smaller MLIR file is a bug report's size already."""

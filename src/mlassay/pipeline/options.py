@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlassay.backends.interface import Toolchains, installed_backends
-from mlassay.spec.config import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
-from mlassay.spec.suite import NO_DIRECTORIES, Directories, Suite
-from mlassay.system.cache import default_cache_root
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import Option, count, full_path, is_given
-from mlassay.system.remote_cache import REMOTE_CACHE_VARIABLE
+from mlassay.cases.suite import NO_DIRECTORIES, Directories, Suite
+from mlassay.config.configs import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
+from mlassay.errors import UnfitError
+from mlassay.options import Option, count, full_path, is_given
+from mlassay.storage.cache import default_cache_root
+from mlassay.storage.remote_cache import REMOTE_CACHE_VARIABLE
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 CACHE_DIR = Option(

@@ -16,8 +16,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mlassay.config.lists import Listing, ListName, parts_of
 from mlassay.records import Extent, Failure, FailureKind, Outcome, Stack, Stage
-from mlassay.spec.lists import Listing, ListName, parts_of
 
 EXPECTATION_LISTS = (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES, ListName.TIMEOUTS)
 _NOT_THE_STACKS_FAULT = (FailureKind.MACHINE, FailureKind.CASE, FailureKind.HARNESS)

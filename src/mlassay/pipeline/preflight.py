@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlassay.cases.case import Case
+from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
+from mlassay.config.configs import Config, own_config_of
+from mlassay.config.lists import ListName
+from mlassay.config.staleness import stale_entries
+from mlassay.errors import UnfitError
+from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Stack, Stored, read_stored, write_stored
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config, own_config_of
-from mlassay.spec.lists import ListName
-from mlassay.spec.staleness import stale_entries
-from mlassay.spec.suite import SuiteFinder
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
-from mlassay.system.machine import bundle_root
+from mlassay.storage.cache import Cache
 
 _PROBE_FILE = "probe.json"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
+from mlassay.cases.case import Case
 from mlassay.records import Stage, read_results
-from mlassay.spec.cases import Case
 
 # Roughly what IREE gets through in a second. It only has to rank tests that have no known time.
 _SOURCE_BYTES_PER_SECOND = 10_000

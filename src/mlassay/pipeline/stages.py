@@ -10,6 +10,9 @@ from itertools import compress
 from mlassay.backends.faults import StageError, stage_error
 from mlassay.backends.interface import Backend
 from mlassay.backends.job import Job, Program
+from mlassay.cases.case import Invocation
+from mlassay.cases.goldens import TimingRule
+from mlassay.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
 from mlassay.metrics import TIME, Figures
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import Tensor
@@ -18,9 +21,6 @@ from mlassay.numerics.images import is_image
 from mlassay.pipeline import goldens
 from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, GoldenCheck, OutputError, Stage, Step
-from mlassay.spec.cases import Invocation
-from mlassay.spec.goldens import TimingRule
-from mlassay.system.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
 
 Outputs = list[Tensor | None]
 

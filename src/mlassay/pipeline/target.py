@@ -12,6 +12,14 @@ from functools import cached_property, partial
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import create_backend
+from mlassay.cases.case import Case
+from mlassay.cases.suite import Suite
+from mlassay.config.configs import Config
+from mlassay.config.lists import Listing, ListName
+from mlassay.errors import MlassayError, NoDeviceError, UnfitError
+from mlassay.machine.facts import this_runner
+from mlassay.machine.gpus import Gpu, usable_gpus
+from mlassay.machine.residents import Residents
 from mlassay.numerics.images import save_images
 from mlassay.pipeline.confirming import confirmed, needs_confirming
 from mlassay.pipeline.devices import DevicePool
@@ -27,16 +35,8 @@ from mlassay.pipeline.outcomes import (
 from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Failure, FailureKind, Outcome, Record, SkipKind, Stack, Stage
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.spec.lists import Listing, ListName
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import Cache
-from mlassay.system.errors import MlassayError, NoDeviceError, UnfitError
-from mlassay.system.files import portable, require_utf8
-from mlassay.system.gpus import Gpu, usable_gpus
-from mlassay.system.machine import this_runner
-from mlassay.system.residents import Residents
+from mlassay.storage.cache import Cache
+from mlassay.storage.files import portable, require_utf8
 
 _PROBE_SECONDS = 300.0
 

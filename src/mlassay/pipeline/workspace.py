@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 
 from mlassay.backends.job import Job
+from mlassay.cases.case import Case
+from mlassay.errors import UnfitError
+from mlassay.machine.residents import Residents
 from mlassay.pipeline.options import RunOptions
-from mlassay.spec.cases import Case
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
-from mlassay.system.progress import Progress
-from mlassay.system.remote_cache import RemoteCache
-from mlassay.system.residents import Residents
+from mlassay.process.progress import Progress
+from mlassay.storage.cache import Cache
+from mlassay.storage.remote_cache import RemoteCache
 
 _KEPT_SECONDS = 7 * 24 * 3600
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.case import OPT_IN_MARK, Case
+from mlassay.cases.suite import SUITE_FILE
 from mlassay.cases.walk import can_enter, scan_folder
 from mlassay.pipeline.target import Target
 from mlassay.plugin.items import CaseItem, makes_records
 from mlassay.plugin.run_state import RunState
-from mlassay.spec.cases import OPT_IN_MARK, Case
-from mlassay.spec.suite import SUITE_FILE
 
 
 class CaseSource(pytest.File):

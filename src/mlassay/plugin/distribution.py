@@ -9,7 +9,7 @@ from mlassay.pipeline.scheduling import Durations, assign_shards, expected_secon
 from mlassay.plugin import patches
 from mlassay.plugin.items import CaseItem
 from mlassay.records import Shard
-from mlassay.system.cache import digest_of
+from mlassay.storage.cache import digest_of
 
 _SHARD_KEY = "mlassay_shard"
 _DURATIONS_KEY = "mlassay_durations"

@@ -12,12 +12,12 @@ from pytest_timeout import get_env_settings
 
 from mlassay.api import add
 from mlassay.cases.case_json import read_case_folder
+from mlassay.cases.suite import Suite
 from mlassay.pipeline.preflight import probe_all
 from mlassay.pipeline.target import Target
 from mlassay.plugin.items import RedTestError, conclude
 from mlassay.plugin.run_state import STATE
 from mlassay.records import Record
-from mlassay.spec.suite import Suite
 
 _TARGET = "_assay_target"
 

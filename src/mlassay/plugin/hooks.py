@@ -8,7 +8,11 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.case import Case
 from mlassay.cases.walk import locate
+from mlassay.errors import MlassayError
+from mlassay.history.garbage import gc_paused
+from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target
 from mlassay.plugin import fixture, iree_workflows, patches
 from mlassay.plugin.collection import Collection, tests_by_id
@@ -17,15 +21,11 @@ from mlassay.plugin.items import RECORDS, CaseItem, makes_records
 from mlassay.plugin.options import add_options, run_options
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
+from mlassay.process.interrupts import signals_as_interrupts
+from mlassay.process.log_stream import without_commands
 from mlassay.records import Outcome
-from mlassay.spec.cases import Case
-from mlassay.system.cache import digest_of
-from mlassay.system.errors import MlassayError
-from mlassay.system.files import printable
-from mlassay.system.garbage import gc_paused
-from mlassay.system.interrupts import signals_as_interrupts
-from mlassay.system.log_stream import without_commands
-from mlassay.system.machine import bundle_root
+from mlassay.storage.cache import digest_of
+from mlassay.storage.files import printable
 
 _REPORTING = pytest.StashKey[Reporting]()
 _OUTCOME_ATTRIBUTE = "mlassay_outcome"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mlassay.system.options import Option, full_path
+from mlassay.options import Option, full_path
 
 OPTIONS = (
     Option(

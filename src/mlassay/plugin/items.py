@@ -6,11 +6,11 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.case import Case
 from mlassay.pipeline.target import Target
 from mlassay.plugin import patches
 from mlassay.records import Outcome, Record
 from mlassay.report.wording import failure_text
-from mlassay.spec.cases import Case
 
 
 class RedTestError(Exception):

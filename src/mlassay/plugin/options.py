@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from pytest_timeout import get_env_settings
 
+from mlassay.errors import MlassayError
+from mlassay.options import Option, full_path
 from mlassay.pipeline import options
 from mlassay.pipeline.options import RunOptions
 from mlassay.plugin import iree_workflows
-from mlassay.system.errors import MlassayError
-from mlassay.system.options import Option, full_path
 
 _MOST_SHARDS = 256  # The most jobs that an Actions matrix may have.
 

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from mlassay.cases.case import Case
 from mlassay.ci.step_summary import publish_summary
+from mlassay.errors import UnfitError
 from mlassay.pipeline.target import Target
 from mlassay.plugin.collection import tests_by_id
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.fixture import case_and_config
 from mlassay.plugin.run_state import RunState
+from mlassay.process.log_stream import without_commands
 from mlassay.records import (
     Failure,
     FailureKind,
@@ -26,11 +29,8 @@ from mlassay.records import (
 )
 from mlassay.report import wording
 from mlassay.report.summary import render_summary
-from mlassay.spec.cases import Case
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import check_writable, printable
-from mlassay.system.growing_file import GrowingFile, replace_or_remove
-from mlassay.system.log_stream import without_commands
+from mlassay.storage.files import check_writable, printable
+from mlassay.storage.growing_file import GrowingFile, replace_or_remove
 
 RECORD_ATTRIBUTE = "mlassay_record"
 """Of a test's report: its records as JSON. The list is empty for a test that is not mlassay's."""

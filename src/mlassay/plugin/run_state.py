@@ -10,18 +10,18 @@ from typing import Any
 
 import pytest
 
+from mlassay.cases.case import Case
+from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_by_folder
+from mlassay.config.configs import load_configs
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import run_options
+from mlassay.process.guardian import die_with_parent
+from mlassay.process.log_stream import as_log
+from mlassay.process.progress import Progress
 from mlassay.records import Stack
-from mlassay.spec.cases import Case
-from mlassay.spec.config import load_configs
-from mlassay.spec.suite import SuiteFinder
-from mlassay.system.guardian import die_with_parent
-from mlassay.system.log_stream import as_log
-from mlassay.system.progress import Progress
 
 _WORKER_KEY = "mlassay"
 

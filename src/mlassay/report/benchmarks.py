@@ -4,11 +4,11 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from mlassay.bench.baselines import can_be_baseline
+from mlassay.bench.changes import Change
+from mlassay.bench.gate import Check
+from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.metrics import Metric
-from mlassay.perf.baselines import can_be_baseline
-from mlassay.perf.changes import Change
-from mlassay.perf.gate import Check
-from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.records import Outcome, SkipKind, Stage
 from mlassay.report import kernels, programs, wording
 from mlassay.report import markdown as md

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mlassay.perf.changes import Change
-from mlassay.perf.comparison import ComparedBenchmark, Gap, RunComparison
-from mlassay.perf.results import Benchmark, BenchmarkRun, hardware_of, host_of
+from mlassay.bench.changes import Change
+from mlassay.bench.comparison import ComparedBenchmark, Gap, RunComparison
+from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
 from mlassay.report import markdown as md
 from mlassay.report import programs, wording
 from mlassay.report.markdown import Table

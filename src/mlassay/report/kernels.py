@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from mlassay.bench.results import Benchmark
 from mlassay.kernels import Kernel, KernelPair
-from mlassay.perf.results import Benchmark
 from mlassay.report import wording
 from mlassay.report.markdown import Table
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from mlassay.bench.programs import KernelRise, ProgramComparison, Regression
 from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric
-from mlassay.perf.programs import KernelRise, ProgramComparison, Regression
 from mlassay.report import markdown as md
 from mlassay.report import wording
 from mlassay.report.markdown import Table

@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from mlassay.history.absences import Absence, find_absences, silent_sources, unfinished_nights
+from mlassay.history.change_points import SHORTEST_SERIES
+from mlassay.history.entries import Header, Key
+from mlassay.history.findings import Analysis, Finding, Status, findings_of
+from mlassay.history.kernels import KernelChange, changed_kernels
+from mlassay.history.series import ERROR, History, Run
 from mlassay.metrics import TIME, Unit
-from mlassay.perf.change_points import SHORTEST_SERIES
-from mlassay.perf.history.absences import Absence, find_absences, silent_sources, unfinished_nights
-from mlassay.perf.history.entries import Header, Key
-from mlassay.perf.history.findings import Analysis, Finding, Status, findings_of
-from mlassay.perf.history.kernels import KernelChange, changed_kernels
-from mlassay.perf.history.series import ERROR, History, Run
 from mlassay.report import markdown as md
 from mlassay.report import verdicts, wording
 from mlassay.report.kernels import change_word, changes_table, concern

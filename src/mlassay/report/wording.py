@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from mlassay.bench.statistics import Effect
 from mlassay.metrics import Metric, MetricChange, Unit, program_metrics
-from mlassay.perf.statistics import Effect
 from mlassay.records import Extent, FailureKind, Outcome, Record, Results, Stage
 
 _PLURALS = {

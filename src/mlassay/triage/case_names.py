@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cases.flag_files import mlir_sources
+from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.cases.walk import cases_at, cases_under, locate, lone_module, walk_folders
-from mlassay.documents.reading import did_you_mean
-from mlassay.spec.cases import Case
-from mlassay.spec.lists import names_path
-from mlassay.spec.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.machine import bundle_root
+from mlassay.config.lists import names_path
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.machine.facts import bundle_root
+from mlassay.storage.cache import Cache
 
 _NAMES_SHOWN = 5
 

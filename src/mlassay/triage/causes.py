@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.errors import BadFileError
+from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.outcomes import list_for
 from mlassay.records import Extent, FailureKind, Record, Stage
 from mlassay.report import wording
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config, load_configs, own_config_of
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError
-from mlassay.system.machine import bundle_root
+from mlassay.storage.cache import Cache
 from mlassay.triage.case_names import find_case
 
 _READ_ALIKE = (

@@ -14,6 +14,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.backends.interface import Toolchains, backend_of, create_backend
+from mlassay.config.configs import Config
+from mlassay.errors import MlassayError, NoDeviceError
 from mlassay.pipeline.next_step import (
     command_for,
     form_compiled,
@@ -22,11 +24,9 @@ from mlassay.pipeline.next_step import (
     name_of_config,
 )
 from mlassay.pipeline.options import RunOptions
+from mlassay.process.progress import Progress
 from mlassay.records import Outcome, Record, Stage
 from mlassay.report.wording import counted
-from mlassay.spec.config import Config
-from mlassay.system.errors import MlassayError, NoDeviceError
-from mlassay.system.progress import Progress
 from mlassay.triage.causes import Cause, case_of, config_of, failed_to_compile, passes_of
 from mlassay.triage.flags import bisect_flags
 from mlassay.triage.layers.reference import ReferenceChoice

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from mlassay.config.configs import Config
+from mlassay.errors import BadFileError, NoDeviceError, UnfitError
 from mlassay.records import Failure, FailureKind, Stage
-from mlassay.spec.config import Config
-from mlassay.system.errors import BadFileError, NoDeviceError, UnfitError
 from mlassay.triage.measures import Measure, Sample, UnjudgedError
 from mlassay.triage.reduction import minimize
 from mlassay.triage.settings import Key, Settings, settings_of, spell, with_settings

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mlassay.system.cache import digest_of
-from mlassay.system.files import write_atomically
+from mlassay.storage.cache import digest_of
+from mlassay.storage.files import write_atomically
 
 _FORMAT = "mlassay_journal_v1"
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
 
+from mlassay.bench.benchmarking import benchmark_case
+from mlassay.bench.changes import DEFAULT_THRESHOLD, Change, Rules, judge
+from mlassay.bench.comparison import times_of
+from mlassay.bench.compile_cost import confirm_compile_cost
+from mlassay.bench.programs import ProgramFacts, compare_programs
+from mlassay.bench.sampling import SamplingBudget
 from mlassay.metrics import TIME, Metric, MetricChange, Unit
-from mlassay.perf.benchmarking import benchmark_case
-from mlassay.perf.changes import DEFAULT_THRESHOLD, Change, Rules, judge
-from mlassay.perf.comparison import times_of
-from mlassay.perf.compile_cost import confirm_compile_cost
-from mlassay.perf.programs import ProgramFacts, compare_programs
-from mlassay.perf.sampling import SamplingBudget
 from mlassay.pipeline.target import Target
 from mlassay.records import Outcome, Record
 from mlassay.report import programs

@@ -10,10 +10,10 @@ from pathlib import Path
 from packaging.version import Version
 
 from mlassay.backends.faults import excerpt
-from mlassay.system.cache import Cache
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
-from mlassay.system.process import run_tool
+from mlassay.errors import UnfitError
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
+from mlassay.storage.cache import Cache
 
 
 def published_releases(packages: Sequence[str], *, nightly: bool = False) -> list[Version]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.backends.interface import Toolchains, backend_of
+from mlassay.config.configs import Config
+from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.pipeline.target import Target
-from mlassay.spec.config import Config
-from mlassay.system.errors import NoDeviceError, UnfitError
 from mlassay.triage.measures import Measure, Sample, UnjudgedError
 from mlassay.triage.trials import NothingFoundError, Trials
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from mlassay.backends.faults import excerpt
 from mlassay.backends.reproducer import IR_FOLDER, Reproducer
+from mlassay.config.configs import Config
+from mlassay.errors import UnfitError
 from mlassay.pipeline.stages import Attempt
+from mlassay.process.command import Completed
+from mlassay.process.running import run_tool
 from mlassay.records import FailureKind, Record, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording
-from mlassay.spec.config import Config
-from mlassay.system.cache import Cache
-from mlassay.system.command import Completed
-from mlassay.system.errors import UnfitError
-from mlassay.system.process import run_tool
+from mlassay.storage.cache import Cache
 from mlassay.triage import repro_script
 from mlassay.triage.repro_script import SCRIPT_FILE
 from mlassay.triage.trials import Trials, describe, sound, stacks_failure

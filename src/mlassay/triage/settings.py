@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config, config_model
-from mlassay.system.errors import UnfitError
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config, config_model
+from mlassay.errors import UnfitError
 
 Key = tuple[str, ...]
 """The path in the config to a flag, an option or a variable."""

@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from mlassay.backends.interface import Toolchains
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config
+from mlassay.config.lists import ListIndex
+from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
+from mlassay.process.progress import Progress
 from mlassay.records import Failure, FailureKind, Outcome, Record, Stage
 from mlassay.report import wording
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.spec.lists import ListIndex
-from mlassay.system.errors import NoDeviceError, UnfitError
-from mlassay.system.progress import Progress
 from mlassay.triage.journal import Journal
 
 

@@ -11,8 +11,8 @@ from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.iree.tools import compiler_build, find_tool
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.storage.cache import Cache
 from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]

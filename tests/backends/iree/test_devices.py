@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from harness import run_cases
-from mlassay.system.errors import NoDeviceError
+from mlassay.errors import NoDeviceError
 from support import write_case, write_config
 
 

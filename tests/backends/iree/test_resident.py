@@ -15,15 +15,15 @@ import pytest
 
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import resident
+from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
+from mlassay.config.configs import load_config
+from mlassay.machine.leases import Leases
 from mlassay.pipeline.confirming import NOT_REPEATED
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import FailureKind
-from mlassay.spec.config import load_config
-from mlassay.spec.suite import SuiteFinder
-from mlassay.system.leases import Leases
 from support import (
     ABS,
     RIGHT,

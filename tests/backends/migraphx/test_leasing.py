@@ -5,9 +5,9 @@ from onnx import helper
 
 from backends.onnx_support import X, relu_case, write_onnx_case
 from gpu_host import write_kfd_nodes
-from mlassay.system.errors import NoDeviceError
-from mlassay.system.gpus import usable_gpus
-from mlassay.system.leases import Leases
+from mlassay.errors import NoDeviceError
+from mlassay.machine.gpus import usable_gpus
+from mlassay.machine.leases import Leases
 
 
 def test_a_compile_takes_a_free_die_and_a_cached_one_takes_none(ref, tmp_path, monkeypatch):

@@ -12,8 +12,8 @@ from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.installation import find_installation
 from mlassay.backends.workers import hip
 from mlassay.backends.workers.probing import gpu_and_driver
-from mlassay.spec.config import load_config
-from mlassay.system.errors import BadFileError, NoDeviceError, UnfitError
+from mlassay.config.configs import load_config
+from mlassay.errors import BadFileError, NoDeviceError, UnfitError
 
 REF = MigraphxOptions(target="ref")
 # Debian has no Python module. This one has its calls, and notes that it was imported.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onnxruntime.quantization import calibrate, write_calibration_table
 
 from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
-from mlassay.system.errors import BadFileError
+from mlassay.errors import BadFileError
 
 names = st.text("ab01_/.: ", max_size=12).map(lambda middle: f"t{middle}0")
 tables = st.dictionaries(names, st.floats(0, 2.0**20, width=32), min_size=1, max_size=5)

@@ -6,9 +6,9 @@ from backends.onnx_support import embedding_case, write_section
 from mlassay.backends.onnxruntime.calibration_tables import read_table
 from mlassay.backends.onnxruntime.providers import session_settings
 from mlassay.backends.onnxruntime.sessions import provider_settings
-from mlassay.spec.config import load_config
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.tensors.onnx_outline import read_outline
+from mlassay.config.configs import load_config
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.graphs.onnx_outline import read_outline
 
 MIGRAPHX = "MIGraphXExecutionProvider"
 # In every build, and with no kernels, so that each node really does fall back to the CPU.

@@ -22,13 +22,13 @@ from backends.onnx_support import (
 from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
 from mlassay.backends.quantization import accepts
 from mlassay.backends.workers.serving import Log
+from mlassay.cases.calibration import Calibration, calibration_samples
+from mlassay.cases.case import FileFinder
+from mlassay.config.configs import load_config
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.records import Results
 from mlassay.report.summary import render_summary
-from mlassay.spec.calibration import Calibration, calibration_samples
-from mlassay.spec.cases import FileFinder
-from mlassay.spec.config import load_config
-from mlassay.system.cache import Cache
-from mlassay.system.errors import BadFileError, UnfitError
+from mlassay.storage.cache import Cache
 
 
 def samples_of(case, **calibration):

@@ -7,8 +7,8 @@ import pytest
 
 from mlassay.ci.history_branch import append_to_branch
 from mlassay.cli.main import main
-from mlassay.perf.history.entries import entries_of
-from mlassay.perf.history.series import load_history
+from mlassay.history.entries import entries_of
+from mlassay.history.series import load_history
 from mlassay.records import read_results
 from perf_samples import benchmark, run_of, stepped
 from support import write_faulty_tools

@@ -18,14 +18,14 @@ from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.iree.timing import TIMER, measure, time_once
 from mlassay.backends.job import Job, Program
 from mlassay.backends.reproducer import Reproducer
+from mlassay.cases.case import Case, Invocation
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
+from mlassay.config.configs import Config
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import Tensor
+from mlassay.options import Option, full_path
 from mlassay.records import Stack, Stage
-from mlassay.spec.cases import Case, Invocation
-from mlassay.spec.config import Config
-from mlassay.system.cache import Cache, digest_of
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.options import Option, full_path
+from mlassay.storage.cache import Cache, digest_of
 
 _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test this build of IREE")
 

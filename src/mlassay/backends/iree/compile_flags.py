@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from mlassay.system.cache import Cache
-from mlassay.system.files import read_text
-from mlassay.system.machine import cpu_identity
+from mlassay.machine.facts import cpu_identity
+from mlassay.storage.cache import Cache
+from mlassay.storage.files import read_text
 
 RETIRED = {
     "--iree-rocm-target-chip": "use --iree-rocm-target={value} with --iree-hal-target-device=hip",

@@ -17,9 +17,9 @@ from mlassay.backends.iree.kernel_facts import (
 )
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
+from mlassay.process.command import Command
 from mlassay.records import FailureKind, Stage
-from mlassay.system.cache import CacheEntry
-from mlassay.system.command import Command
+from mlassay.storage.cache import CacheEntry
 
 MODULE_FILE = "module.vmfb"
 DUMPS_FOLDER = "dumps"

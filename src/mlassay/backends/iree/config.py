@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mlassay.backends.iree.compile_flags import resolve_flags
-from mlassay.documents.reading import Document
-from mlassay.spec.cases import Case
-from mlassay.spec.lists import CasePattern, names_path
-from mlassay.spec.section import Section
+from mlassay.cases.case import Case
+from mlassay.config.lists import CasePattern, names_path
+from mlassay.config.reading import Document
+from mlassay.config.section import Section
 
 
 class CaseFlags(Document):

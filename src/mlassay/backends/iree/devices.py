@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mlassay.system.command import Command
-from mlassay.system.machine import cpu_identity
-from mlassay.system.process import run_tool
+from mlassay.machine.facts import cpu_identity
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
 
 _HIP_LIBRARY = "libamdhip64.so"
 _HIP_SEARCH_VARIABLE = "IREE_HIP_DYLIB_PATH"

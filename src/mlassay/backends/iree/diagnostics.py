@@ -2,8 +2,8 @@
 
 import re
 
+from mlassay.process.command import Completed
 from mlassay.records import FailureKind
-from mlassay.system.command import Completed
 
 _ERROR = re.compile(r"(?:^|: )(?:error|ERROR): (.*)|(Unknown command line argument '.*?')")
 _CONTEXT_LINES = 2

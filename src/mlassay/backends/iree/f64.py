@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlassay.backends.iree.compile_flags import ResolvedFlags
-from mlassay.spec.cases import Case
+from mlassay.cases.case import Case
 
 _DEMOTION = "--iree-input-demote-f64-to-f32"
 _F64_TENSOR = re.compile(rb"f64>(?<=[x<,]f64>)")

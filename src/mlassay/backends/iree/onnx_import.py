@@ -7,9 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from mlassay.backends.job import Job
+from mlassay.errors import UnfitError
+from mlassay.process.command import Command
 from mlassay.records import FailureKind
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
 
 _IMPORTER = "iree.compiler.tools.import_onnx"
 _PRELOAD = ("onnx", f"{_IMPORTER}.importer_externalization_overrides")

@@ -8,11 +8,11 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.iree.devices import device_uri
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.job import Job, Program
+from mlassay.cases.case import Argument, Invocation
+from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.records import Stage
-from mlassay.spec.cases import Argument, Invocation
-from mlassay.system.errors import NoDeviceError, UnfitError
 
 SOURCE = Path(__file__).with_name("probe.mlir")
 _INPUT = np.array([1, -2, 3, -4], np.float32)

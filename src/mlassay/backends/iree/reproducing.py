@@ -13,8 +13,8 @@ from mlassay.backends.iree.runtime import invocation_arguments, result_name, wei
 from mlassay.backends.iree.tools import COMPILER, RUNTIME
 from mlassay.backends.job import Job, Program
 from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
+from mlassay.cases.case import Invocation, Weights
 from mlassay.records import Stage
-from mlassay.spec.cases import Invocation, Weights
 
 _NAMES_A_FILE = re.compile(r"(--flagfile=|--input=(?:[^=]*=)?[@+*])(/.*)", re.DOTALL)
 

@@ -13,13 +13,13 @@ from mlassay.backends.iree.devices import device_uri, driver_of
 from mlassay.backends.iree.diagnostics import has_status, runtime_error
 from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, Buffer, Call
 from mlassay.backends.job import Job, Program
+from mlassay.cases.case import Invocation
 from mlassay.cases.flag_values import ValueReader
+from mlassay.errors import UnfitError
+from mlassay.machine.fitness import kills_for_memory
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, from_bytes, type_name
-from mlassay.spec.cases import Invocation
-from mlassay.system.errors import UnfitError
-from mlassay.system.files import MIB
-from mlassay.system.fitness import kills_for_memory
-from mlassay.system.options import Option
+from mlassay.options import Option
+from mlassay.storage.files import MIB
 
 OPTION = Option(
     "--resident-runtime",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlassay.backends.job import Job
-from mlassay.system.errors import UnfitError
-from mlassay.system.options import Option
+from mlassay.errors import UnfitError
+from mlassay.options import Option
 
 PROFILER = "rocprofv3"
 OPTION = Option(

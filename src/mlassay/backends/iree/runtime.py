@@ -11,6 +11,7 @@ from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.splats import splat_archive
 from mlassay.backends.job import Job, Program
+from mlassay.cases.case import Argument, Invocation, Weights
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import (
     DTYPES,
@@ -21,9 +22,8 @@ from mlassay.numerics.element_types import (
     to_bytes,
     type_name,
 )
+from mlassay.process.command import Command, Completed
 from mlassay.records import FailureKind
-from mlassay.spec.cases import Argument, Invocation, Weights
-from mlassay.system.command import Command, Completed
 
 _NO_ELEMENTS = "--output_max_element_count=0"
 _PRINTED_TYPE = re.compile(r"^result\[(\d+)\]: hal\.buffer_view\n((?:\d+x)*)(\w+)=", re.MULTILINE)

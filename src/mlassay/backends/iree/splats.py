@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from mlassay.backends.iree.tools import find_tool
+from mlassay.cases.case_file import Parameter, ParameterManifest, splat_value
+from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, describe, is_integer
-from mlassay.spec.case_file import Parameter, ParameterManifest, splat_value
-from mlassay.system.cache import Cache
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
-from mlassay.system.process import run_tool
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
+from mlassay.storage.cache import Cache
 
 _ARCHIVE = "splats.irpa"
 

@@ -17,9 +17,9 @@ from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernel_benchmarks import kernel_of
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
 from mlassay.backends.job import Job, Program
+from mlassay.cases.case import Invocation
+from mlassay.process.command import Command
 from mlassay.records import FailureKind
-from mlassay.spec.cases import Invocation
-from mlassay.system.command import Command
 
 TIMER = "iree-benchmark-module"
 

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mlassay.backends.faults import OUTSIDE_SIGNALS
-from mlassay.system.cache import Cache
-from mlassay.system.command import Command
-from mlassay.system.errors import UnfitError
-from mlassay.system.process import run_tool
+from mlassay.errors import UnfitError
+from mlassay.process.command import Command
+from mlassay.process.running import run_tool
+from mlassay.storage.cache import Cache
 
 COMPILER = "iree-compile"
 RUNTIME = "iree-run-module"

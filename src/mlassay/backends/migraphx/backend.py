@@ -23,15 +23,15 @@ from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
+from mlassay.cases.case import Case, Invocation, OnnxModel
+from mlassay.config.configs import Config
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.graphs.onnx_outline import Outline, read_outline
+from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor
+from mlassay.options import Option, full_path
 from mlassay.records import FailureKind, Stack, Stage, Step
-from mlassay.spec.cases import Case, Invocation, OnnxModel
-from mlassay.spec.config import Config
-from mlassay.system.cache import digest_of
-from mlassay.system.errors import BadFileError, UnfitError
-from mlassay.system.machine import cpu_identity
-from mlassay.system.options import Option, full_path
-from mlassay.tensors.onnx_outline import Outline, read_outline
+from mlassay.storage.cache import digest_of
 
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_binding"))
 _ROOT = Option(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.backends.migraphx.config import MigraphxOptions
-from mlassay.system.errors import UnfitError
+from mlassay.errors import UnfitError
 
 HOW_TO_GET = "Install ROCm, or for the ref target run 'make migraphx'."
 _DEBIAN_LIBRARIES = "usr/lib/x86_64-linux-gnu"

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from mlassay.backends.interface import Timing
 from mlassay.backends.job import Job
 from mlassay.backends.migraphx.diagnostics import cause_of
+from mlassay.cases.case import Invocation
 from mlassay.numerics.element_types import is_integer
+from mlassay.process.command import Command
 from mlassay.records import FailureKind
-from mlassay.spec.cases import Invocation
-from mlassay.system.command import Command
 
 TIMER = "migraphx-driver perf"
 _NUMBER = r"\d+(?:\.\d*)?(?:e[-+]?\d+)?"

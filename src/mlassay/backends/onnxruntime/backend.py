@@ -21,14 +21,14 @@ from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import checked_inputs, write_inputs
+from mlassay.cases.calibration import CASE_PLACEHOLDER
+from mlassay.cases.case import Case, Invocation
+from mlassay.config.configs import Config
+from mlassay.graphs.onnx_outline import Outline, read_outline
+from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import Stack, Stage
-from mlassay.spec.calibration import CASE_PLACEHOLDER
-from mlassay.spec.cases import Case, Invocation
-from mlassay.spec.config import Config
-from mlassay.system.cache import digest_of
-from mlassay.system.machine import cpu_identity
-from mlassay.tensors.onnx_outline import Outline, read_outline
+from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around InferenceSession.run"
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "sessions", "quantizer"))
@@ -213,7 +213,7 @@ class OnnxRuntimeBackend(Backend):
 
 
 def _read_result(result: Json) -> Tensor:
-    from mlassay.tensors.onnx_graphs import element_type
+    from mlassay.graphs.onnx_graphs import element_type
 
     data = Path(result["file"]).read_bytes()
     return from_bytes(data, tuple(result["shape"]), element_type(result["onnx_type"]))

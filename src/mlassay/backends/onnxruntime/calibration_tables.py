@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import read_bytes
+from mlassay.errors import BadFileError
+from mlassay.storage.files import read_bytes
 
 TABLE_FILES = ("calibration.flatbuffers", "calibration.cache", "calibration.json")
 """What ONNX Runtime writes. The MIGraphX provider reads the first."""

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from mlassay.backends.quantizing_options import QuantizingOptions
 from mlassay.backends.workers.config import Name
-from mlassay.documents.reading import Document, did_you_mean
+from mlassay.config.reading import Document, did_you_mean
 
 CPU_PROVIDER = "CPUExecutionProvider"
 MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"

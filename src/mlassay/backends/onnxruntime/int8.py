@@ -21,12 +21,12 @@ from mlassay.backends.onnxruntime.worker import QUANTIZED_FILE, RANGES_FILE
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import store_samples
+from mlassay.cases.calibration import CASE_PLACEHOLDER, Sample
+from mlassay.cases.case import OnnxModel
+from mlassay.errors import BadFileError
+from mlassay.graphs.onnx_outline import Outline
 from mlassay.records import Stage
-from mlassay.spec.calibration import CASE_PLACEHOLDER, Sample
-from mlassay.spec.cases import OnnxModel
-from mlassay.system.cache import CacheEntry, digest_of
-from mlassay.system.errors import BadFileError
-from mlassay.tensors.onnx_outline import Outline
+from mlassay.storage.cache import CacheEntry, digest_of
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from mlassay.backends.onnxruntime.config import (
     Setting,
 )
 from mlassay.backends.workers.serving import Json
-from mlassay.documents.reading import did_you_mean
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import NoDeviceError, UnfitError
+from mlassay.machine.facts import bundle_root
 from mlassay.records import FailureKind, Stage
-from mlassay.system.errors import NoDeviceError, UnfitError
-from mlassay.system.machine import bundle_root
 
 PROVIDER_PYTHON = bundle_root() / "build/onnxruntime-migraphx/bin/python"
 IGNORED_TABLE = (

@@ -16,11 +16,11 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
 from mlassay.backends.workers.config import WorkerOptions
 from mlassay.backends.workers.serving import Json
+from mlassay.errors import UnfitError
+from mlassay.machine.gpus import Gpu
+from mlassay.process.command import Command, Completed
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.system.cache import Cache, CacheEntry
-from mlassay.system.command import Command, Completed
-from mlassay.system.errors import UnfitError
-from mlassay.system.gpus import Gpu
+from mlassay.storage.cache import Cache, CacheEntry
 
 _SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.workers.hip")
 _ARCHIVE_FILE = "worker.pyz"

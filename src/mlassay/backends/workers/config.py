@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from mlassay.spec.section import Section
+from mlassay.config.section import Section
 
 Name = Annotated[str, Field(min_length=1)]
 

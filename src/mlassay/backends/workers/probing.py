@@ -7,12 +7,12 @@ import numpy as np
 
 from mlassay.backends.job import Job
 from mlassay.backends.workers.serving import Json
+from mlassay.cases.case import Argument, Invocation, OnnxModel
+from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.errors import NoDeviceError
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.spec.cases import Argument, Invocation, OnnxModel
-from mlassay.system.errors import NoDeviceError
-from mlassay.tensors.onnx_model import MODEL_FILE
 
 if TYPE_CHECKING:
     from onnx import GraphProto

@@ -14,8 +14,8 @@ from mlassay.backends.reproducer import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import SAMPLES_FILE
+from mlassay.graphs.onnx_outline import read_outline
 from mlassay.records import Stage
-from mlassay.tensors.onnx_outline import read_outline
 
 
 def add_requests(

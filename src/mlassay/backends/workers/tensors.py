@@ -7,12 +7,12 @@ from pathlib import Path
 
 from mlassay.backends.job import Job
 from mlassay.backends.workers.serving import Json
-from mlassay.documents.reading import did_you_mean
+from mlassay.cases.calibration import Sample
+from mlassay.cases.case import Invocation
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import BadFileError
+from mlassay.graphs.onnx_outline import Outline
 from mlassay.numerics.element_types import Tensor, to_bytes, type_name
-from mlassay.spec.calibration import Sample
-from mlassay.spec.cases import Invocation
-from mlassay.system.errors import BadFileError
-from mlassay.tensors.onnx_outline import Outline
 
 SAMPLES_FILE = "samples.json"
 

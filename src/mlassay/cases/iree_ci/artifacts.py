@@ -8,11 +8,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator, RootModel
 
-from mlassay.documents.reading import read_document
-from mlassay.spec.cases import Remote
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import digest_of
-from mlassay.system.download import file_name_of
+from mlassay.cases.case import Remote
+from mlassay.cases.suite import Suite
+from mlassay.config.reading import read_document
+from mlassay.storage.cache import digest_of
+from mlassay.storage.download import file_name_of
 
 
 def _names_a_file(url: str) -> str:

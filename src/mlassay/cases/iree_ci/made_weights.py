@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mlassay.cases.case import FileFinder
+from mlassay.cases.case_file import Parameter, ParameterManifest, TensorType
+from mlassay.cases.weights import WEIGHTS_FILE, write_weights
+from mlassay.errors import BadFileError
 from mlassay.numerics.element_types import DTYPES, Tensor, bit_width, is_integer
-from mlassay.spec.case_file import Parameter, ParameterManifest, TensorType
-from mlassay.spec.cases import FileFinder
-from mlassay.system.errors import BadFileError
-from mlassay.tensors.weights import WEIGHTS_FILE, write_weights
 
 _PARAMETER = re.compile(
     rb'#(?:flow|stream)\.parameter\.named<(?:"[^"]*"::)?"(?P<name>[^"]+)"[^>]*>'

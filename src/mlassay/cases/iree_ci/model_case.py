@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mlassay.cases.case import Case, FileFinder, Flag, Invocation, OwnConfig, Weights
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag, read_invocation
 from mlassay.cases.iree_ci.artifacts import artifact_directory, random_weights_copy
 from mlassay.cases.iree_ci.made_weights import random_weights, splat_weights
-from mlassay.documents.reading import did_you_mean
-from mlassay.spec.cases import Case, FileFinder, Flag, Invocation, OwnConfig, Weights
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import digest_of
-from mlassay.system.errors import BadFileError
+from mlassay.cases.suite import Suite
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import BadFileError
+from mlassay.storage.cache import digest_of
 
 _EXTERNAL_FOLDER = "test_suite_files"
 _TIMER_FLAG = re.compile(r"benchmark_\w+|batch_(size|concurrency)|enable_output_processing")

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from mlassay.cases.case import Case
+from mlassay.cases.case_file import CASE_FILE
 from mlassay.cases.iree_ci.artifacts import has_content
-from mlassay.documents.malformed import rough_text
-from mlassay.documents.reading import parse_json5
-from mlassay.spec.case_file import CASE_FILE
-from mlassay.spec.cases import Case
-from mlassay.spec.suite import Suite
-from mlassay.system.errors import BadFileError
-from mlassay.system.files import MIB, read_text
+from mlassay.cases.suite import Suite
+from mlassay.config.malformed import rough_text
+from mlassay.config.reading import parse_json5
+from mlassay.errors import BadFileError
+from mlassay.storage.files import MIB, read_text
 
 # These tests take a few kilobytes. Larger files are results and data, and slow to search.
 _LARGEST_TEST = MIB

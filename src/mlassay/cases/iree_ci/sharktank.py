@@ -14,6 +14,8 @@ from typing import Any, Self
 
 from pydantic import PositiveInt, model_validator
 
+from mlassay.cases.case import Case
+from mlassay.cases.goldens import Figure, Golden, Positive, TimingRule
 from mlassay.cases.iree_ci.artifacts import RemoteFiles, Url
 from mlassay.cases.iree_ci.model_case import (
     ArchiveWeights,
@@ -29,14 +31,12 @@ from mlassay.cases.iree_ci.model_case import (
     value_flag,
 )
 from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
-from mlassay.documents.reading import Document, read_document
+from mlassay.cases.suite import Suite
+from mlassay.config.lists import ListName
+from mlassay.config.reading import Document, read_document
+from mlassay.errors import BadFileError
 from mlassay.metrics import DISPATCHES, SIZE, TIME
-from mlassay.spec.cases import Case
-from mlassay.spec.goldens import Figure, Golden, Positive, TimingRule
-from mlassay.spec.lists import ListName
-from mlassay.spec.suite import Suite
-from mlassay.system.download import file_name_of
-from mlassay.system.errors import BadFileError
+from mlassay.storage.download import file_name_of
 
 _DEFAULTS = {"BACKEND": "cpu", "ROCM_CHIP": "gfx942", "SKU": "mi300"}
 _SCOPE = "model"

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
+from mlassay.cases.case import Case
+from mlassay.cases.goldens import DEFAULT_TIME_FACTOR, Figure, Golden, Positive, TimingRule
 from mlassay.cases.iree_ci.artifacts import RemoteFiles, Url, by_manifest
 from mlassay.cases.iree_ci.model_case import (
     ArchiveWeights,
@@ -24,14 +26,12 @@ from mlassay.cases.iree_ci.model_case import (
     value_flag,
 )
 from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
-from mlassay.documents.malformed import words_under
-from mlassay.documents.reading import Document, did_you_mean, read_document
+from mlassay.cases.suite import Suite
+from mlassay.config.lists import ListName
+from mlassay.config.malformed import words_under
+from mlassay.config.reading import Document, did_you_mean, read_document
+from mlassay.errors import BadFileError
 from mlassay.metrics import DISPATCHES, SIZE, TIME
-from mlassay.spec.cases import Case
-from mlassay.spec.goldens import DEFAULT_TIME_FACTOR, Figure, Golden, Positive, TimingRule
-from mlassay.spec.lists import ListName
-from mlassay.spec.suite import Suite
-from mlassay.system.errors import BadFileError
 
 _KEYS = ("type", "markers", "modules", "run_args", "golden_dispatch_count", "golden_binary_size")
 # pytest would act on these markers behind the record's back, so they become entries of lists.

@@ -13,16 +13,16 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, model_validator
 
+from mlassay.cases.case import Argument, Case, FileFinder, Flag, Invocation
+from mlassay.cases.goldens import TimingRule
 from mlassay.cases.iree_ci.artifacts import Url, by_manifest
-from mlassay.documents.reading import Document, read_document
+from mlassay.cases.suite import Suite
+from mlassay.config.reading import Document, read_document
+from mlassay.errors import BadFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, type_name
+from mlassay.numerics.tensor_files import read_npy
 from mlassay.numerics.tolerance import Bound, Tolerance
-from mlassay.spec.cases import Argument, Case, FileFinder, Flag, Invocation
-from mlassay.spec.goldens import TimingRule
-from mlassay.spec.suite import Suite
-from mlassay.system.errors import BadFileError
-from mlassay.tensors.files import read_npy
 
 TEST_FILE = "run_module_io.json"
 _ELEMENT_LIMIT = 1 << 31

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
+from mlassay.graphs.network import Cut, Network
 from mlassay.kernels import match_kernels
 from mlassay.records import Record
 from mlassay.triage.layers.cutter import Cutter
-from mlassay.triage.layers.network import Cut, Network
 
 _OPERATIONS_SHOWN = 20
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from pathlib import Path
 
-from mlassay.spec.cases import Case
-from mlassay.triage.layers.network import Cut, Network
+from mlassay.cases.case import Case
+from mlassay.graphs.network import Cut, Network
 
 
 class CannotCutError(Exception):

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from iree.runtime import ParameterIndex
 
+from mlassay.cases.builder import write_case
+from mlassay.cases.case import Case, Invocation, Weights
+from mlassay.cases.case_file import CaseFile, InputSpec, SeededInput, WeightFile
 from mlassay.cases.case_json import read_case_folder
-from mlassay.export.case_folder import write_case
-from mlassay.export.references import files_of, npy_bytes, store_checks
+from mlassay.cases.suite import Suite
+from mlassay.errors import UnfitError
+from mlassay.graphs.mlir_graph import PARAMETER, tensor_type
+from mlassay.graphs.network import ValueType
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
-from mlassay.spec.case_file import CaseFile, InputSpec, SeededInput, WeightFile
-from mlassay.spec.cases import Case, Invocation, Weights
-from mlassay.spec.suite import Suite
-from mlassay.system.errors import UnfitError
-from mlassay.triage.layers.mlir_graph import PARAMETER, tensor_type
-from mlassay.triage.layers.network import ValueType
+from mlassay.references.outputs import files_of, npy_bytes, store_checks
 
 SOURCE_FILE = "model.mlir"
 

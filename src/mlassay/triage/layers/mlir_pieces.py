@@ -8,21 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
+from mlassay.cases.case import Argument, Case, FileFinder, Flag, Invocation
+from mlassay.cases.case_file import CaseFile
 from mlassay.cases.case_json import JsonCase
 from mlassay.cases.flag_values import ValueReader
+from mlassay.cases.suite import Suite
+from mlassay.errors import UnfitError
+from mlassay.graphs.mlir_graph import MlirGraph
+from mlassay.graphs.network import Cut, ValueType
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.pipeline.target import Target
-from mlassay.spec.case_file import CaseFile
-from mlassay.spec.cases import Argument, Case, FileFinder, Flag, Invocation
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import Cache
-from mlassay.system.errors import UnfitError
-from mlassay.triage.layers import mlir_case, rounding
+from mlassay.references import rounding
+from mlassay.storage.cache import Cache
+from mlassay.triage.layers import mlir_case
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
-from mlassay.triage.layers.mlir_graph import MlirGraph
-from mlassay.triage.layers.network import Cut, ValueType
 from mlassay.triage.layers.reference import Referee
 from mlassay.triage.trials import Trials, identity_of
 

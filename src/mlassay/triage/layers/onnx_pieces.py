@@ -11,26 +11,26 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto
 
+from mlassay.cases.builder import write_case
+from mlassay.cases.case import Case, FileFinder, OnnxModel
+from mlassay.cases.case_file import CaseFile, InputSpec
 from mlassay.cases.case_json import JsonCase, cases_of, read_case_folder
-from mlassay.export.case_folder import write_case
-from mlassay.export.onnx.evaluator import EvaluationError, Evaluator
-from mlassay.export.onnx.tolerances import Simulator
-from mlassay.export.references import Checks, files_of, npy_bytes, store_checks
+from mlassay.cases.onnx_model import BARE_GRAPH_FILE, MODEL_FILE
+from mlassay.cases.suite import Suite
+from mlassay.cases.values import load_input
+from mlassay.errors import UnfitError
+from mlassay.graphs import onnx_graphs
+from mlassay.graphs.network import Cut
+from mlassay.graphs.onnx_cutting import OnnxGraph, declaration
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import DTYPES, Tensor, describe, type_name
 from mlassay.numerics.tolerance import default_tolerance
 from mlassay.pipeline.target import Target
-from mlassay.spec.case_file import CaseFile, InputSpec
-from mlassay.spec.cases import Case, FileFinder, OnnxModel
-from mlassay.spec.suite import Suite
-from mlassay.system.cache import digest_of
-from mlassay.system.errors import UnfitError
-from mlassay.tensors import onnx_graphs
-from mlassay.tensors.onnx_model import BARE_GRAPH_FILE, MODEL_FILE
-from mlassay.tensors.values import load_input
+from mlassay.references.evaluator import EvaluationError, Evaluator
+from mlassay.references.outputs import Checks, files_of, npy_bytes, store_checks
+from mlassay.references.tolerances import Simulator
+from mlassay.storage.cache import digest_of
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
-from mlassay.triage.layers.network import Cut
-from mlassay.triage.layers.onnx_graph import OnnxGraph, declaration
 from mlassay.triage.layers.reference import Referee
 from mlassay.triage.trials import Trials, identity_of
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Toolchains, backend_of
+from mlassay.cases.case import Case, Invocation
+from mlassay.config.configs import DEFAULT_CONFIG, Config, load_configs
+from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Tensor
 from mlassay.pipeline.outcomes import list_for
 from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.target import Target
 from mlassay.records import Stage
-from mlassay.spec.cases import Case, Invocation
-from mlassay.spec.config import DEFAULT_CONFIG, Config, load_configs
-from mlassay.system.errors import UnfitError
 from mlassay.triage.case_names import bundled_original
 from mlassay.triage.layers.cutter import CannotCutError
 from mlassay.triage.settings import settings_of, with_settings

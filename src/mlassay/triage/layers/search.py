@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from mlassay.cases.case import Case
+from mlassay.config.configs import Config
+from mlassay.errors import UnfitError
+from mlassay.graphs.network import Cut, Layers
 from mlassay.pipeline.next_step import form_compiled
 from mlassay.pipeline.target import Target
 from mlassay.records import Failure, FailureKind, OutputError, Record, Stage
 from mlassay.report.wording import counted
-from mlassay.spec.cases import Case
-from mlassay.spec.config import Config
-from mlassay.system.errors import UnfitError
 from mlassay.triage.layers.answer import Operation, answer_lines, kernels_of, operations_of
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
-from mlassay.triage.layers.network import Cut, Layers
 from mlassay.triage.layers.reference import Referee, ReferenceChoice, piece_target
 from mlassay.triage.layers.wrong_numbers import WrongNumberSearch, size_of
 from mlassay.triage.reduction import minimize

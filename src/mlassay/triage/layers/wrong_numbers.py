@@ -13,8 +13,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from mlassay.graphs.network import Cut, Layers, Network
 from mlassay.records import OutputError
-from mlassay.triage.layers.network import Cut, Layers, Network
 from mlassay.triage.reduction import minimize
 
 _SEGMENTS = 32

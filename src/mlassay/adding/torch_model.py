@@ -1,0 +1,312 @@
+"""A user's PyTorch model: a module, or a program saved as .pt2.
+
+It is traced once. IREE gets that program through iree-turbine, and the other stacks get it as ONNX.
+Both forms read their weights from one file, and PyTorch itself gives the references.
+"""
+
+import inspect
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from iree.turbine import aot
+from safetensors.numpy import save
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from mlassay.adding.inputs import InputChoices, UserData, dynamic_places
+from mlassay.adding.model import Model, Port, Sample, precision_of, with_sources
+from mlassay.adding.tensors import as_array, as_given, read_given
+from mlassay.adding.torch_to_mlir import mlir_text, with_iree_operators
+from mlassay.adding.torch_to_onnx import PYTORCH, weightless_graph
+from mlassay.cases.case_file import CaseFile, RemoteFile, WeightFile
+from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.cases.weights import WEIGHTS_FILE
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.numerics.element_types import DTYPES, Tensor, type_name
+from mlassay.options import full_path
+from mlassay.references.evaluator import EvaluationError, draft_files, evaluator_of
+from mlassay.references.onnx_outputs import derive_checks
+from mlassay.references.outputs import Checks, Witness
+from mlassay.references.tolerances import seeded_samples
+from mlassay.storage.download import Report
+
+_MODULE_FILE = "model.mlir"
+_SCOPE = "model"
+
+Arrange = Callable[[Sequence[torch.Tensor]], tuple[Sequence[Any], Mapping[str, Any]]]
+"""Turns the flat inputs into the positional and keyword arguments of a module."""
+
+
+class Flat(nn.Module):
+    """A module with tensors in and tensors out, as compilers take it."""
+
+    def __init__(self, model: nn.Module, arrange: Arrange) -> None:
+        super().__init__()
+        self.model, self._arrange = model, arrange
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.named_outputs(*inputs).values())
+
+    def named_outputs(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        """An output goes by its key if the module returns a mapping, and else by its position."""
+        arguments, keywords = self._arrange(inputs)
+        results = self.model(*arguments, **keywords)
+        found: dict[str, torch.Tensor] = {}
+        for path, value in pytree.tree_flatten_with_path(results)[0]:
+            if value is not None:
+                key = getattr(path[0], "key", None) if len(path) == 1 else None
+                found[str(key or f"output_{len(found)}")] = value
+        return found
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode  # A loaded program refuses to change its mode.
+        return self
+
+
+class TorchModel(Model):
+    """`axes` are the dynamic ones, as INPUT:AXIS.
+
+    With a `checkpoint`, the case names that file in place of a copy of the weights, so the module's
+    parameters must have the checkpoint's names.
+    """
+
+    def __init__(
+        self,
+        module: Flat,
+        examples: Mapping[str, Tensor],
+        axes: Collection[str],
+        origin: str,
+        report: Report,
+        checkpoint: RemoteFile | None = None,
+    ) -> None:
+        self._module, self._report, self.origin = module.eval(), report, origin
+        results = self._run(module, list(examples.values()))
+        self.outputs = [Port(name, values.dtype) for name, values in results.items()]
+        program = self._trace(examples, axes)
+        self.inputs = _ports(program, examples)
+        weights = {name.removeprefix("model."): p for name, p in module.named_parameters()}
+        arrays = {name: as_array(parameter) for name, parameter in weights.items()}
+        types = [value.dtype for value in [*arrays.values(), *examples.values(), *results.values()]]
+        precision = precision_of(set(map(type_name, types)))
+        self.files = {WEIGHTS_FILE: save(arrays)} if arrays and not checkpoint else {}
+        self._export(MODEL_FILE, partial(self._as_onnx, program, weights))
+        self._export(_MODULE_FILE, partial(_as_mlir, program, weights))
+        has_mlir, has_onnx = _MODULE_FILE in self.files, MODEL_FILE in self.files
+        if not (has_mlir or has_onnx):
+            raise UnfitError(f"{origin} can be exported neither by iree-turbine nor to ONNX")
+        weight_file = WeightFile(file=WEIGHTS_FILE, dtype=precision if checkpoint else None)
+        self.document = CaseFile(
+            file_format="mlassay_case_v1",
+            description=f"Made from {Path(origin).name} by {PYTORCH}.",
+            precision=precision,
+            modules=(_MODULE_FILE,) if has_mlir else (),
+            function="main" if has_mlir else None,
+            onnx=MODEL_FILE if has_onnx else None,
+            weight_files={_SCOPE: weight_file} if arrays and has_mlir else {},
+            remote_files={WEIGHTS_FILE: checkpoint} if checkpoint else {},
+        )
+
+    def checks(self, sample: Sample, trusted: str | None) -> dict[str, Checks]:
+        precision, pytorch = self.document.precision, self._pytorch(sample)
+        if self.document.onnx:
+            draft = self.document.model_copy(
+                update={"inputs": sample.specs, "dynamic_shapes": True}
+            )
+            with tempfile.TemporaryDirectory() as folder, draft_files(Path(folder), draft) as files:
+                for name, content in self.files.items():
+                    assert isinstance(content, bytes)
+                    Path(folder, name).write_bytes(content)
+                evaluator = replace(evaluator_of(files, sample.values), origin=Path(self.origin))
+            try:
+                return derive_checks(
+                    evaluator,
+                    precision,
+                    self._report,
+                    lowerable=precision == "f32",
+                    given=[*sample.witnesses, pytorch],
+                    trusted=trusted,
+                    samples=seeded_samples(sample.specs, sample.values),
+                )
+            except EvaluationError as error:
+                self._report(f"note: PyTorch is the only witness, since {error}")
+        checks = self.black_box_checks(lambda x: [*self._run(self._module, x).values()], sample)
+        checks = {name: pytorch.vouching_for(check, "") for name, check in checks.items()}
+        source = f"{pytorch.title} alone. The model has no ONNX form that runs."
+        return {precision: with_sources(checks, sample, source)}
+
+    def _pytorch(self, sample: Sample) -> Witness:
+        """Run an f16 or bf16 model in f32, unless its code insists on the narrow type."""
+        if self.document.precision in ("f16", "bf16"):
+            narrow = (DTYPES["f16"], DTYPES["bf16"])
+            inputs = [x.astype(np.float32) if x.dtype in narrow else x for x in sample.values]
+            try:
+                wide = self._run(deepcopy(self._module).float(), inputs)
+            except UnfitError:
+                pass
+            else:
+                return Witness("pytorch", f"{PYTORCH} in f32", wide)
+        return Witness("pytorch", PYTORCH, self._run(self._module, sample.values))
+
+    def _run(self, module: Flat, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        try:
+            with torch.no_grad():
+                results = module.named_outputs(*map(_as_tensor, inputs))
+        except Exception as error:  # It is the user's code.
+            raise UnfitError(f"PyTorch cannot run {self.origin}: {error!r}") from error
+        for name, value in results.items():
+            if not isinstance(value, torch.Tensor):
+                raise UnfitError(f"{self.origin} returns a {type(value).__name__} as '{name}'")
+        return {name: as_array(value) for name, value in results.items()}
+
+    def _trace(self, examples: Mapping[str, Tensor], axes: Collection[str]) -> Any:
+        inputs, dynamic = [], []
+        for name, values in examples.items():
+            own = [axis for axis in range(values.ndim) if f"{name}:{axis}" in axes]
+            # The tracer takes a size of one for a constant.
+            repeats = [1 + (axis in own and size == 1) for axis, size in enumerate(values.shape)]
+            inputs.append(_as_tensor(np.tile(values, repeats)))
+            dynamic.append(dict.fromkeys(own, torch.export.Dim.DYNAMIC))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return torch.export.export(self._module, (*inputs,), dynamic_shapes=((*dynamic,),))
+        except Exception as error:  # Its many error classes share no other base.
+            raise UnfitError(f"torch.export cannot trace {self.origin}: {error}") from error
+
+    def _export(self, file: str, export: Callable[[], bytes]) -> None:
+        """One form is enough for a case. The stacks that need the other will skip it."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.files[file] = export()
+        except Exception as error:  # As in `_trace`.
+            self._report(f"warning: the case gets no {file}, since the export fails: {error}")
+
+    def _as_onnx(self, program: Any, weights: Mapping[str, nn.Parameter]) -> bytes:
+        keys = {id(parameter): name for name, parameter in weights.items()}
+        origins = {
+            name: (WEIGHTS_FILE, keys[id(parameter)])
+            for name, parameter in self._module.named_parameters(remove_duplicate=False)
+        }
+        takes, gives = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return bytes(weightless_graph(program, takes, gives, origins).SerializeToString())
+
+
+def read_torch_model(
+    source: Any, choices: InputChoices, report: Report
+) -> tuple[TorchModel, InputChoices]:
+    """Also return the choices as they apply to the traced model."""
+    if isinstance(source, str):
+        return _read_program(full_path(source), report), choices
+    if not isinstance(source, nn.Module):
+        raise TypeError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
+    name, module = type(source).__name__, deepcopy(source).cpu().eval()
+    data = [_named_inputs(module, one) for one in choices.data]
+    if not data[0] or any(one.keys() != data[0].keys() for one in data):
+        raise UnfitError(f"{name} needs example inputs, and the same ones in each data set")
+    axes = set(choices.sizes) | varying_axes(data)
+    examples = max(data, key=lambda inputs: sum(values.size for values in inputs.values()))
+    flat = Flat(module, _arranging(module, list(examples)))
+    model = TorchModel(flat, examples, axes, name, report)
+    if len(data) == 1:  # They are the model's examples now, which `dims` may resize.
+        data = [{}]
+    given = [
+        replace(one, inputs=as_given(own)) for one, own in zip(choices.data, data, strict=True)
+    ]
+    return model, replace(choices, data=given)
+
+
+def _read_program(path: Path, report: Report) -> TorchModel:
+    if not path.is_file():
+        raise BadFileError(f"{path} is missing, or is not a file")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.export.load(path)
+    except Exception as error:  # Its many error classes share no other base.
+        raise BadFileError(f"{path} is not a program that {PYTORCH} reads: {error}") from error
+    if program.example_inputs is None:
+        raise BadFileError(f"{path} was saved without its example inputs")
+    leaves, layout = pytree.tree_flatten(program.example_inputs)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    names = [node.name for node in _tensor_inputs(program)]
+    examples = {name: as_array(leaves[place]) for name, place in zip(names, places, strict=True)}
+    axes = dynamic_places(_ports(program, examples))
+
+    def arrange(inputs: Sequence[torch.Tensor]) -> Any:
+        tensors = dict(zip(places, inputs, strict=True))
+        return pytree.tree_unflatten([tensors.get(*pair) for pair in enumerate(leaves)], layout)
+
+    return TorchModel(Flat(program.module(), arrange), examples, axes, str(path), report)
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+
+
+def _named_inputs(module: nn.Module, data: UserData) -> dict[str, Tensor]:
+    """Inputs go by the names of `forward`'s parameters, or else as `input_N`."""
+    for source in data.inputs.values():
+        if isinstance(source, str | os.PathLike) and Path(source).suffix in (".bin", ".raw"):
+            raise UnfitError(f"{source} is a raw buffer, and a module does not declare its types")
+    names = _parameter_names(module)
+    names += [f"input_{index}" for index in range(len(names), len(data.inputs))]
+    names += [key for key in data.inputs if isinstance(key, str) and key not in names]
+    found = read_given(data.inputs, [Port(name, np.dtype("f4")) for name in names], "input")
+    return {name: found[name] for name in names if name in found}
+
+
+def _arranging(module: nn.Module, names: list[str]) -> Arrange:
+    declared = _parameter_names(module)
+    count = 0  # Inputs go by position up to the first that is left out, and then by keyword.
+    while count < len(names) and names[count] in (f"input_{count}", *declared[count : count + 1]):
+        count += 1
+    return lambda inputs: (inputs[:count], dict(zip(names[count:], inputs[count:], strict=True)))
+
+
+def varying_axes(data: Sequence[Mapping[str, Tensor]]) -> set[str]:
+    return {
+        f"{name}:{axis}"
+        for name in data[0]
+        for axis, sizes in enumerate(zip(*(one[name].shape for one in data), strict=False))
+        if len(set(sizes)) > 1
+    }
+
+
+def _tensor_inputs(program: Any) -> list[Any]:
+    own = program.graph_signature.user_inputs
+    nodes = [node for node in program.graph.nodes if node.op == "placeholder" and node.name in own]
+    return [node for node in nodes if isinstance(node.meta["val"], torch.Tensor)]
+
+
+def _ports(program: Any, examples: Mapping[str, Tensor]) -> list[Port]:
+    """A dynamic dimension is named for the first place that has it, as in `x:0`."""
+    symbols: dict[str, str] = {}
+    ports = []
+    for node, (name, example) in zip(_tensor_inputs(program), examples.items(), strict=True):
+        sides = tuple(
+            int(size) if str(size).isdigit() else symbols.setdefault(str(size), f"{name}:{axis}")
+            for axis, size in enumerate(node.meta["val"].shape)
+        )
+        ports.append(Port(name, example.dtype, sides, example))
+    return ports
+
+
+def _as_mlir(program: Any, weights: Mapping[str, nn.Parameter]) -> bytes:
+    for name, parameter in weights.items():
+        aot.ExternalTensorTrait(external_scope=_SCOPE, external_name=name).set(parameter)
+    return mlir_text(aot.export(with_iree_operators(program)))
+
+
+def _as_tensor(values: Tensor) -> torch.Tensor:
+    """Copy the values, since a module may write to its input."""
+    if values.dtype == DTYPES["bf16"]:
+        return torch.from_numpy(values.astype(np.float32)).bfloat16()
+    return torch.from_numpy(np.array(values, order="C"))

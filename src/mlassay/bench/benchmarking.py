@@ -1,0 +1,97 @@
+"""A benchmark run: for each case, verify it under each target, and only then time it."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from mlassay.bench.compile_cost import confirm_compile_cost
+from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
+from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, time_subjects
+from mlassay.cases.case import OPT_IN_MARK, Case
+from mlassay.errors import UnfitError
+from mlassay.pipeline.target import Target
+from mlassay.records import Extent
+
+Side = Sequence[Target]
+"""The targets of one run. With two sides, the n-th of each take turns."""
+
+_RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
+
+
+def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> list[Case]:
+    """Keep one kind of weights for each model: the kinds differ in values, not in work."""
+    distinct = {(case.folder, case.file, case.variant): case for case in found}.values()
+    wanted = [case for case in distinct if full or OPT_IN_MARK not in case.marks]
+    if not wanted:
+        raise UnfitError("these are all full-size models: add --full" if found else "no case found")
+    kinds: dict[Path, str | None] = {}
+    for case in wanted:
+        kinds.setdefault(case.file, weights or case.weights_kind)
+    if chosen := [case for case in wanted if case.weights_kind in (None, kinds[case.file])]:
+        return chosen
+    raise UnfitError(f"none of these cases has weights of the kind '{weights}'")
+
+
+def benchmark_all(
+    sides: Sequence[Side],
+    cases: Sequence[Case],
+    budget: SamplingBudget,
+    announce: Callable[[Benchmark], None],
+    cost_in_doubt: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
+) -> list[BenchmarkRun]:
+    """Return a run for each side. An interrupt ends them early, with what they have.
+
+    `cost_in_doubt` tells from one case's benchmarks whether its compile cost needs confirming.
+    """
+    turns = [
+        (targets, case.without_goldens())
+        for targets in zip(*sides, strict=True)
+        for case in cases
+        if targets[-1].config.is_for(case)
+    ]
+    for targets in zip(*sides, strict=True):
+        if not any(all(target.takes(case) for target in targets) for case in cases):
+            names = " and ".join(dict.fromkeys(target.config.name for target in targets))
+            raise UnfitError(f"none of these cases has a form that {names} can read")
+    started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
+    done: list[list[Benchmark]] = []
+    try:
+        for targets, case in turns:
+            benchmarks = benchmark_case(targets, case, budget)
+            compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
+            confirm_compile_cost(case, compiled, partial(cost_in_doubt, benchmarks))
+            done.append(benchmarks)
+            for benchmark in benchmarks:
+                announce(benchmark)
+    except KeyboardInterrupt:
+        incomplete = f"Interrupted after {len(done):,} of {len(turns):,} benchmarks."
+    return [
+        BenchmarkRun(
+            file_format=BENCHMARKS_FORMAT,
+            started=started,
+            seconds=time.monotonic() - clock,
+            incomplete=incomplete,
+            benchmarks=[benchmarks[side] for benchmarks in done],
+        )
+        for side in range(len(sides))
+    ]
+
+
+def benchmark_case(
+    targets: Sequence[Target], case: Case, budget: SamplingBudget
+) -> list[Benchmark]:
+    verified = [verify(target, case) for target in targets]
+    time_subjects([subject for _, subject in verified if subject], budget)
+    return [benchmark for benchmark, _ in verified]
+
+
+def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | None]:
+    """Test the case. Only one that ran without a failure, expected or not, may be timed."""
+    record, attempt = target.test_with_attempt(case)
+    benchmark = Benchmark(record=record, batch_size=case.batch_size)
+    if attempt is None or attempt.failure or attempt.extent not in _RAN:
+        return benchmark, None
+    deadline = target.seconds_allowed(case)
+    return benchmark, BenchmarkSubject(benchmark, attempt, deadline)

@@ -1,0 +1,138 @@
+"""Timing verified programs, process after process, until the answer is tight or time is up."""
+
+import math
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median, median_low
+
+from mlassay.backends.faults import StageError, stage_error
+from mlassay.backends.interface import Timing
+from mlassay.bench.results import Benchmark
+from mlassay.bench.statistics import FEWEST_PROCESSES, median_interval, paired_effect
+from mlassay.errors import MlassayError
+from mlassay.pipeline.outcomes import Observation, decide
+from mlassay.pipeline.stages import Attempt
+from mlassay.records import Failure, FailureKind, Stage
+
+# The spread of fewer processes is too often small by luck to stop on.
+_FEWEST_TO_STOP_EARLY = 10
+_PROCESSES_PER_BUDGET = 100
+_LONGEST_PROCESS_SECONDS = 1.0
+_SAMPLES_KEPT = 500
+
+
+@dataclass(frozen=True)
+class SamplingBudget:
+    budget_seconds: float = 30.0
+    """For each case and config. Three processes run even if they take longer."""
+    precision: float = 0.01
+    """Sampling ends once the 95% interval is within this share of its centre."""
+
+    @property
+    def process_seconds(self) -> float:
+        """Short, since most of the noise is between processes and only more of them lower it."""
+        return min(self.budget_seconds / _PROCESSES_PER_BUDGET, _LONGEST_PROCESS_SECONDS)
+
+
+@dataclass
+class BenchmarkSubject:
+    """A program that has passed its check, and the benchmark that takes its times."""
+
+    benchmark: Benchmark
+    attempt: Attempt
+    deadline_seconds: float | None
+    """For each process."""
+    timings: list[Timing] = field(default_factory=list)
+    medians: list[float] = field(default_factory=list)
+    memory_peaks: list[int] = field(default_factory=list)
+
+    def add(self, timing: Timing) -> None:
+        """Thin a quick program's samples evenly: all of them would be megabytes of results."""
+        step = math.ceil(len(timing.latencies_ms) / _SAMPLES_KEPT)
+        kept = tuple(float(f"{ms:.6g}") for ms in timing.latencies_ms[::step])
+        self.timings.append(replace(timing, latencies_ms=kept))
+        self.medians.append(median(kept))
+
+
+def time_subjects(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
+    """Time one program, or two in turns, alone on the host, and fill in their benchmarks."""
+    if subjects:
+        first = subjects[0].attempt
+        first.job.enter(Stage.RUN)
+        with first.devices.host(first.job, alone=True):
+            _take_turns(subjects, budget)
+
+
+def _take_turns(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
+    """Two go in the order AB BA AB, so that neither drift nor going first favours one."""
+    ends = time.monotonic() + budget.budget_seconds * len(subjects)
+    running, rounds, precise = list(subjects), 0, False
+    while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
+        for subject in running[:: -1 if rounds % 2 else 1]:
+            if failure := _time_one_process(subject, budget.process_seconds):
+                _note_failure(subject, failure)
+                running = [other for other in running if other is not subject]
+        rounds += 1
+        precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= budget.precision
+    pairing = uuid.uuid4().hex if len(running) > 1 else None
+    for subject in running:
+        _note_times(subject, precise, pairing)
+
+
+def _time_one_process(subject: BenchmarkSubject, seconds: float) -> Failure | None:
+    attempt = subject.attempt
+    assert attempt.program is not None
+    assert attempt.invocation is not None
+    job = attempt.job
+    job.steps, job.seconds_left = [], subject.deadline_seconds  # The record keeps its own steps.
+    job.enter(Stage.RUN)
+    try:
+        with attempt.devices.lease(job):
+            timing = attempt.backend.measure(job, attempt.program, attempt.invocation, seconds)
+    except StageError as error:
+        return error.failure
+    except (MlassayError, OSError) as error:
+        return stage_error(Stage.RUN, FailureKind.MACHINE, str(error)).failure
+    finally:
+        job.progress.end()
+    if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
+        return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
+    subject.add(timing)
+    if peak := max((step.peak_memory_bytes or 0 for step in job.steps), default=0):
+        subject.memory_peaks.append(peak)
+    return None
+
+
+def _margin(subjects: Sequence[BenchmarkSubject]) -> float:
+    """Return half the width of the interval that matters: of the time, or of the two's ratio."""
+    medians = [subject.medians for subject in subjects]
+    if len(medians) == 2:
+        effect = paired_effect(*medians)
+        return (effect.high - effect.low) / (1 + effect.change) / 2
+    interval = median_interval(medians[0]) if medians else None
+    return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else math.inf
+
+
+def _note_failure(subject: BenchmarkSubject, failure: Failure) -> None:
+    """No list excuses it: the lists are about the test, which this program has just passed."""
+    record = subject.benchmark.record
+    record.failure = failure
+    record.outcome = decide(Observation(record.extent, failure), []).outcome
+
+
+def _note_times(subject: BenchmarkSubject, precise: bool, pairing: str | None) -> None:
+    benchmark, timings, job = subject.benchmark, subject.timings, subject.attempt.job
+    benchmark.timer, benchmark.command = timings[0].timer, job.last_command
+    benchmark.samples_ms = [list(timing.latencies_ms) for timing in timings]
+    benchmark.precise, benchmark.pairing = precise, pairing
+    # Not the largest: a back end's first round may also have profiled the program.
+    benchmark.peak_memory_bytes = median_low(subject.memory_peaks or [0]) or None
+    benchmark.record.warnings = list(dict.fromkeys(job.warnings))
+    profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
+    names = {name for profile in profiles for name in profile}
+    kernels = {name: median(profile.get(name, 0) for profile in profiles) for name in sorted(names)}
+    benchmark.kernels_ms = dict(sorted(kernels.items(), key=lambda kernel: -kernel[1]))
+    if benchmark.record.outcome.green:
+        job.discard_folder()

@@ -1,0 +1,162 @@
+"""Making a manifest's weights as one safetensors file in the cache, a piece at a time."""
+
+import hashlib
+import json
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from mlassay.cases.case import FileFinder
+from mlassay.cases.case_file import ParameterManifest, TensorType, WeightsSource, seeded_values
+from mlassay.cases.checkpoint import checkpoint_file
+from mlassay.errors import BadFileError, OptionalFileError, UnfitError
+from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
+from mlassay.storage.files import MIB
+
+WEIGHTS_FILE = "weights.safetensors"
+_ALIGNMENT = 64
+
+
+Weight = TypeVar("Weight", bound=TensorType)
+
+
+def seeded_weights(manifest: ParameterManifest, origin: Path, files: FileFinder) -> Path:
+    def build(folder: Path) -> None:
+        checksum = write_weights(
+            folder, manifest.parameters, lambda p: seeded_values(p, manifest.seed), files
+        )
+        if checksum != manifest.sha256:
+            raise BadFileError(
+                f"{origin}: the seeded weights have the checksum {checksum}, not {manifest.sha256}"
+                "; the references were made from other weights. 'mlassay export' remakes both."
+            )
+
+    return files.cache.entry("weights", manifest.model_dump(), build).folder / WEIGHTS_FILE
+
+
+def real_weights(manifest: ParameterManifest, source: WeightsSource, files: FileFinder) -> Path:
+    """Return a user's archive as it is, or a checkpoint's tensors in the manifest's types."""
+    if source.archive is not None:
+        return _pinned(_archive(source.archive, files), next(iter(source.files.values())), files)
+
+    def build(folder: Path) -> None:
+        with ExitStack() as opened:
+            write_weights(folder, manifest.parameters, checkpoint_reader(paths, opened), files)
+
+    checkpoint, base = str(source.checkpoint), files.case.folder
+    files.report(f"fetching {checkpoint}")
+    paths = [
+        _pinned(checkpoint_file(checkpoint, name, source.revision, base), sha256, files)
+        for name, sha256 in source.files.items()
+    ]
+    key = [manifest.model_dump(), sorted(source.files.values())]
+    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+
+
+def converted_weights(path: Path, dtype: str, files: FileFinder) -> Path:
+    """Return a copy of a safetensors file whose floats are of this type."""
+
+    def build(folder: Path) -> None:
+        from safetensors import safe_open
+
+        with ExitStack() as opened:
+            file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
+            entries = []
+            for name in file.keys():  # noqa: SIM118
+                part = file.get_slice(name)
+                held = part.get_dtype().lower().replace("u", "ui").replace("bool", "i1")
+                wanted = held if is_integer(DTYPES[held]) else dtype
+                entries.append(TensorType(name=name, shape=part.get_shape(), dtype=wanted))
+            # Widest elements first: the file allows no padding, and each tensor must be aligned.
+            entries.sort(key=lambda entry: -DTYPES[entry.dtype].itemsize)
+            write_weights(folder, entries, checkpoint_reader([path], opened), files)
+
+    key = ["converted", files.cache.file_digest(path), dtype]
+    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+
+
+def _archive(name: str, files: FileFinder) -> Path:
+    path = files.case.folder / Path(name).expanduser()
+    if name not in files.case.remote_files and not path.exists():
+        raise OptionalFileError(f"{path} is absent")
+    return files.locate(name if name in files.case.remote_files else str(path))
+
+
+def _pinned(path: Path, sha256: str, files: FileFinder) -> Path:
+    if files.cache.file_digest(path) != sha256:
+        raise BadFileError(
+            f"{path} is not the file from which the references of {files.case.name} were made; "
+            "pin them again with 'mlassay export'"
+        )
+    return path
+
+
+def checkpoint_reader(
+    paths: list[Path], opened: ExitStack
+) -> Callable[[TensorType], Iterable[Tensor]]:
+    """Return a function that reads a tensor by name, in the type that is asked for."""
+    import ml_dtypes  # noqa: F401  # Gives numpy the bf16 in which checkpoints may be.
+    from safetensors import safe_open
+
+    holders = {}
+    for path in paths:
+        file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
+        holders.update(dict.fromkeys(file.keys(), file))
+
+    def values(parameter: TensorType) -> Iterator[Tensor]:
+        # transformers 5 saves a CLIP text model without the prefix that published files have.
+        key = parameter.name
+        key = key if key in holders else key.removeprefix("text_model.")
+        if key not in holders:
+            raise BadFileError(f"{paths[0]} has no tensor '{parameter.name}'")
+        tensor = holders[key].get_tensor(key)
+        if tensor.shape != parameter.shape:
+            raise BadFileError(
+                f"{paths[0]}: '{parameter.name}' has the shape {list(tensor.shape)}, "
+                f"but the model needs {list(parameter.shape)}"
+            )
+        yield tensor.astype(DTYPES[parameter.dtype], copy=False)
+
+    return values
+
+
+def write_weights(
+    folder: Path,
+    parameters: Sequence[Weight],
+    values: Callable[[Weight], Iterable[Tensor]],
+    files: FileFinder,
+) -> str:
+    """Write the file and return the checksum of its values. The library cannot stream."""
+    header, total = _header(parameters)
+    if (free := shutil.disk_usage(folder).free) < total:
+        raise UnfitError(
+            f"the weights take {total // MIB:,} MiB, but {files.cache.root} has {free // MIB:,} "
+            "MiB free; free some space or give another --cache-dir"
+        )
+    digest = hashlib.sha256()
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for parameter in parameters:
+            files.report(f"writing weights: {file.tell() // MIB:,} of {total // MIB:,} MiB")
+            for chunk in values(parameter):
+                digest.update(raw := chunk.tobytes())
+                file.write(raw)
+    return digest.hexdigest()
+
+
+def _header(parameters: Sequence[TensorType]) -> tuple[bytes, int]:
+    entries, offset = {}, 0
+    for parameter in parameters:
+        end = offset + byte_count(parameter.shape, DTYPES[parameter.dtype])
+        dtype = "BOOL" if parameter.dtype == "i1" else parameter.dtype.upper().replace("UI", "U")
+        entries[parameter.name] = {
+            "dtype": dtype,
+            "shape": parameter.shape,
+            "data_offsets": [offset, end],
+        }
+        offset = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    return header + b" " * (-(len(header) + 8) % _ALIGNMENT), offset

@@ -1,0 +1,110 @@
+"""Reading a JSON5 file into its model, with errors that name the line, the key and the fix."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyjson5
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from mlassay.config.spans import Span, line_of, scan
+from mlassay.errors import BadFileError
+from mlassay.storage.files import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_PROBLEMS_SHOWN = 10
+
+
+class Document(BaseModel):
+    """A part of a file that people write. An unknown key is refused: it is usually a typo."""
+
+    # Deferred, since a run uses few of these and building each one delays every start.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+def read_document(path: Path, model: type[Model]) -> Model:
+    text = read_text(path)
+    data = parse_json5(text, path)
+    root = scan(text)
+    _refuse_repeated_keys(root, text, path)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = [_explain(item, root, text, model) for item in error.errors()[:_PROBLEMS_SHOWN]]
+        raise BadFileError("\n".join(f"{path}:{problem}" for problem in problems)) from error
+
+
+def parse_json5(text: str, path: Path) -> Any:
+    try:
+        return pyjson5.decode(text)
+    except pyjson5.Json5Exception as error:
+        message = str(error.message)
+        near = re.search(r" (?:starting )?near (\d+)", message)
+        line = line_of(text, max(int(near[1]) - 1, 0) if near else 0)
+        message = message.replace(near[0], "") if near else message
+        message = re.sub(r"b'(?:JSON5)?(\w+)'", lambda m: f"a {m[1].lower()}", message)
+        message = re.sub(r"U\+([0-9a-fA-F]{4,6})", lambda m: repr(chr(int(m[1], 16))), message)
+        raise BadFileError(f"{path}:{line}: not valid JSON5: {message}") from error
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return a suggestion to append to a message, or nothing when no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def _refuse_repeated_keys(root: Span, text: str, path: Path) -> None:
+    """A parser keeps the last of two equal keys, which would drop a whole list unseen."""
+    for span in root.walk():
+        seen = set()
+        for child in span.children:
+            if child.key is not None and child.key in seen:
+                line = line_of(text, child.first)
+                raise BadFileError(f"{path}:{line}: the key '{child.key}' appears twice")
+            seen.add(child.key)
+
+
+def _explain(problem: ErrorDetails, root: Span, text: str, model: type[BaseModel]) -> str:
+    span, location = root, problem["loc"]
+    for step in location:
+        span = span.child(step) or span
+    key = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)[1:]
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(model.model_json_schema(), location[:-1])
+        message = f"unknown key '{key}'{did_you_mean(str(location[-1]), known)}"
+    elif problem["type"] == "missing":
+        message = f"the key '{key}' is missing"
+    elif location == ("file_format",):
+        message = f"file_format is {problem['input']!r}; this release reads "
+        message += str(problem.get("ctx", {}).get("expected"))
+    else:
+        reason = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+        message = f"{key}: {reason}" if key else reason
+    return f"{line_of(text, span.first)}: {message}"
+
+
+def _keys_at(schema: dict[str, Any], location: tuple[str | int, ...]) -> list[str]:
+    """Return the keys that the schema allows in the object at `location`."""
+
+    def expand(node: Any) -> list[dict[str, Any]]:
+        if not isinstance(node, dict):
+            return []
+        if "$ref" in node:
+            return expand(schema["$defs"][node["$ref"].rpartition("/")[2]])
+        return [leaf for option in node.get("anyOf", []) for leaf in expand(option)] or [node]
+
+    def enter(node: dict[str, Any], step: str | int) -> Any:
+        member = node.get("properties", {}).get(step)
+        return member or node.get("items") or node.get("additionalProperties")
+
+    nodes = expand(schema)
+    for step in location:
+        nodes = [leaf for node in nodes for leaf in expand(enter(node, step))]
+    return [key for node in nodes for key in node.get("properties", {})]

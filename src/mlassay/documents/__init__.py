@@ -1,1 +1,0 @@
-"""Reading and editing the JSON5 files that people write."""

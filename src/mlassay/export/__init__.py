@@ -1,1 +1,0 @@
-"""Making cases. Running an existing case never imports this package."""

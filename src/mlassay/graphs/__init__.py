@@ -1,0 +1,1 @@
+"""Reading, cutting and assembling ONNX and MLIR graphs."""

@@ -1,0 +1,148 @@
+"""Reading an ONNX graph without its external data, and fixing its shapes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from mlassay.cases.case_file import TensorType
+from mlassay.errors import BadFileError
+from mlassay.numerics.element_types import DTYPES, Shape, type_name
+
+# Before this version every initializer had to be an input too.
+_INITIALIZERS_APART = 4
+
+Dimension = int | str | None
+"""A size, the name of a dynamic one, or None for one that has no name."""
+
+
+def read_graph(path: Path) -> ModelProto:
+    """Read the model. Inputs that only restate an initializer are dropped."""
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        raise BadFileError(f"{path} is corrupt, or is not an ONNX model: {error}") from error
+    if not (model.graph.output and model.opset_import):
+        raise BadFileError(f"{path} is corrupt, or is not an ONNX model: it has no whole graph")
+    constant = {tensor.name for tensor in model.graph.initializer}
+    keep_only(model.graph.input, [info.name not in constant for info in model.graph.input])
+    model.ir_version = max(model.ir_version, _INITIALIZERS_APART)
+    return model
+
+
+def keep_only(repeated: Any, wanted: Sequence[bool]) -> None:
+    """Filter a repeated field in place, which copies none of its tensors."""
+    for index in reversed(range(len(wanted))):
+        if not wanted[index]:
+            del repeated[index]
+
+
+def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
+    """Yield the graph, and the bodies of its loops and branches."""
+    yield graph
+    for node in graph.node:
+        for body in bodies_of(node):
+            yield from graphs_in(body)
+
+
+def bodies_of(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for part in graphs_in(graph) for node in part.node)
+
+
+def attribute_of(node: NodeProto, name: str, default: Any) -> Any:
+    for attribute in node.attribute:
+        if attribute.name == name:
+            return onnx.helper.get_attribute_value(attribute)
+    return default
+
+
+def opset_of(model: ModelProto) -> int:
+    """Return the version of the standard operators, or 0 for a model that imports none."""
+    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    graphs = list(graphs_in(model.graph))
+    nodes = [node for owner in (*graphs, *model.functions) for node in owner.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    return [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+
+
+def external_data(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_locations(model: ModelProto) -> list[str]:
+    return sorted({external_data(tensor).get("location", "") for tensor in external_tensors(model)})
+
+
+def point_at(tensor: TensorProto, /, **external: object) -> None:
+    """Make the tensor an external one, with these keys."""
+    tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in external.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def element_type(code: int) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def dimensions(info: ValueInfoProto) -> list[Dimension]:
+    # Some exporters write -1 for a dynamic dimension.
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def fix_shapes(
+    model: ModelProto, inputs: Sequence[TensorType], outputs: Sequence[TensorType], origin: Path
+) -> None:
+    """Give the graph the shapes of these inputs and outputs, and forget other dynamic ones."""
+    graph = model.graph
+    given, taken = {item.name: item for item in inputs}, [info.name for info in graph.input]
+    if sorted(item.name for item in inputs) != sorted(taken):
+        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {list(given)}")
+    for info in graph.input:
+        refuse_misfit(info, given[info.name], origin)
+        _set_shape(info, given[info.name].shape)
+    shapes = {item.name: item.shape for item in outputs}
+    for info in graph.output:
+        if info.name in shapes:
+            _set_shape(info, shapes[info.name])
+    keep_only(graph.value_info, [_is_static(info) for info in graph.value_info])
+
+
+def refuse_misfit(info: ValueInfoProto, item: TensorType, origin: Path) -> None:
+    declared, kind = dimensions(info), info.type.tensor_type
+    dtype = type_name(element_type(kind.elem_type))
+    fits = len(declared) == len(item.shape) and all(
+        size == given or not isinstance(size, int)
+        for size, given in zip(declared, item.shape, strict=True)
+    )
+    if dtype != type_name(DTYPES[item.dtype]) or (kind.HasField("shape") and not fits):
+        raise BadFileError(
+            f"{origin} takes '{info.name}' as {dtype} {declared}, "
+            f"but is given {item.dtype} {list(item.shape)}"
+        )
+
+
+def _set_shape(info: ValueInfoProto, shape: Shape) -> None:
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape))
+
+
+def _is_static(info: ValueInfoProto) -> bool:
+    return all(isinstance(size, int) for size in dimensions(info))

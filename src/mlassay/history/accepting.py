@@ -1,0 +1,90 @@
+"""Accepting shifts and retiring benchmarks: which series, and where each baseline restarts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import UnfitError
+from mlassay.history.absences import find_absences
+from mlassay.history.entries import Header, HistoryEntry, HistoryRow, Key
+from mlassay.history.findings import Analysis, Status
+from mlassay.history.series import History
+from mlassay.metrics import TIME, Metric
+
+
+class Restart(NamedTuple):
+    key: Key
+    time: datetime
+    metric: Metric | None
+    """None retires the benchmark."""
+
+
+def select_keys(
+    keys: Sequence[Key], patterns: Sequence[str], config: str | None, machine: str | None
+) -> set[Key]:
+    """Return what the names or globs stand for. One that names nothing is refused."""
+    there = [key for key in keys if config in (None, key.config) and machine in (None, key.machine)]
+    names = {key.benchmark for key in there}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        # A name may itself hold brackets or stars, so it is tried as it is first.
+        named = {pattern} & names or {name for name in names if fnmatchcase(name, pattern)}
+        if not named:
+            where = " with that config and machine" if config or machine else ""
+            raise UnfitError(f"no series is named '{pattern}'{where}{did_you_mean(pattern, names)}")
+        chosen |= named
+    return {key for key in there if key.benchmark in chosen}
+
+
+def restart_of(analysis: Analysis, night: date | None, planned: Metric) -> Restart | None:
+    """Return the first night at the level of the latest regression, or of the one on `night`.
+
+    If the `planned` metric has none on `night`, it is that night: the shift is known beforehand.
+    """
+    regressions = [finding for finding in analysis.findings if finding.status.is_unresolved]
+    if night:
+        regressions = [finding for finding in regressions if finding.first.time.date() == night]
+    else:  # An unconfirmed one may be a spike, so a glob must not sweep it in.
+        regressions = [one for one in regressions if one.status is not Status.UNCONFIRMED]
+    if regressions:
+        return Restart(analysis.key, regressions[-1].first_new.time, analysis.metric)
+    if night and analysis.metric is planned:
+        midnight = datetime(night.year, night.month, night.day, tzinfo=UTC)
+        return Restart(analysis.key, midnight, planned)
+    return None
+
+
+def retirements(history: History, keys: set[Key]) -> list[Restart]:
+    """Return a restart just after the last report of each of these that has stopped reporting."""
+    return [
+        Restart(absence.key, absence.last_report + timedelta(seconds=1), None)
+        for absence in find_absences(history)
+        if absence.key in keys and absence.retired is None
+    ]
+
+
+def acceptance_entries(restarts: Sequence[Restart], reason: str) -> list[HistoryEntry]:
+    groups = defaultdict(list)
+    for key, time, metric in restarts:
+        row = HistoryRow(name=key.benchmark, time=time, retired=metric is None)
+        if metric and metric is not TIME:
+            row.accepted_metric = metric.name
+        groups[key.source].append(row)
+    return [
+        HistoryEntry(
+            Header(
+                file_format="mlassay_history_v1",
+                kind="acceptance",
+                time=max(restart.time for restart in restarts),
+                rows=len(rows),
+                config=config,
+                machine=machine,
+                reason=reason,
+            ),
+            rows,
+        )
+        for (config, machine), rows in groups.items()
+    ]

@@ -1,0 +1,201 @@
+"""The data inside the dashboard, which templates/data.js reads.
+
+The index has all that lists and counts need. The nightly values, which are most of the page, lie
+in chunks that the browser unpacks only when it draws one of their charts.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from mlassay.history.absences import Absence, unfinished_nights
+from mlassay.history.change_points import SHORTEST_SERIES, Fit
+from mlassay.history.entries import Key, Source
+from mlassay.history.findings import Analysis, Finding, Status, findings_of, is_noisy
+from mlassay.history.outcomes import Ending, Night
+from mlassay.history.series import Run, tracked_metrics
+from mlassay.metrics import Metric
+from mlassay.records import Outcome
+from mlassay.report import regressions
+from mlassay.report.regressions import Review
+
+_ITEMS_PER_CHUNK = 50
+_DIGITS = 4
+_FINDINGS_WITH_KERNELS = 200
+_KERNELS_SHOWN = 12
+
+Json = dict[str, Any]
+Thing = TypeVar("Thing", bound=Hashable)
+
+
+class _Numbering(dict[Thing, int], Generic[Thing]):
+    """Numbers things in the order in which they are first asked for."""
+
+    def __missing__(self, thing: Thing) -> int:
+        self[thing] = len(self)
+        return self[thing]
+
+
+class PageData:
+    """An item is one test or benchmark under one config on one machine."""
+
+    def __init__(self, review: Review) -> None:
+        self._review, self._history = review, review.history
+        self._items = {key: number for number, key in enumerate(review.history.keys)}
+        self._analyses: dict[Key, list[Analysis]] = defaultdict(list)
+        for analysis in review.analyses:
+            self._analyses[analysis.key].append(analysis)
+        sources = sorted({*(key.source for key in self._items), *self._history.nights})
+        self._sources = {source: number for number, source in enumerate(sources)}
+        self._runs: _Numbering[Run] = _Numbering()
+        self._endings: _Numbering[Ending] = _Numbering()
+
+    def chunks(self) -> Iterator[list[Json]]:
+        """Yield each item's series by metric. Call it before `index`, which lists their runs."""
+        keys = list(self._items)
+        for start in range(0, len(keys), _ITEMS_PER_CHUNK):
+            yield [
+                {analysis.metric.name: self._series(analysis) for analysis in self._analyses[key]}
+                for key in keys[start : start + _ITEMS_PER_CHUNK]
+            ]
+
+    def index(self) -> Json:
+        absences = {absence.key: absence for absence in self._review.absences}
+        unfinished = dict(unfinished_nights(self._history))
+        items = [self._item(key, absences.get(key)) for key in self._items]
+        findings = [f for status in Status for f in findings_of(self._review.analyses, status)]
+        findings_json = [self._finding(finding, rank) for rank, finding in enumerate(findings)]
+        return {
+            "itemsPerChunk": _ITEMS_PER_CHUNK,
+            "shortestSeries": SHORTEST_SERIES,
+            "metrics": list(map(_metric, tracked_metrics())),
+            "redOutcomes": [outcome for outcome in Outcome if not outcome.green],
+            "sources": [self._source(source, source in unfinished) for source in self._sources],
+            "items": items,
+            "findings": findings_json,
+            "endings": [ending._asdict() for ending in self._endings],
+            "runs": [_run(run) for run in self._runs],
+        }
+
+    def _source(self, source: Source, unfinished: bool) -> Json:
+        silent = self._review.silent.get(source)
+        return source._asdict() | {
+            "nights": [_night(night) for night in self._history.nights.get(source, [])],
+            "silentAfter": silent and silent.isoformat(),
+            "unfinished": unfinished,
+        }
+
+    def _item(self, key: Key, absence: Absence | None) -> Json:
+        course = self._history.courses.get(key)
+        spans = course.spans if course else []
+        item: Json = {
+            "name": key.benchmark,
+            "source": self._sources[key.source],
+            "spans": [[span.first, span.last, self._endings[span.ending]] for span in spans],
+            "latest": {
+                a.metric.name: [_recent_value(a), self._runs[a.series.runs[-1]], a.judged]
+                for a in self._analyses[key]
+            },
+            "acceptances": [
+                {"time": time.isoformat(), "reason": reason, "metric": metric}
+                for time, reason, metric in self._history.acceptances.get(key, [])
+            ],
+        }
+        if absence:
+            item["absence"] = {
+                "lastNight": absence.last_night.isoformat(),
+                "timed": absence.timed,
+                "stillRuns": absence.still_runs,
+                "retired": absence.retired,
+                "moved": absence.moved,
+            }
+        return item
+
+    def _finding(self, finding: Finding, rank: int) -> Json:
+        kernels = []
+        if finding.status.is_unresolved and rank < _FINDINGS_WITH_KERNELS:
+            kernels = regressions.kernel_rows(self._history, finding)
+        return {
+            "item": self._items[finding.key],
+            "metric": finding.metric.name,
+            "status": finding.status,
+            "change": regressions.change_text(finding),
+            "before": regressions.level_text(finding, finding.shift.before),
+            "after": regressions.level_text(finding, finding.shift.after),
+            "nights": regressions.nights_text(finding),
+            "kind": regressions.kind_text(finding),
+            "accept": finding.status.is_unresolved and regressions.accept_command(finding),
+            "compilers": regressions.compilers_text(finding),
+            "commits": regressions.commits_text(finding),
+            "note": regressions.machine_note(finding),
+            "kernels": kernels[:_KERNELS_SHOWN],
+            "moreKernels": max(len(kernels) - _KERNELS_SHOWN, 0),
+            "first": self._runs[finding.first],
+            "surelyOld": self._runs[finding.surely_old],
+            "earliest": self._runs[finding.earliest],
+            "surelyNew": self._runs[finding.surely_new],
+        }
+
+    def _series(self, analysis: Analysis) -> Json:
+        """Values are whole multiples of a power of ten, and runs are steps: both pack well."""
+        values, exponent = np.asarray(analysis.series.values), 0
+        positive = values[values > 0]
+        if len(positive) and (is_noisy(analysis.metric) or np.any(values % 1)):
+            digits = _DIGITS if analysis.metric.sampled else _DIGITS - 1
+            exponent = math.floor(math.log10(max(positive.min(), 1e-30))) + 1 - digits
+        runs = np.fromiter(map(self._runs.__getitem__, analysis.series.runs), int)
+        fits = analysis.fits.items() if is_noisy(analysis.metric) else []
+        return {
+            "runSteps": np.diff(runs, prepend=0).tolist(),
+            "exponent": exponent,
+            "values": list(map(round, (values / 10.0**exponent).tolist())),
+            "spikes": [start + night for start, fit in fits for night in fit.spikes],
+            "levels": [_corners(fit, start) for start, fit in fits],
+        }
+
+
+def _metric(metric: Metric) -> Json:
+    fields = {name: getattr(metric, name) for name in ("name", "label", "unit", "worse", "slack")}
+    return fields | {"title": metric.title, "noisy": is_noisy(metric)}
+
+
+def _recent_value(analysis: Analysis) -> float:
+    """Of a noisy metric, the median of the last three, so that one spike does not stand for it."""
+    if is_noisy(analysis.metric):
+        return float(f"{np.median(analysis.series.values[-3:]):.5g}")
+    return analysis.series.values[-1]
+
+
+def _corners(fit: Fit, start: int) -> list[list[float]]:
+    """Return night, level and noise wherever the fit bends. The page draws lines between them."""
+    slopes = np.diff(np.log([fit.levels, fit.nightly_noise + 1]))
+    bends = np.flatnonzero((np.abs(np.diff(slopes)) > 1e-9).any(axis=0)) + 1
+    return [
+        [start + night, float(f"{fit.levels[night]:.5g}"), round(fit.nightly_noise[night], 4)]
+        for night in [0, *bends.tolist(), len(fit.levels) - 1]
+    ]
+
+
+def _night(night: Night) -> Json:
+    jobs = [header.job_url for header in night.headers if header.job_url]
+    return {
+        "date": night.date.isoformat(),
+        "runs": night.runs,
+        "unfinished": night.unfinished,
+        "jobs": list(dict.fromkeys(jobs)),
+        "compiler": regressions.compiler_of(night.headers[-1]),
+        "commit": night.headers[-1].tested_commit,
+    }
+
+
+def _run(run: Run) -> Json:
+    return {
+        "time": run.time.isoformat(),
+        "compiler": regressions.compiler_of(run.header),
+        "commit": run.header.tested_commit,
+        "job": run.header.job_url,
+        "unfinished": run.header.incomplete,
+    }

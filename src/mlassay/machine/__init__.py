@@ -1,0 +1,1 @@
+"""The host and its devices: facts, fitness, leases and resident processes."""

@@ -1,0 +1,1 @@
+"""Child processes: deadlines, bounded output and clean-up."""

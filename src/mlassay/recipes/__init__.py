@@ -1,0 +1,1 @@
+"""How the bundled cases are made."""

@@ -1,0 +1,136 @@
+"""Making a case from its recipe: the graph, the manifests and the references for seeded weights."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlassay.cases.builder import has_case, read_case, to_json, write_case
+from mlassay.cases.case_file import CaseFile, WeightsKind, WeightsSpec
+from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.recipes.sdxl.catalog import RECIPES
+from mlassay.recipes.sdxl.evaluation import TORCH_TYPES, arguments, evaluate, run_as_int8
+from mlassay.recipes.sdxl.graphs import network_graph
+from mlassay.recipes.sdxl.int8_references import output_for_int8_configs, quantized_output
+from mlassay.recipes.sdxl.onnx_forms import onnx_graph, with_lower_precisions
+from mlassay.recipes.sdxl.recipes import LinkedRecipe, NetworkRecipe, Recipe
+from mlassay.recipes.sdxl.seeding import manifest, parameters_by_scope, seeded_weight
+from mlassay.recipes.selection import select
+from mlassay.references.outputs import StoredOutput, derive_output, files_of
+from mlassay.storage.download import Report
+
+_MODULE_FILE = "model.mlir"
+
+
+def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Report) -> None:
+    recipes = _with_missing_links([RECIPES[name] for name in select(asked, RECIPES)], suite)
+    # Every refusal comes before the first file is replaced.
+    pins = [None if drop_pins else _pin_to_keep(recipe, suite) for recipe in recipes]
+    for recipe, pin in zip(recipes, pins, strict=True):
+        report(f"making {suite / recipe.name}{', keeping its real weights' if pin else ''}")
+        remake_case(recipe, suite, pin, report)
+
+
+def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
+    """Add the cases whose modules these link and the suite lacks, each before its caller."""
+    asked = {recipe.name for recipe in recipes}
+    needed = {
+        linked.name: linked
+        for recipe in recipes
+        for linked in recipe.link_order()
+        if linked.name in asked or not has_case(suite / linked.name)
+    }
+    return list(needed.values())
+
+
+def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
+    """The real weights pinned in the case being replaced, if their references still hold."""
+    folder = suite / recipe.name
+    if not has_case(folder):
+        return None
+    advice = "Give --drop-pins to remake the case without them, then pin them again."
+    try:
+        old = read_case(folder)
+    except BadFileError as error:
+        raise UnfitError(f"{error}\nThe file may hold pinned real weights. {advice}") from error
+    pin = old.weights.get("real_weights")
+    if pin is None or not pin.outputs:
+        return None
+    same_outputs = tuple(output.name for output in pin.outputs) == recipe.output_names
+    if not same_outputs or (old.inputs, old.precision) != (recipe.inputs, recipe.precision):
+        raise UnfitError(
+            f"{recipe.name} has real weights pinned for other inputs or outputs. {advice}"
+        )
+    return pin
+
+
+def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
+    outputs = _seeded_outputs(recipe)
+    weights: dict[WeightsKind, WeightsSpec] = {
+        "seeded": WeightsSpec(outputs=tuple(output.spec for output in outputs))
+    }
+    if recipe.group != "blocks" and "mlir" in recipe.forms:
+        weights["splats"] = WeightsSpec()
+    if pin or (recipe.group == "full" and recipe.takes_checkpoints):
+        weights["real_weights"] = pin or WeightsSpec()
+    files = files_of(outputs) | _model_files(recipe)
+    document = _document(recipe, weights)
+    if "mlir" not in recipe.forms and recipe.precision == "f32":
+        document, files = with_lower_precisions(document, files, report)
+    write_case(suite / recipe.name, document, files)
+
+
+def _seeded_outputs(recipe: Recipe) -> list[StoredOutput]:
+    name, evaluations = recipe.name, evaluate(recipe, seeded_weight)
+    if recipe.quantized:
+        return [quantized_output(name, evaluation) for evaluation in evaluations]
+    if recipe.for_int8_configs:
+        runs = zip(evaluations, run_as_int8(recipe, seeded_weight), strict=True)
+        return [output_for_int8_configs(name, evaluation, run) for evaluation, run in runs]
+    return [derive_output(name, "seeded", recipe.precision, item) for item in evaluations]
+
+
+def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFile:
+    def path(owner: Recipe, file: str) -> str:
+        return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
+
+    modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
+    return CaseFile.model_validate(
+        {
+            "file_format": "mlassay_case_v1",
+            "description": recipe.description,
+            "marks": ["full"] if recipe.group == "full" else [],
+            "precision": recipe.precision,
+            **({"modules": modules, "function": "main"} if "mlir" in recipe.forms else {}),
+            "onnx": MODEL_FILE if "onnx" in recipe.forms else None,
+            "parameters": {
+                scope: path(network, _manifest_file(scope))
+                for network in recipe.networks()
+                for scope in parameters_by_scope(network.skeleton(), network.precision)
+            },
+            "inputs": recipe.inputs,
+            "weights": weights,
+        }
+    )
+
+
+def _model_files(recipe: Recipe) -> dict[str, bytes]:
+    if isinstance(recipe, LinkedRecipe):
+        return {_MODULE_FILE: recipe.source()}
+    assert isinstance(recipe, NetworkRecipe)
+    # Tracing never touches the values, so these pages are never backed by memory.
+    network = recipe.skeleton().to(TORCH_TYPES[recipe.precision]).to_empty(device="cpu")
+    inputs = arguments(recipe, recipe.precision)
+    files = {
+        _manifest_file(scope): to_json(manifest(parameters))
+        for scope, parameters in parameters_by_scope(network, recipe.precision).items()
+    }
+    if "mlir" in recipe.forms:
+        files[_MODULE_FILE] = network_graph(network, inputs, recipe.module_name, recipe.fused_norms)
+    if "onnx" in recipe.forms:
+        files[MODEL_FILE] = onnx_graph(recipe)
+    return files
+
+
+def _manifest_file(scope: str) -> str:
+    return f"{scope}.parameters.json"

@@ -1,0 +1,1 @@
+"""Reference outputs, their tolerances, and the proof that a check can fail."""

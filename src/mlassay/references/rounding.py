@@ -1,0 +1,65 @@
+"""How far rounding alone can move a value of an MLIR model.
+
+The reference runs a piece twice, the second time with each input moved by a rounding error. Every
+later rounding then falls differently too, so the difference measures how much the piece amplifies
+and accumulates such errors. The limit is a multiple of that, as for whole cases. Unlike theirs,
+it is one limit for a whole value: bounds by element are too slow for a hundred million elements.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mlassay.numerics.element_types import Tensor, is_integer
+from mlassay.numerics.tolerance import Tolerance
+from mlassay.references.bounds import MARGIN, noise_size, two_digits
+
+_LARGEST_USEFUL_LIMIT = 0.5
+
+
+def rounding_step(dtype: np.dtype[Any]) -> float:
+    """Return the relative error that one operation on this type may have."""
+    return 0.0 if is_integer(dtype) else noise_size(dtype)
+
+
+def nudged(values: Tensor, seed: int) -> Tensor:
+    """Whole numbers, such as a timestep or a mask, are exact and stay as they are."""
+    if not (step := rounding_step(values.dtype)):
+        return values
+    wide = values.astype(np.promote_types(values.dtype, np.float32))
+    if np.array_equal(wide, np.round(wide)):
+        return values
+    noise = np.random.default_rng(seed).random(values.shape, np.float32) * 2 - 1
+    with np.errstate(all="ignore"):
+        moved = np.asarray(wide + wide * (noise * np.float32(step))).astype(values.dtype)
+    return np.where(np.isfinite(moved), moved, values)
+
+
+def limit_for(exact: Tensor, moved: Tensor, step: float) -> Tolerance | None:
+    """Return None for a value that rounding can overturn, which proves nothing.
+
+    `step` is that of the narrowest type on the way to the value.
+    """
+    if exact.shape != moved.shape:
+        return None
+    if is_integer(exact.dtype):
+        return Tolerance() if np.array_equal(exact, moved) else None
+    finite = np.isfinite(exact)
+    if not np.array_equal(finite, np.isfinite(moved)):
+        return None
+    wide = np.promote_types(exact.dtype, np.float64)
+    size = np.abs(values := exact[finite].astype(wide))
+    error = np.abs(moved[finite].astype(wide) - values)
+    relative_l2 = max(float(np.linalg.norm(error) / (np.linalg.norm(size) or 1)), step / 2)
+    if MARGIN * relative_l2 > _LARGEST_USEFUL_LIMIT:
+        return None
+    # A mask's huge values get their share from rtol, and so do not loosen the limit of the others.
+    largest = float((error - 2 * step * size).max(initial=0))
+    typical = float(np.median(size[:: size.size // 10_000 + 1])) if size.size else 0.0
+    return Tolerance(
+        atol=two_digits(MARGIN * max(largest, step * typical)),
+        rtol=two_digits(MARGIN * step),
+        relative_l2=two_digits(MARGIN * relative_l2),
+        basis=f"{MARGIN} times the change in the reference's result when its inputs are moved by "
+        "a rounding error.",
+    )

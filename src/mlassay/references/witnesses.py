@@ -1,0 +1,138 @@
+"""Choosing a reference that two independent witnesses agree on."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from mlassay.errors import UnfitError
+from mlassay.numerics.compare import Reference, compare_values
+from mlassay.references.evaluator import ENGINES, Engine, EvaluationError, Outputs
+from mlassay.references.outputs import Witness
+from mlassay.references.tolerances import Simulator
+from mlassay.references.widening import TO_F64, widened
+
+_APART = 1e-3
+"""Two engines that differ by this share of a value's size differ by more than rounding in f32."""
+
+
+class Witnesses:
+    """Asks each engine at most once, and only when the answers so far settle nothing.
+
+    `given` holds outputs that come from elsewhere: the user's own, then PyTorch's. The first of
+    them that has an output must be confirmed, or the model is refused. `trusted` is the key of a
+    witness whose answers need no confirmation.
+    """
+
+    def __init__(self, simulator: Simulator, given: list[Witness], trusted: str | None) -> None:
+        self._simulator, self._given, self._trusted = simulator, given, trusted
+        self._asked: dict[tuple[Engine, bool], Witness | None] = {}
+        self._refusals: list[str] = []
+
+    def settle(self, check: Reference) -> Reference:
+        """Return the check with the values that were agreed on, and with their source."""
+        if self._trusted:
+            return self._take_on_trust(check)
+        heard: list[Witness] = []
+        for witness in self._witnesses_of(check.name):
+            is_given = bool(heard) and any(heard[0] is given for given in self._given)
+            for earlier in heard[:1] if is_given else heard:
+                if earlier.key != witness.key and not _difference(witness, earlier, check):
+                    return earlier.vouching_for(check, _agreement(earlier, witness, heard))
+            heard.append(witness)
+        if len(heard) == 1:
+            return heard[0].vouching_for(check, f"{heard[0].title} alone. {self._why_alone}")
+        raise UnfitError(self._dispute(check, heard))
+
+    def _take_on_trust(self, check: Reference) -> Reference:
+        for witness in self._witnesses_of(check.name):
+            if witness.key == self._trusted:
+                return witness.vouching_for(check, f"{witness.title} alone, as --trust asked.")
+        lack = f"--trust {self._trusted}: there is no '{check.name}' from that witness"
+        raise UnfitError("\n".join([lack, *self._refusals]))
+
+    @property
+    def _why_alone(self) -> str:
+        origin = str(self._simulator.evaluator.origin)
+        return self._refusals[0].replace(origin, "it").splitlines()[0][:300]
+
+    def _witnesses_of(self, name: str) -> Iterator[Witness]:
+        given = [witness for witness in self._given if name in witness.outputs]
+        yield from given
+        able = []
+        for engine in ENGINES:
+            if witness := self._answer_of(engine, wide=False):
+                able.append(engine)
+                yield witness
+        if len(given) + len(able) > 1:  # They disagree, and rounding may be the cause.
+            yield from filter(None, (self._answer_of(engine, wide=True) for engine in able))
+
+    def _answer_of(self, engine: Engine, *, wide: bool) -> Witness | None:
+        if (engine, wide) not in self._asked:
+            self._asked[engine, wide] = self._ask(engine, wide)
+        return self._asked[engine, wide]
+
+    def _ask(self, engine: Engine, wide: bool) -> Witness | None:
+        simulator, title = self._simulator, f"{engine.title} {engine.version}"
+        if engine is simulator.engine and not wide:
+            return Witness(engine.key, title, simulator.exact)
+        model = widened(simulator.plain, TO_F64) if wide else simulator.plain
+        try:
+            (outputs,) = simulator.evaluator.run(model, engine=engine)
+        except EvaluationError as error:
+            self._refusals.append(str(error))
+            return None
+        return Witness(engine.key, f"{title} in f64" if wide else title, outputs)
+
+    def _dispute(self, check: Reference, heard: list[Witness]) -> str:
+        first, origin = heard[0], self._simulator.evaluator.origin
+        others = [witness for witness in heard if witness.key != first.key]
+        lines = [
+            f"'{check.name}' of {origin} has no reference: the values from {first.title} differ "
+            f"from those from {' and '.join(witness.title for witness in others)}.",
+            f"Expected is {first.title}, and got is {others[0].title}:",
+            _difference(others[0], first, check),
+        ]
+        if place := self._first_node_apart():
+            lines.append(f"The two engines first differ at {place}.")
+        keys = " or ".join(dict.fromkeys(f"--trust {witness.key}" for witness in heard))
+        return "\n".join([*lines, f"If you know which is right, add {keys}."])
+
+    def _first_node_apart(self) -> str | None:
+        probe = deepcopy(self._simulator.plain)
+        nodes = [node for node in probe.graph.node if node.output[0]]
+        del probe.graph.output[:]
+        probe.graph.output.extend(ValueInfoProto(name=node.output[0]) for node in nodes)
+        try:
+            runs = [self._simulator.evaluator.run(probe, engine=engine)[0] for engine in ENGINES]
+        except EvaluationError:
+            return None
+        for node in nodes:
+            if _are_apart(runs, node.output[0]):
+                return f"the {node.op_type} that gives '{node.output[0]}'"
+        return None
+
+
+def _difference(one: Witness, other: Witness, check: Reference) -> str:
+    """Say how two answers differ by more than the check allows; nothing if they do not."""
+    got, expected = one.answer(check), other.answer(check)
+    if not got.shape == expected.shape == check.shape:
+        return f"got the shape {list(got.shape)}, expected {list(expected.shape)}"
+    return compare_values(got, other.vouching_for(check, "")).details
+
+
+def _agreement(first: Witness, second: Witness, heard: list[Witness]) -> str:
+    source = f"{first.title}, confirmed by {second.title}."
+    if others := [witness.title for witness in heard if witness is not first]:
+        source += f" Not confirmed by {' or '.join(others)}."
+    return source
+
+
+def _are_apart(runs: list[Outputs], name: str) -> bool:
+    one, other = (run[name] for run in runs)
+    if not isinstance(one, np.ndarray) or one.dtype.kind not in "biuf":
+        return False
+    one, other = one.astype(float), np.asarray(other, float)
+    size = np.abs(one[np.isfinite(one)]).max(initial=0.0)
+    return one.shape != other.shape or not np.allclose(one, other, 0, _APART * size, True)

@@ -1,1 +1,0 @@
-"""The models of configs, lists, suites and cases."""

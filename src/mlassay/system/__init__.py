@@ -1,1 +1,0 @@
-"""Child processes, the cache, downloads and facts about the machine."""

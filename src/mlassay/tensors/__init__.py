@@ -1,1 +1,0 @@
-"""Tensor files, weights, and ONNX models put together with their weights."""

@@ -1,0 +1,1 @@
+"""Editing XFAIL lists to match a run."""

@@ -1,0 +1,72 @@
+import pytest
+
+from mlassay.bench.baselines import Baselines
+from mlassay.bench.changes import Rules
+from mlassay.bench.gate import check_all
+from mlassay.errors import BadFileError
+from mlassay.records import Outcome, SkipKind
+from mlassay.report.benchmarks import is_red, render_benchmarks
+from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of
+
+BASE = benchmark(times=noisy(10, 12, seed=1))
+
+
+def newer(level=10, **more):
+    return benchmark(times=noisy(level, 12, seed=2), version="2.0", **more)
+
+
+def gate(folder, new):
+    checks = check_all([new], Baselines(folder), Rules())
+    return is_red(run_of(new), checks), "\n".join(render_benchmarks(run_of(new), checks))
+
+
+@pytest.mark.parametrize(
+    ("new", "red", "said"),
+    [
+        (newer(), False, "✅ 1 benchmark: 1 within baseline"),
+        (newer(10.5), True, "❌ slower: +"),
+        (newer(dispatch_count=11), True, "❌ dispatches +1 since 1.0"),
+        (newer(dispatch_count=9), False, "| dispatches -1 since 1.0"),
+        (newer(binary_bytes=1010), False, "| size +1.0% since 1.0"),
+        (newer(binary_bytes=1100), True, "❌ size +10.0% since 1.0"),
+        (newer(20, cpu="Other CPU"), False, "⚪ 1 benchmark: 1 no baseline"),
+        (newer(20, config="other"), False, "⚪ 1 benchmark: 1 no baseline"),
+        (benchmark(**WRONG_OUTPUT), True, "no valid time"),
+    ],
+)
+def test_a_run_against_its_baseline(tmp_path, new, red, said):
+    Baselines(tmp_path).update([BASE])
+    is_it_red, summary = gate(tmp_path, new)
+    assert is_it_red == red
+    assert said in summary
+
+
+def test_counts_made_without_a_device_gate_a_run_on_one_but_not_its_time(tmp_path):
+    compiled = benchmark()
+    compiled.record.stack.device = None
+    assert Baselines(tmp_path).update([compiled]) == [tmp_path / "cpu/compile-only.json"]
+    assert gate(tmp_path, newer(dispatch_count=11))[0]
+    assert "⚪ 1 benchmark: 1 no baseline" in gate(tmp_path, newer())[1]
+
+
+def test_a_case_that_the_config_cannot_read_is_counted_and_leaves_the_tick(tmp_path):
+    Baselines(tmp_path).update([BASE])
+    skip = {"outcome": Outcome.SKIPPED, "skip_kind": SkipKind.UNSUITED, "binary_bytes": None}
+    run = run_of(newer(), benchmark("pipeline", **skip))
+    heading = next(render_benchmarks(run, check_all(run.benchmarks, Baselines(tmp_path), Rules())))
+    assert heading == "## ✅ 2 benchmarks: 1 within baseline, 1 not for this config"
+
+
+def test_an_update_keeps_other_cases_and_takes_nothing_from_a_failure(tmp_path):
+    Baselines(tmp_path).update([BASE])
+    Baselines(tmp_path).update([benchmark("vae", [1, 1, 1]), benchmark(**WRONG_OUTPUT)])
+    assert len(Baselines(tmp_path).find(BASE.record).process_medians_ms) == 12
+    assert Baselines(tmp_path).find(benchmark("vae").record).process_medians_ms == [1, 1, 1]
+
+
+def test_a_damaged_baseline_is_an_error_and_is_not_overwritten(tmp_path):
+    (path,) = Baselines(tmp_path).update([BASE])
+    path.write_text("<<<<<<< HEAD\n")
+    with pytest.raises(BadFileError, match="is not a baseline"):
+        Baselines(tmp_path).update([BASE])
+    assert path.read_text() == "<<<<<<< HEAD\n"

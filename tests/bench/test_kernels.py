@@ -1,0 +1,119 @@
+"""Kernels from the real compiler, through `kernels`, the gate, `compare`, bundles and `bisect`."""
+
+import json
+
+import pytest
+
+from kernel_samples import GFX90A, SPILLING, matmuls
+from mlassay.bench.results import read_run
+from support import CHECKOUT, write_case, write_config, write_faulty_tools
+
+NAME = "main_dispatch_0_matmul_154x1280x256_f16xf16xf32"
+HIP = {"config_name": "gfx90a", "iree_run_module_flags": ["--device=hip"]}
+BENCH = ("bench", "case", "--skip-all-runs", "--baselines", "baselines")
+
+
+@pytest.fixture
+def amd(tmp_path):
+    source = matmuls(("f16", "f32"), rows=154, columns=1280, depth=256)
+    write_case(tmp_path / "case", "", source)
+    write_config(tmp_path / "old.json", iree_compile_flags=GFX90A, **HIP)
+    flags = [*GFX90A, SPILLING, "--iree-opt-const-eval=false"]
+    write_config(tmp_path / "new.json", iree_compile_flags=flags, **HIP)
+
+
+@pytest.fixture
+def cpu(tmp_path):
+    write_case(tmp_path / "case")
+    write_config(tmp_path / "cpu.json")
+
+
+def test_kernels_are_listed_and_held_against_another_config(command, amd):
+    listed = command("kernels", "case", "--config-files", "new.json")
+    assert "1 kernel, 1 launched per call, 1 spilling, 1 without matrix cores" in listed.out
+    against = ("kernels", "case", "--config-files", "new.json", "--against-config", "old.json")
+    assert "f16 -> NONE" in command(*against).out
+    (change,) = json.loads(command(*against, "--json").out)["changes"]
+    assert (change["change"], change["new"]["name"]) == ("changed", NAME)
+    assert change["old"]["vector_spills"] == 0 < change["new"]["vector_spills"]
+    assert change["old"]["scratch_bytes"] == 0 < change["new"]["scratch_bytes"]
+
+
+def test_the_gate_and_a_comparison_name_the_kernel_that_got_worse(command, amd, tmp_path):
+    command(*BENCH, "--config-files", "old.json", "--update-baseline", "--results-file", "a.json")
+    gated = command(*BENCH, "--config-files", "new.json", "--results-file", "b.json")
+    compared = command("compare", "a.json", "b.json")
+    for done in (gated, compared):
+        assert done.code == 1
+        assert "Without matrix cores: 1, and 0 before." in done.out
+        assert NAME in done.out.partition("Spills: ")[2]
+    assert command(*BENCH, "--config-files", "new.json", "--against-config", "old.json").code == 1
+    assert "No regression: 1 compiled only" in command("compare", "a.json", "a.json").out
+    lines = (tmp_path / "baselines/gfx90a/compile-only.json").read_text().splitlines()
+    assert [NAME in line for line in lines if "vector_spills" in line] == [True]
+
+
+def test_the_flag_behind_the_spills_is_found(mlassay, amd):
+    configs = ("--config-files", "new.json", "old.json")
+    done = mlassay("bisect", "flags", "case", *configs, "--by", "spills")
+    assert done.output.endswith(f"worse in spills:\n  add {SPILLING}\n")
+    assert NAME in done.output
+
+
+def test_a_bundle_keeps_the_kernels_but_not_the_compile_cost(command, amd, tmp_path):
+    config = ("--config-files", "old.json")
+    command(*BENCH, *config, "--write-bundle", "bundle", "--results-file", "a.json")
+    command(*BENCH, *config, "--bundle", "bundle", "--results-file", "b.json")
+    made, loaded = (read_run(tmp_path / f).benchmarks[0].record for f in ("a.json", "b.json"))
+    assert loaded.kernels == made.kernels
+    assert loaded.kernels[0].matrix_instructions["f16"] > 0
+    assert "compile_cpu_seconds" not in loaded.figures
+
+
+def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
+    (tmp_path / "case/model.mlir").write_text(matmuls(("f32", "f32"), ("i8", "i32")))
+    inputs = [f"--input=64x64x{kind}=1\n" for kind in ("f32", "f32", "i8", "i8")]
+    (tmp_path / "case/run_module_io_flags.txt").write_text("".join(inputs))
+    config = ("--config-files", "cpu.json")
+    timed = ("kernels", "case", *config, "--time-kernels", "--bundle", "b", "--budget", "0.05")
+    command(*BENCH, *config, "--write-bundle", "b")
+    assert "write it with --time-kernels" in command(*timed).err
+    command(*BENCH, *config, "--write-bundle", "b", "--time-kernels")
+    listing = json.loads(command(*timed, "--json").out)
+    assert set(listing["kernels_ms"]) == {kernel["name"] for kernel in listing["kernels"]}
+    assert len(listing["kernels_ms"]) == 2
+    assert "TFLOP/s" in command(*timed).out
+
+
+def test_a_slower_compile_is_red_only_if_it_stays_slower(command, cpu, tmp_path):
+    """The compiler does its work four times, except in its second, third and fifth compile."""
+    slow = 'case $calls in 2|3|5) ;; *) for n in 1 2 3; do "$real" "$@" 2>/dev/null; done;; esac'
+    tools = write_faulty_tools(tmp_path / "tools", compiler=slow)
+    bench = (*BENCH, "--config-files", "cpu.json", "--iree-bin-dir", tools)
+    command(*bench, "--update-baseline")
+    assert "compile cost not judged (from the cache)" in command(*bench).out
+    command(*bench, "--no-compile-cache", "--results-file", "once.json")
+    stays = command(*bench, "--no-compile-cache", "--results-file", "stays.json")
+    assert (stays.code, "❌ compile-time +" in stays.out) == (1, True)
+    once, always = (
+        read_run(tmp_path / f).benchmarks[0].record for f in ("once.json", "stays.json")
+    )
+    assert 2 * once.figures["compile_cpu_seconds"] < always.figures["compile_cpu_seconds"]
+
+
+def test_a_lost_dispatch_count_is_an_error(command, cpu, tmp_path):
+    command(*BENCH, "--config-files", "cpu.json", "--update-baseline")
+    mute = 'for a; do shift; case $a in *statistics*) ;; *) set -- "$@" "$a";; esac; done'
+    tools = write_faulty_tools(tmp_path / "tools", compiler=mute)
+    done = command(*BENCH, "--config-files", "cpu.json", "--iree-bin-dir", tools)
+    assert (done.code, "no figure for dispatches" in done.out) == (1, True)
+
+
+def test_size_with_weights_counts_those_that_lie_outside_the_binary(command, tmp_path):
+    case = CHECKOUT / "suites/sdxl/blocks/group_norm"
+    write_config(tmp_path / "cpu.json")
+    command("bench", case, "--skip-all-runs", "--config-files", "cpu.json", "--results-file", "r")
+    figures = read_run(tmp_path / "r").benchmarks[0].record.figures
+    parameters = json.loads((case / "unet.parameters.json").read_text())["parameters"]
+    weights = sum(2 * length for parameter in parameters for length in parameter["shape"])
+    assert figures["bytes_with_weights"] == figures["binary_bytes"] + weights

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from gpu_host import write_kfd_nodes
+from mlassay.machine.gpus import Gpu, usable_gpus
+from mlassay.machine.leases import Leases
+from mlassay.storage.file_locks import is_held
+
+HOLDER = """
+import sys
+from mlassay.machine.gpus import Gpu
+from mlassay.machine.leases import Leases
+leases = Leases()
+print("asking", flush=True)
+with leases.host(alone=sys.argv[1] == "alone"), leases.host(), leases.device(lambda: [Gpu("x")]):
+    print("holding", flush=True)
+    sys.stdin.read()
+"""
+
+
+def start_holder(mode):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    holder = subprocess.Popen([sys.executable, "-c", HOLDER, mode], **pipes)
+    assert holder.stdout.readline() == b"asking\n"
+    return holder
+
+
+def test_a_lease_is_freed_when_its_holder_is_killed():
+    with start_holder("shared") as holder:
+        assert holder.stdout.readline() == b"holding\n"
+        with Leases().device(lambda: [Gpu("x"), Gpu("y")]) as other:
+            assert other.name == "y"
+        holder.kill()
+    with Leases().device(lambda: [Gpu("x"), Gpu("y")]) as freed:
+        assert freed.name == "x"
+
+
+def test_a_benchmark_waits_for_the_host_and_later_tests_wait_for_it():
+    leases, entered = Leases(), threading.Event()
+
+    def later_test():
+        with leases.host():
+            entered.set()
+
+    with leases.host():
+        benchmark = start_holder("alone")
+        while not is_held(leases.folder / "gate"):
+            assert benchmark.poll() is None
+        threading.Thread(target=later_test).start()
+        assert not entered.wait(0.2)
+        assert not is_held(leases.folder / "device-x")
+    assert benchmark.stdout.readline() == b"holding\n"
+    assert not entered.wait(0.2)
+    benchmark.communicate()
+    assert entered.wait(30)
+
+
+@pytest.fixture
+def mi250_node(tmp_path, monkeypatch):
+    """Eight dies and a card of another model. Die 7 is not ours to use."""
+    write_kfd_nodes(tmp_path, monkeypatch, [90010] * 8 + [110000])
+    (tmp_path / "renderD135").unlink()
+
+
+@pytest.mark.usefixtures("mi250_node")
+@pytest.mark.parametrize(
+    ("uri", "environment", "dies_and_selectors"),
+    [
+        ("hip", {}, [(die, str(die)) for die in range(7)]),
+        ("hip", {"HIP_VISIBLE_DEVICES": "5, 2"}, [(5, "5"), (2, "2")]),
+        ("hip", {"CUDA_VISIBLE_DEVICES": "1,3,99,4"}, [(1, "1"), (3, "3")]),
+        ("hip", {"ROCR_VISIBLE_DEVICES": "4,GPU-00000000000000a6"}, [(4, "0"), (6, "1")]),
+        ("hip", {"ROCR_VISIBLE_DEVICES": "4,6", "HIP_VISIBLE_DEVICES": "1"}, [(6, "1")]),
+        ("hip", {"GPU_DEVICE_ORDINAL": "3"}, [(3, "3")]),
+        ("hip://1", {"HIP_VISIBLE_DEVICES": "5,2"}, [(2, "5,2")]),
+        ("hip://1", {"GPU_DEVICE_ORDINAL": "5,2"}, [(2, "5,2")]),
+        ("hip://4?option=1", {}, [(4, None)]),
+        ("hip://GPU-30303030-3030-3030-3030-303030306135", {}, [(5, None)]),
+    ],
+)
+def test_a_die_has_one_name_however_it_is_made_visible(uri, environment, dies_and_selectors):
+    found = usable_gpus(uri, environment)
+    assert [(gpu.name, dict(gpu.environment).get("HIP_VISIBLE_DEVICES")) for gpu in found] == [
+        (f"hip-GPU-{0xA0 + die:016x}", selector) for die, selector in dies_and_selectors
+    ]
+    # A container numbers its devices in its own way, so there a die goes by its UUID.
+    assert [dict(gpu.launcher_environment) for gpu in found] == [
+        {"ROCR_VISIBLE_DEVICES": gpu.name.removeprefix("hip-"), "HIP_VISIBLE_DEVICES": "0"}
+        for gpu in found
+    ]
