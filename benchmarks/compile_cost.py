@@ -19,8 +19,7 @@ from mlassay.backends.iree import kernel_facts, pass_times
 from mlassay.backends.iree.tools import COMPILER, find_tool
 from mlassay.cli.main import main as mlassay
 from mlassay.machine.facts import bundle_root
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.report.markdown import Table
 
 CONFIG = "iree_gfx90a_default"

@@ -21,8 +21,7 @@ from playwright.sync_api import sync_playwright
 from mlassay.history.entries import Header, HistoryEntry, HistoryRow
 from mlassay.history.store import add_entry
 from mlassay.metrics import TIME, program_metrics
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.records import Extent, Outcome
 from mlassay.report.markdown import Table
 from mlassay.report.wording import size_text

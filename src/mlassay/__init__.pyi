@@ -12,7 +12,7 @@ from .numerics.element_types import Tensor
 from .numerics.tolerance import Tolerance
 from .options import Option
 from .plugin.fixture import Assay
-from .process.command import Command
+from .process.running import Command
 from .records import (
     Extent,
     Failure,

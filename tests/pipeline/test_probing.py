@@ -7,7 +7,7 @@ import pytest
 from harness import run_cases
 from mlassay.backends.iree.backend import IreeBackend
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
+from mlassay.process.running import Command
 from support import CHECKOUT, CPU_FLAGS, write_case, write_config, write_faulty_tools
 
 

@@ -11,8 +11,7 @@ import pytest
 
 from harness import run_cases
 from mlassay.backends.faults import common_fault
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.records import read_results
 from support import (
     ABS,

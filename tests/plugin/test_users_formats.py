@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from mlassay.backends.iree.tools import find_tool
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from support import ABS, CPU_FLAGS, RIGHT, WRONG, write_case, write_config
 
 RUN = ("run", "suite", "--config-files", "c.json")

@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
-from mlassay.process.running import OUTPUT_LIMIT, run_tool
+from mlassay.process.running import OUTPUT_LIMIT, Command, run_tool
 
 
 def shell(script):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from backends.migraphx.conftest import installation  # noqa: F401
-from mlassay.backends import reproducer as kit
+from mlassay.backends import interface as kit
 from mlassay.cli.main import main
 from support import CHECKOUT, HANG, write_case, write_config, write_faulty_tools
 from triage.faults import GFX90A, SPARSE_MFMA, write_linears, write_ort_config

@@ -2,7 +2,7 @@
 
 import re
 
-from mlassay.process.command import Completed
+from mlassay.process.running import Completed
 from mlassay.records import Failure, FailureKind, Stage
 
 _LINES_SHOWN = 40

@@ -1,14 +1,15 @@
 """What a back end must offer, and finding those that are installed."""
 
+import shlex
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from mlassay.backends.int8_plan import Int8Plan
 from mlassay.backends.job import Job, Program
-from mlassay.backends.reproducer import Reproducer
+from mlassay.cases.calibration import Sample
 from mlassay.cases.case import Case, Flag, Invocation
 from mlassay.config.configs import Config
 from mlassay.config.entry_points import BACKENDS, registered
@@ -16,7 +17,16 @@ from mlassay.config.section import Section
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Tensor
 from mlassay.options import Option
-from mlassay.records import Stack
+from mlassay.records import Stack, Stage
+from mlassay.storage.files import MIB
+
+Range = tuple[float, float]
+"""The least and the greatest value that a tensor's int8 levels must cover."""
+
+LARGEST_COPIED = 20 * MIB
+"""GitHub takes no attachment over 25 MB."""
+OUTPUT_FOLDER = "out"
+IR_FOLDER = "ir"
 
 TIME_KERNELS = Option(
     "--time-kernels",
@@ -24,6 +34,64 @@ TIME_KERNELS = Option(
     help="compile a benchmark of each kernel, for stacks that cannot profile their GPU kernels",
 )
 """A back end that needs more than its usual timing to time kernels lists this in its `options`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Plan:
+    """The defaults are the plainest scheme: one symmetric scale for each operand of a product."""
+
+    samples: Sequence[Sample]
+    """The calibration samples. There are none if a table gives the ranges."""
+    ranges: Mapping[str, Range] | None = None
+    """What the stack's calibration found. None stands for the extremes over the samples."""
+    operators: Collection[str] = ("Conv", "Gemm", "MatMul")
+    symmetric: bool = True
+    """Activations have no zero point. Weights never have one."""
+    per_channel: bool = False
+    rounds_in_place: bool = False
+    """A node's result is rounded too, and every reader of a rounded tensor gets its rounding."""
+    float_nodes: Collection[str] = ()
+
+
+@dataclass
+class Reproducer:
+    """All names are relative to the folder, so that it can be moved."""
+
+    folder: Path
+    dump_ir: bool = False
+    failed_stage: Stage | None = None
+    preamble: list[str] = field(default_factory=list)
+    commands: list[tuple[Stage, str]] = field(default_factory=list)
+    results: list[str | None] = field(default_factory=list)
+    """For each reference, the .npy file or raw buffer to which the commands write its result."""
+    large_weights: dict[str, Path] = field(default_factory=dict)
+    """By the name under which the commands expect it, each file that is too large to copy."""
+    requirements: list[str] = field(default_factory=list)
+    """For pip."""
+    tool_folders: list[Path] = field(default_factory=list)
+    """Where this machine has the programs that the commands name."""
+    _names: dict[Path, str] = field(default_factory=dict)
+
+    def add(self, origin: Path, name: str, *, weights: bool = False) -> str:
+        """Copy a file or a folder in, once, and return its name here."""
+        if origin in self._names:
+            return self._names[origin]
+        place = Path(name)
+        while str(place) in self._names.values():
+            place = place.with_stem(f"{place.stem}_")
+        self._names[origin] = str(place)
+        (self.folder / place).parent.mkdir(parents=True, exist_ok=True)
+        if origin.is_dir():
+            shutil.copytree(origin, self.folder / place, ignore=shutil.ignore_patterns(".*"))
+        elif weights and origin.stat().st_size > LARGEST_COPIED:
+            self.large_weights[str(place)] = origin
+        else:
+            shutil.copyfile(origin, self.folder / place)
+        return str(place)
+
+    def command(self, stage: Stage, argv: Sequence[str]) -> None:
+        words = (("\\\n  " if word.startswith("-") else "") + shlex.quote(word) for word in argv)
+        self.commands.append((stage, " ".join(words)))
 
 
 @dataclass(frozen=True)

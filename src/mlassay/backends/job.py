@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from mlassay.backends.faults import StageError, common_fault, stage_error
 from mlassay.cases.case import Case, FileFinder, OnnxModel
 from mlassay.kernels import Kernel
-from mlassay.machine.fitness import kills_for_memory, machine_trouble
+from mlassay.machine.facts import kills_for_memory, machine_trouble
 from mlassay.machine.gpus import Gpu
 from mlassay.machine.residents import Resident, Residents
 from mlassay.metrics import (
@@ -26,9 +26,8 @@ from mlassay.metrics import (
     Figures,
     kernel_figures,
 )
-from mlassay.process.command import Command, Completed
 from mlassay.process.progress import Progress
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import Failure, FailureKind, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry, digest_of
 

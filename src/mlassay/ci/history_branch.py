@@ -12,8 +12,7 @@ from pathlib import Path
 from mlassay.errors import UnfitError
 from mlassay.history.entries import HistoryEntry
 from mlassay.history.store import add_entry
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 
 _TRIES = 5
 _TIMEOUT_SECONDS = 600

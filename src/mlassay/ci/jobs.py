@@ -10,7 +10,7 @@ from pathlib import Path
 from mlassay.ci.files import Part, Receipt
 from mlassay.ci.plan import Kind, Plan
 from mlassay.errors import UnfitError
-from mlassay.process.guardian import guarded
+from mlassay.process.signals import guarded
 from mlassay.records import write_stored
 
 # This Python, so that the environment need not be activated.

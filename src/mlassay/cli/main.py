@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from mlassay.errors import MlassayError
-from mlassay.process.interrupts import signals_as_interrupts
 from mlassay.process.log_stream import as_log
+from mlassay.process.signals import signals_as_interrupts
 from mlassay.storage.files import printable
 
 COMMANDS = {

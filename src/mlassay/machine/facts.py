@@ -1,9 +1,16 @@
-"""Facts about this machine and this copy of the harness, for records and cache keys."""
+"""Facts about this host: what identifies it in records and cache keys, and whether it is healthy.
+
+Health is checked before a tool is blamed for a failure. Tools report a lack of disk or memory in
+too many ways for patterns, and some do not report it at all.
+"""
 
 import os
 import platform
 import re
 import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -11,11 +18,15 @@ from pathlib import Path
 import psutil
 
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.records import Runner
+from mlassay.storage.files import MIB
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+
+_LEAST_DISK = 16 * MIB
+_LEAST_MEMORY = 64 * MIB
+_MEMORY_EVENTS = Path("/sys/fs/cgroup/memory.events")
 
 
 def bundle_root() -> Path:
@@ -61,3 +72,30 @@ def _checkout_commit() -> str | None:
     except (UnfitError, OSError):  # The record of a machine's fault must not fail on it too.
         return None
     return head.stdout.strip() if head.exit_code == 0 else None
+
+
+def machine_trouble(folders: Iterable[Path], environment: Mapping[str, str]) -> str | None:
+    """Say what is wrong with the memory, the folders, or the temporary folder of a tool."""
+    # In LLVM's order. Python would pass over a folder that is missing, but the tools do not.
+    settings = {**os.environ, **environment}
+    named = (settings.get(name) for name in ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))
+    temporary = Path(next(filter(None, named), "/tmp"))
+    for folder in (temporary, *folders):
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+            disk = shutil.disk_usage(folder)
+        except OSError as error:
+            return f"cannot write to {folder}: {error.strerror}"
+        if disk.total and disk.free < _LEAST_DISK:  # Some network file systems report no size.
+            return f"the disk of {folder} is full, with {disk.free // 1024:,} KiB left"
+    if (available := psutil.virtual_memory().available) < _LEAST_MEMORY:
+        return f"the machine is out of memory, with {available // MIB} MiB left"
+    return None
+
+
+def kills_for_memory() -> int:
+    """Count the processes that the kernel has killed at this container's memory limit."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", _MEMORY_EVENTS.read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0

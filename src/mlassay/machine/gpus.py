@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 RENDER_NODES = Path("/dev/dri")

@@ -20,9 +20,8 @@ from multiprocessing.process import BaseProcess
 
 from mlassay.machine.leases import Leases
 from mlassay.machine.residents import Answer, Refusal, Request, is_same_user
-from mlassay.process.command import Completed
-from mlassay.process.guardian import die_with_parent
-from mlassay.process.running import OUTPUT_LIMIT
+from mlassay.process.running import OUTPUT_LIMIT, Completed
+from mlassay.process.signals import die_with_parent
 
 _OPENING_SECONDS = 120.0
 _IDLE_SECONDS = 60.0

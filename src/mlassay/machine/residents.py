@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mlassay.errors import UnfitError
-from mlassay.process.command import Completed
+from mlassay.process.running import Completed
 
 _SUPERVISOR = "mlassay.machine.resident_supervisor"
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.

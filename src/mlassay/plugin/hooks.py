@@ -21,8 +21,8 @@ from mlassay.plugin.items import RECORDS, CaseItem, makes_records
 from mlassay.plugin.options import add_options, run_options
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
-from mlassay.process.interrupts import signals_as_interrupts
 from mlassay.process.log_stream import without_commands
+from mlassay.process.signals import signals_as_interrupts
 from mlassay.records import Outcome
 from mlassay.storage.cache import digest_of
 from mlassay.storage.files import printable

@@ -18,9 +18,9 @@ from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, tar
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import run_options
-from mlassay.process.guardian import die_with_parent
 from mlassay.process.log_stream import as_log
 from mlassay.process.progress import Progress
+from mlassay.process.signals import die_with_parent
 from mlassay.records import Stack
 
 _WORKER_KEY = "mlassay"

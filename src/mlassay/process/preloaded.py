@@ -18,14 +18,31 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from resource import struct_rusage
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from mlassay.process.command import Command, Ending
-from mlassay.process.guardian import guarded
+from mlassay.process.signals import guarded
+
+if TYPE_CHECKING:
+    from mlassay.process.running import Command
+
+
+class ExitStatus(NamedTuple):
+    """What the kernel reports of a process that has ended."""
+
+    exit_code: int
+    max_rss: int
+    cpu_seconds: float
+
+    @classmethod
+    def of(cls, status: int, usage: struct_rusage) -> Self:
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return cls(os.waitstatus_to_exitcode(status), usage.ru_maxrss, cpu_seconds)
+
 
 _NUMBERS = struct.Struct("qqd")
-"""An `Ending`, or else one number and two zeros."""
-_LOST = Ending(-signal.SIGKILL, 0, 0)
+"""An `ExitStatus`, or else one number and two zeros."""
+_LOST = ExitStatus(-signal.SIGKILL, 0, 0)
 
 
 class _Server:
@@ -60,17 +77,17 @@ class Forked:
     def __init__(self, server: _Server, pid: int) -> None:
         self._server, self.pid = server, pid
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> ExitStatus | None:
         if not select.select([self._server.socket], [], [], 0)[0]:
             return None
-        return Ending(*(self._server.receive() or _LOST))
+        return ExitStatus(*(self._server.receive() or _LOST))
 
 
 _servers: dict[tuple[Any, ...], _Server] = {}
 
 
 def fork_preloaded(
-    command: Command, environment: dict[str, str], stdout: int, stderr: int
+    command: "Command", environment: dict[str, str], stdout: int, stderr: int
 ) -> Forked:
     split = command.argv.index("-m")
     python, module_argv = command.argv[:split], command.argv[split + 1 :]
@@ -106,7 +123,7 @@ def _serve(preload: list[str]) -> None:
         for stream in streams:
             os.close(stream)
         _, status, usage = os.wait4(pid, 0)
-        connection.sendall(_NUMBERS.pack(*Ending.of(status, usage)))
+        connection.sendall(_NUMBERS.pack(*ExitStatus.of(status, usage)))
 
 
 def _become_tool(

@@ -4,21 +4,23 @@ import os
 import re
 import resource
 import selectors
+import shlex
 import signal
 import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import psutil
 
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command, Completed, Ending
-from mlassay.process.guardian import guarded
-from mlassay.process.preloaded import fork_preloaded
+from mlassay.process.preloaded import ExitStatus, fork_preloaded
+from mlassay.process.signals import guarded
 
 OUTPUT_LIMIT = 256 * 1024
 """Bytes kept from each end of each stream."""
@@ -28,12 +30,58 @@ _POLL_SECONDS = 0.1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    cwd: Path | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Added to the harness's own."""
+    preload: tuple[str, ...] = ()
+    """For `python -m`: modules that are slow to import. See `process.preloaded`."""
+
+    @classmethod
+    def python_module(
+        cls,
+        module: str,
+        arguments: Sequence[str],
+        preload: tuple[str, ...],
+        environment: Mapping[str, str] | None = None,
+    ) -> Self:
+        return cls([sys.executable, "-m", module, *arguments], None, environment or {}, preload)
+
+    def __str__(self) -> str:
+        """Spell the command for pasting into a POSIX shell."""
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        line = " ".join([*settings, shlex.join(self.argv)])
+        return f"(cd {shlex.quote(str(self.cwd))} && {line})" if self.cwd else line
+
+
+@dataclass(frozen=True)
+class Completed:
+    exit_code: int
+    """Negative for a signal."""
+    stdout: str
+    stderr: str
+    seconds: float
+    peak_memory_bytes: int | None
+    timed_out: bool
+    cpu_seconds: float = 0.0
+    """Of all its threads, and of the children that it waited for."""
+
+    @property
+    def signal_name(self) -> str | None:
+        """Name the fatal signal, also if a shell (128 + n) or a wrapper (256 - n) relayed it."""
+        code = self.exit_code
+        number = -code if code < 0 else min(code - 128, 256 - code) if code < 255 else 0
+        return signal.Signals(number).name if 0 < number < 32 else None
+
+
 class Child(Protocol):
     """A process that leads its own session."""
 
     pid: int
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> ExitStatus | None:
         """Return None while it runs."""
 
 
@@ -84,11 +132,11 @@ class _Spawned:
         )
         self.pid = self._process.pid
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> ExitStatus | None:
         pid, status, usage = os.wait4(self.pid, os.WNOHANG)
         if not pid:
             return None
-        ending = Ending.of(status, usage)
+        ending = ExitStatus.of(status, usage)
         self._process.returncode = ending.exit_code
         return ending
 
@@ -118,7 +166,7 @@ class _Stream:
 
 class _Watch:
     def __init__(self, child: Child, streams: tuple[_Stream, ...]) -> None:
-        self.ending: Ending | None = None
+        self.ending: ExitStatus | None = None
         self._child = child
         self._sampled_peak: int | None = None
         self._selector = selectors.PollSelector()
@@ -135,7 +183,7 @@ class _Watch:
                 self._sample_memory()
             self.ending = self._child.poll()
 
-    def end_tree(self, mark: str) -> Ending:
+    def end_tree(self, mark: str) -> ExitStatus:
         """Kill what is left of the tool, read what it still wrote, and return how it ended."""
         suspect = self.ending is None or self.ending.exit_code < 0
         with suppress(ProcessLookupError, PermissionError):

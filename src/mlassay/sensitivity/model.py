@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
-from mlassay.backends.int8_plan import Int8Plan
+from mlassay.backends.interface import Int8Plan
 from mlassay.cases.calibration import Sample
 from mlassay.errors import UnfitError
 from mlassay.graphs.onnx_builder import value_types

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from mlassay.backends.int8_plan import Range
+from mlassay.backends.interface import Range
 from mlassay.cases.calibration import Sample
 from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.graphs.onnx_graphs import attribute_of

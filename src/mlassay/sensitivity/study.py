@@ -8,8 +8,7 @@ from pathlib import Path
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
-from mlassay.backends.quantization import is_quantized
-from mlassay.backends.quantizing_options import QuantizingOptions
+from mlassay.backends.quantization import QuantizingOptions, is_quantized
 from mlassay.backends.workers.tensors import checked_inputs
 from mlassay.cases.case import Case
 from mlassay.config.configs import Config, config_model

@@ -11,8 +11,7 @@ from packaging.version import Version
 
 from mlassay.backends.faults import excerpt
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache
 
 

@@ -8,12 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlassay.backends.faults import excerpt
-from mlassay.backends.reproducer import IR_FOLDER, Reproducer
+from mlassay.backends.interface import IR_FOLDER, Reproducer
 from mlassay.config.configs import Config
 from mlassay.errors import UnfitError
 from mlassay.pipeline.stages import Attempt
-from mlassay.process.command import Completed
-from mlassay.process.running import run_tool
+from mlassay.process.running import Completed, run_tool
 from mlassay.records import FailureKind, Record, Stage
 from mlassay.report import markdown as md
 from mlassay.report import wording

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.backends.faults import common_fault
-from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
+from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
-from mlassay.process.command import Command, Completed
+from mlassay.process.running import Command, Completed
 from mlassay.records import Failure, FailureKind, Stage
 from mlassay.references.outputs import element_bounds_file
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
-from mlassay.backends.interface import TIME_KERNELS, Backend, Timing, Toolchains
+from mlassay.backends.interface import TIME_KERNELS, Backend, Reproducer, Timing, Toolchains
 from mlassay.backends.iree import probe, reproducing, resident, rocprof, tools
 from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
 from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler
@@ -17,7 +17,6 @@ from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
 from mlassay.backends.iree.timing import TIMER, measure, time_once
 from mlassay.backends.job import Job, Program
-from mlassay.backends.reproducer import Reproducer
 from mlassay.cases.case import Case, Invocation
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
 from mlassay.config.configs import Config

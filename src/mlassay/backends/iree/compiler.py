@@ -17,7 +17,7 @@ from mlassay.backends.iree.kernel_facts import (
 )
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
-from mlassay.process.command import Command
+from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stage
 from mlassay.storage.cache import CacheEntry
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlassay.machine.facts import cpu_identity
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 
 _HIP_LIBRARY = "libamdhip64.so"
 _HIP_SEARCH_VARIABLE = "IREE_HIP_DYLIB_PATH"

@@ -2,7 +2,7 @@
 
 import re
 
-from mlassay.process.command import Completed
+from mlassay.process.running import Completed
 from mlassay.records import FailureKind
 
 _ERROR = re.compile(r"(?:^|: )(?:error|ERROR): (.*)|(Unknown command line argument '.*?')")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlassay.backends.job import Job
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
+from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
 _IMPORTER = "iree.compiler.tools.import_onnx"

@@ -7,12 +7,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from mlassay.backends.faults import StageError
+from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.backends.iree.compile_flags import ResolvedFlags
 from mlassay.backends.iree.onnx_import import UPGRADE, import_onnx, importer_input
 from mlassay.backends.iree.runtime import invocation_arguments, result_name, weights_file
 from mlassay.backends.iree.tools import COMPILER, RUNTIME
 from mlassay.backends.job import Job, Program
-from mlassay.backends.reproducer import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.cases.case import Invocation, Weights
 from mlassay.records import Stage
 

@@ -16,7 +16,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
 from mlassay.cases.flag_values import ValueReader
 from mlassay.errors import UnfitError
-from mlassay.machine.fitness import kills_for_memory
+from mlassay.machine.facts import kills_for_memory
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, from_bytes, type_name
 from mlassay.options import Option
 from mlassay.storage.files import MIB

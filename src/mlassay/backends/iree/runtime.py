@@ -22,7 +22,7 @@ from mlassay.numerics.element_types import (
     to_bytes,
     type_name,
 )
-from mlassay.process.command import Command, Completed
+from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind
 
 _NO_ELEMENTS = "--output_max_element_count=0"

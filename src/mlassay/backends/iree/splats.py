@@ -6,8 +6,7 @@ from mlassay.backends.iree.tools import find_tool
 from mlassay.cases.case_file import Parameter, ParameterManifest, splat_value
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, describe, is_integer
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache
 
 _ARCHIVE = "splats.irpa"

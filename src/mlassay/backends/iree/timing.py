@@ -18,7 +18,7 @@ from mlassay.backends.iree.kernel_benchmarks import kernel_of
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
-from mlassay.process.command import Command
+from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
 TIMER = "iree-benchmark-module"

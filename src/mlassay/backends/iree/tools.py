@@ -10,8 +10,7 @@ from pathlib import Path
 
 from mlassay.backends.faults import OUTSIDE_SIGNALS
 from mlassay.errors import UnfitError
-from mlassay.process.command import Command
-from mlassay.process.running import run_tool
+from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache
 
 COMPILER = "iree-compile"

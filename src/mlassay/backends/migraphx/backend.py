@@ -8,8 +8,7 @@ from typing import Any
 
 from mlassay.backends import quantization
 from mlassay.backends.faults import StageError
-from mlassay.backends.int8_plan import Int8Plan
-from mlassay.backends.interface import Backend, Timing, Toolchains
+from mlassay.backends.interface import IR_FOLDER, Backend, Int8Plan, Reproducer, Timing, Toolchains
 from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.diagnostics import cause_of
@@ -17,7 +16,6 @@ from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, fin
 from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
 from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE
-from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file

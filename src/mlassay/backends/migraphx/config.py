@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from mlassay.backends.quantizing_options import QuantizingOptions
+from mlassay.backends.quantization import QuantizingOptions
 from mlassay.backends.workers.config import Name
 
 

@@ -9,7 +9,7 @@ from mlassay.backends.job import Job
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.cases.case import Invocation
 from mlassay.numerics.element_types import is_integer
-from mlassay.process.command import Command
+from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
 TIMER = "migraphx-driver perf"

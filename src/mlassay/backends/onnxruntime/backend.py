@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.backends import quantization
-from mlassay.backends.int8_plan import Int8Plan
-from mlassay.backends.interface import Backend, Timing, Toolchains
+from mlassay.backends.interface import IR_FOLDER, Backend, Int8Plan, Reproducer, Timing, Toolchains
 from mlassay.backends.job import Job, Program
 from mlassay.backends.onnxruntime import providers
 from mlassay.backends.onnxruntime.config import CPU_PROVIDER, MIGRAPHX_PROVIDER, OnnxRuntimeOptions
 from mlassay.backends.onnxruntime.diagnostics import cause_of
 from mlassay.backends.onnxruntime.int8 import Int8, Source
-from mlassay.backends.reproducer import IR_FOLDER, Reproducer
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file

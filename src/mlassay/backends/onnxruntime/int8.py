@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.backends import quantization
-from mlassay.backends.int8_plan import Int8Plan
+from mlassay.backends.interface import Int8Plan
 from mlassay.backends.job import Job
 from mlassay.backends.onnxruntime.calibration_tables import (
     TABLE_FILES,

@@ -18,7 +18,7 @@ from mlassay.backends.workers.config import WorkerOptions
 from mlassay.backends.workers.serving import Json
 from mlassay.errors import UnfitError
 from mlassay.machine.gpus import Gpu
-from mlassay.process.command import Command, Completed
+from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mlassay.backends.interface import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.job import Job
-from mlassay.backends.reproducer import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.serving import Json
 from mlassay.backends.workers.tensors import SAMPLES_FILE
