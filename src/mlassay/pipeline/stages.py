@@ -40,6 +40,7 @@ class Attempt:
     time_ms: float | None = None
     """Of a test that is timed."""
     goldens: list[GoldenCheck] = field(default_factory=list)
+    _seconds_per_run: float | None = None
 
     @property
     def figures(self) -> Figures:
@@ -50,21 +51,33 @@ class Attempt:
         """Go through the stages, stopping at the first failure. With no runs, only compile."""
         with self._noting_failure():
             self._prepare(for_run=runs > 0, strict=strict)
-            self.job.enter(Stage.COMPILE)
-            with self.devices.host(self.job):
-                self.program = self.backend.compile(self.job)
-            self.extent = Extent.COMPILED
+            program = self.compile()
             if self.invocation and (rule := self.job.case.timing):
-                self._time(self.program, self.invocation, rule)
+                self._time(program, self.invocation, rule)
                 self.extent = Extent.RAN_UNCHECKED
             elif self.invocation:
-                self._run_and_compare(self.program, self.invocation, runs)
+                self._run_and_compare(self.invocation, runs)
                 self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
             if judge_goldens:
                 self.goldens, self.failure = goldens.judge(
                     self.job, self.backend.config, self.figures
                 )
             self.failure = self.failure or self.job.deferred_failure
+
+    def compile(self) -> Program:
+        self.job.enter(Stage.COMPILE)
+        with self.devices.host(self.job):
+            self.program = self.backend.compile(self.job)
+        self.extent, self._seconds_per_run = Extent.COMPILED, self.job.seconds_left
+        return self.program
+
+    def run(self, invocation: Invocation) -> Outputs:
+        """Run the program on a leased device. Each run may take all the time the compile left."""
+        assert self.program is not None
+        self.job.enter(Stage.RUN)
+        self.job.seconds_left = self._seconds_per_run
+        with self.devices.host(self.job), self.devices.lease(self.job):
+            return self.backend.run(self.job, self.program, invocation)
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
         job, case = self.job, self.job.case
@@ -103,16 +116,12 @@ class Attempt:
         references = [check and with_error_bound(check, bound) for check in invocation.references]
         return replace(invocation, references=tuple(references))
 
-    def _run_and_compare(self, program: Program, invocation: Invocation, runs: int) -> None:
-        job, allowance = self.job, self.job.seconds_left
+    def _run_and_compare(self, invocation: Invocation, runs: int) -> None:
         first: Outputs = []
         wrong: list[StageError] = []
         for number in range(1, runs + 1):
-            job.enter(Stage.RUN)
-            job.seconds_left = allowance
             try:
-                with self.devices.host(job), self.devices.lease(job):
-                    results = self.backend.run(job, program, invocation)
+                results = self.run(invocation)
             except (StageError, MlassayError):
                 if wrong:  # A later fault, which may be retried, must not hide wrong numbers.
                     break

@@ -4,14 +4,15 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import create_backend
+from mlassay.backends.job import Job
 from mlassay.cases.case import Case
 from mlassay.cases.suite import Suite
 from mlassay.config.configs import Config
@@ -117,6 +118,37 @@ class Target:
             self._point_onward(record, attempt)
         return record, attempt
 
+    @contextmanager
+    def compiled(self, case: Case) -> Iterator[Attempt]:
+        """Compile the case for a caller that wants its outputs, and no verdict.
+
+            with target.compiled(case) as attempt:
+                outputs = attempt.run(invocation)
+
+        The cache, the leases and the deadline are those of a test. No list applies, and nothing is
+        compared. A failed compile or run raises `StageError`.
+        """
+        with self.job(case) as job:
+            attempt = Attempt(job, self.backend, self.devices)
+            try:
+                attempt.compile()
+                yield attempt
+            except StageError as error:
+                if error.failure.kind is not FailureKind.CRASH:
+                    raise
+                raise StageError(self._confirm_crash(error.failure)) from error
+
+    @contextmanager
+    def job(self, case: Case) -> Iterator[Job]:
+        """Yield a job with a test's deadline, and remove its scratch files afterwards."""
+        job = self._new_job(f"{case.name} [{self.config.name}]", case)
+        job.enter(Stage.PREPARE)
+        try:
+            yield job
+        finally:
+            job.progress.end()
+            job.discard_folder()
+
     def seconds_allowed(self, case: Case) -> float | None:
         return self._options.seconds_allowed(case.suite, on_gpu=self.backend.gpu is not None)
 
@@ -135,6 +167,11 @@ class Target:
             stack=self.stack,
             runner=this_runner(),
         )
+
+    def _new_job(self, label: str, case: Case) -> Job:
+        job = self.workspace.new_job(label, case, self.seconds_allowed(case))
+        job.lease_gpu = lambda: self.devices.lease(job)
+        return job
 
     def _skip(self, case: Case, listing: Listing | None) -> tuple[SkipKind, str] | None:
         if listing:
@@ -246,8 +283,8 @@ class Target:
 
     def _attempt(self, record: Record, case: Case, residents: Residents | None) -> Attempt:
         options = self._options
-        job = self.workspace.new_job(record.label, case, self.seconds_allowed(case))
-        job.residents, job.lease_gpu = residents, partial(self.devices.lease, job)
+        job = self._new_job(record.label, case)
+        job.residents = residents
         attempt = Attempt(job, self.backend, self.devices)
         runs = options.repeat if record.run_requested else 0
         strict = options.is_strict(case.suite)
