@@ -7,7 +7,8 @@ from functools import cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlassay.graphs.network import Network, Node, ValueType
+from mlassay.graphs.network import Network, Node
+from mlassay.numerics.tensor_type import TensorType
 from mlassay.records import OutputError
 from mlassay.triage.layers.wrong_numbers import WrongNumberSearch
 from mlassay.triage.reduction import minimize
@@ -60,7 +61,7 @@ def residual_network(count, seed, elements=1):
     for index in range(count):
         skip = names[max(index - generator.choice([0, 0, 0, 3, 12, 200]), 0)]
         nodes.append(Node("op", "", (names[index], skip), (str(index),)))
-    return Network(nodes, ["x"], names[-1:], dict.fromkeys(names, ValueType((elements,), "f32")))
+    return Network(nodes, ["x"], names[-1:], dict.fromkeys(names, TensorType((elements,), "f32")))
 
 
 def search_with(network, errors_made):

@@ -8,8 +8,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from mlassay.config.reading import Document, did_you_mean
-from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
+from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, type_name
 from mlassay.numerics.seeded import seeded_chunks
+from mlassay.numerics.tensor_type import TensorType
 from mlassay.numerics.tolerance import Tolerance
 
 CASE_FILE = "case.json"
@@ -26,13 +27,19 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 WeightsKind = Literal["seeded", "splats", "real_weights"]
 
 
-class TensorType(Document):
+class TensorEntry(Document):
+    """A tensor as a stored file lists it."""
+
     name: str
     shape: tuple[NonNegativeInt, ...]
     dtype: ElementType
 
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, type_name(DTYPES[self.dtype]))
 
-class Parameter(TensorType):
+
+class Parameter(TensorEntry):
     """One weight. Its seeded values are uniform on center ± spread."""
 
     center: float = 0.0
@@ -75,7 +82,7 @@ class SeededInput(Document):
     spread: float
 
 
-class InputSpec(TensorType):
+class InputSpec(TensorEntry):
     """One argument, given in exactly one of three ways."""
 
     seeded: SeededInput | None = None
@@ -93,7 +100,7 @@ class InputSpec(TensorType):
         return self
 
 
-class OutputSpec(TensorType):
+class OutputSpec(TensorEntry):
     """One result, with the shape and type in which the program returns it."""
 
     file: str

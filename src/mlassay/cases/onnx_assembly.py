@@ -18,7 +18,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from safetensors import SafetensorError
 
 from mlassay.cases.case import FileFinder
-from mlassay.cases.case_file import TensorType, splat_value
+from mlassay.cases.case_file import TensorEntry, splat_value
 from mlassay.cases.onnx_model import BARE_GRAPH_FILE, MODEL_FILE, Source
 from mlassay.cases.weights import WEIGHTS_FILE, checkpoint_reader, write_weights
 from mlassay.errors import BadFileError
@@ -33,7 +33,7 @@ _WEIGHT_TYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "ui8")
 
 def assemble(
     graph: Path,
-    shapes: tuple[Sequence[TensorType], Sequence[TensorType]] | None,
+    shapes: tuple[Sequence[TensorEntry], Sequence[TensorEntry]] | None,
     sources: Mapping[str, Source],
     folder: Path,
     files: FileFinder,
@@ -41,7 +41,8 @@ def assemble(
     """`shapes` are the inputs and the outputs to which dynamic dimensions are fixed, if any."""
     model = onnx_graphs.read_graph(graph)
     if shapes:
-        onnx_graphs.fix_shapes(model, *shapes, graph)
+        inputs = {entry.name: entry.type for entry in shapes[0]}
+        onnx_graphs.fix_shapes(model, inputs, {e.name: e.type for e in shapes[1]}, graph)
     # Widest elements first: the file allows no padding, and each tensor must be aligned.
     large = sorted(filter(_is_weight, model.graph.initializer), key=lambda t: -_dtype(t).itemsize)
     # By number, since the graph's own names may hold characters that a stack rewrites.
@@ -64,7 +65,7 @@ def assemble(
 class _Reader:
     def __init__(self, graph: Path, sources: Mapping[str, Source], opened: ExitStack) -> None:
         self._graph, self._sources, self._opened = graph, sources, opened
-        self._by_name: dict[Path, Callable[[TensorType], Iterable[Tensor]]] = {}
+        self._by_name: dict[Path, Callable[[TensorEntry], Iterable[Tensor]]] = {}
 
     def read(self, tensor: TensorProto) -> Tensor:
         if tensor.data_location != TensorProto.EXTERNAL:
@@ -86,7 +87,7 @@ class _Reader:
         except ValueError as error:
             raise BadFileError(f"{self._graph}: '{tensor.name}' is corrupt: {error}") from error
 
-    def _named(self, source: Path, wanted: TensorType) -> Tensor:
+    def _named(self, source: Path, wanted: TensorEntry) -> Tensor:
         try:
             if source not in self._by_name:
                 self._by_name[source] = checkpoint_reader([source], self._opened)
@@ -100,15 +101,15 @@ def _dtype(tensor: TensorProto) -> np.dtype[np.generic]:
     return onnx_graphs.element_type(tensor.data_type)
 
 
-def _type_of(tensor: TensorProto, name: str) -> TensorType:
-    return TensorType(name=name, shape=tuple(tensor.dims), dtype=type_name(_dtype(tensor)))
+def _type_of(tensor: TensorProto, name: str) -> TensorEntry:
+    return TensorEntry(name=name, shape=tuple(tensor.dims), dtype=type_name(_dtype(tensor)))
 
 
 def _is_weight(tensor: TensorProto) -> bool:
     return math.prod(tensor.dims) >= _SMALLEST_WEIGHT and type_name(_dtype(tensor)) in _WEIGHT_TYPES
 
 
-def _point_into(data: Path, weights: Mapping[TensorType, TensorProto]) -> None:
+def _point_into(data: Path, weights: Mapping[TensorEntry, TensorProto]) -> None:
     lengths = [byte_count(entry.shape, DTYPES[entry.dtype]) for entry in weights]
     offset = data.stat().st_size - sum(lengths)
     for tensor, length in zip(weights.values(), lengths, strict=True):
@@ -116,7 +117,7 @@ def _point_into(data: Path, weights: Mapping[TensorType, TensorProto]) -> None:
         offset += length
 
 
-def _take_as_inputs(model: ModelProto, weights: Mapping[TensorType, TensorProto]) -> None:
+def _take_as_inputs(model: ModelProto, weights: Mapping[TensorEntry, TensorProto]) -> None:
     graph = model.graph
     for entry, tensor in weights.items():
         graph.input.append(helper.make_tensor_value_info(entry.name, tensor.data_type, entry.shape))

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mlassay.cases.case import FileFinder, OnnxModel, Weights
-from mlassay.cases.case_file import InputSpec, ParameterManifest, TensorType
+from mlassay.cases.case_file import InputSpec, ParameterManifest, TensorEntry
 from mlassay.cases.weights import WEIGHTS_FILE
 from mlassay.storage.cache import digest_of
 from mlassay.storage.files import MIB
@@ -27,7 +27,7 @@ Source = Path | ParameterManifest
 def assembled_model(
     graph: Path,
     inputs: Sequence[InputSpec],
-    outputs: Sequence[TensorType],
+    outputs: Sequence[TensorEntry],
     source_of: Callable[[str], Source],
     files: FileFinder,
     *,

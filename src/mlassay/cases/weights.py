@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlassay.cases.case import FileFinder
-from mlassay.cases.case_file import ParameterManifest, TensorType, WeightsSource, seeded_values
+from mlassay.cases.case_file import ParameterManifest, TensorEntry, WeightsSource, seeded_values
 from mlassay.cases.checkpoint import checkpoint_file
 from mlassay.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
@@ -20,7 +20,7 @@ WEIGHTS_FILE = "weights.safetensors"
 _ALIGNMENT = 64
 
 
-Weight = TypeVar("Weight", bound=TensorType)
+Weight = TypeVar("Weight", bound=TensorEntry)
 
 
 def seeded_weights(manifest: ParameterManifest, origin: Path, files: FileFinder) -> Path:
@@ -69,7 +69,7 @@ def converted_weights(path: Path, dtype: str, files: FileFinder) -> Path:
                 part = file.get_slice(name)
                 held = part.get_dtype().lower().replace("u", "ui").replace("bool", "i1")
                 wanted = held if is_integer(DTYPES[held]) else dtype
-                entries.append(TensorType(name=name, shape=part.get_shape(), dtype=wanted))
+                entries.append(TensorEntry(name=name, shape=part.get_shape(), dtype=wanted))
             # Widest elements first: the file allows no padding, and each tensor must be aligned.
             entries.sort(key=lambda entry: -DTYPES[entry.dtype].itemsize)
             write_weights(folder, entries, checkpoint_reader([path], opened), files)
@@ -96,7 +96,7 @@ def _pinned(path: Path, sha256: str, files: FileFinder) -> Path:
 
 def checkpoint_reader(
     paths: list[Path], opened: ExitStack
-) -> Callable[[TensorType], Iterable[Tensor]]:
+) -> Callable[[TensorEntry], Iterable[Tensor]]:
     """Return a function that reads a tensor by name, in the type that is asked for."""
     import ml_dtypes  # noqa: F401  # Gives numpy the bf16 in which checkpoints may be.
     from safetensors import safe_open
@@ -106,7 +106,7 @@ def checkpoint_reader(
         file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
         holders.update(dict.fromkeys(file.keys(), file))
 
-    def values(parameter: TensorType) -> Iterator[Tensor]:
+    def values(parameter: TensorEntry) -> Iterator[Tensor]:
         # transformers 5 saves a CLIP text model without the prefix that published files have.
         key = parameter.name
         key = key if key in holders else key.removeprefix("text_model.")
@@ -147,7 +147,7 @@ def write_weights(
     return digest.hexdigest()
 
 
-def _header(parameters: Sequence[TensorType]) -> tuple[bytes, int]:
+def _header(parameters: Sequence[TensorEntry]) -> tuple[bytes, int]:
     entries, offset = {}, 0
     for parameter in parameters:
         end = offset + byte_count(parameter.shape, DTYPES[parameter.dtype])

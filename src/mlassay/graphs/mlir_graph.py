@@ -14,8 +14,9 @@ from typing import Any
 from iree.compiler import ir, passmanager
 
 from mlassay.errors import UnfitError
-from mlassay.graphs.network import Cut, Network, Node, ValueType
-from mlassay.numerics.element_types import DTYPES, type_name
+from mlassay.graphs.network import Cut, Network, Node
+from mlassay.numerics.element_types import DTYPES
+from mlassay.numerics.tensor_type import TensorType
 
 PARAMETER = re.compile(r'parameter\.named<(?:"([^"]*)"::)?"([^"]*)"[^>]*> : (tensor<[^>]*>)')
 """The scope, name and type of a weight that is given when the program runs."""
@@ -24,8 +25,6 @@ _FUNCTIONS = ("func.func", "util.func")
 _CALLS = ("func.call", "util.call")
 _READS_ONLY_SHAPES = re.compile(r"tensor\.(dim|rank)|onnx\.(Shape|Size)|torch\.aten\.(sym_)?size.*")
 _OF_THE_SIGNATURE = re.compile(r"function_type|(arg|res)_attrs|tied_operands|iree\.(abi|refl).*")
-_BUILTIN_TENSOR = re.compile(r"tensor<((?:[\d?]+x)*)(\w+)>")
-_TORCH_TENSOR = re.compile(r"!torch\.vtensor<\[([\d?,]*)\],(\w+)>")
 _SYMBOL = re.compile(r'@(?:"([^"]+)"|([\w$.-]+))')
 _RESOURCE = re.compile(r'dense_resource<"?([^>"]+)')
 
@@ -164,17 +163,14 @@ class MlirGraph:
         return tuple(parameters or symbols or _RESOURCE.findall(text))
 
 
-def tensor_type(text: str) -> ValueType | None:
-    """Return None for anything but a ranked tensor of an element type that mlassay can read."""
-    found = _BUILTIN_TENSOR.fullmatch(text) or _TORCH_TENSOR.fullmatch(text)
-    if not found or found[2] not in DTYPES:
-        return None
-    shape = (None if size == "?" else int(size) for size in re.findall(r"\d+|\?", found[1]))
-    return ValueType(tuple(shape), type_name(DTYPES[found[2]]))
+def tensor_type(text: str) -> TensorType | None:
+    """Return None for a value at which no piece can begin or end, such as a complex tensor."""
+    found = TensorType.from_mlir(text)
+    return found if found and DTYPES[found.dtype].kind != "c" else None
 
 
 def _matching_layers(ours: Network, theirs: Network) -> Iterator[tuple[int, int]]:
-    def outline(network: Network) -> list[tuple[str, tuple[ValueType, ...]]]:
+    def outline(network: Network) -> list[tuple[str, tuple[TensorType, ...]]]:
         nodes = (network.nodes[layer] for layer in network.layers)
         return [(node.operator, tuple(network.types[x] for x in node.outputs)) for node in nodes]
 

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from mlassay.numerics.tensor_type import TensorType
+
 Layers = tuple[int, ...]
 """By their places in the graph, in order."""
 
@@ -29,17 +31,6 @@ class Node:
     reads_only_shapes: bool = False
     can_end_a_piece: bool = True
     """False if a result is not a tensor, or the reference has no such value."""
-
-
-@dataclass(frozen=True)
-class ValueType:
-    shape: tuple[int | None, ...]
-    """None stands for a dynamic dimension."""
-    element: str
-
-    def __str__(self) -> str:
-        sizes = ("?" if size is None else str(size) for size in self.shape)
-        return "x".join([*sizes, self.element])
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,7 @@ class Network:
         nodes: Sequence[Node],
         inputs: Sequence[str],
         outputs: Sequence[str],
-        types: Mapping[str, ValueType],
+        types: Mapping[str, TensorType],
     ) -> None:
         """`types` holds those of the tensors that the source declares."""
         self.nodes, self.inputs, self.outputs, self.types = nodes, inputs, outputs, types
@@ -154,7 +145,7 @@ class Network:
 
     def elements(self, names: Iterable[str]) -> int:
         """Count the values' elements, as far as their shapes are declared."""
-        shapes = (self.types[name].shape for name in names if name in self.types)
+        shapes = (self.types[name].sized(1) for name in names if name in self.types)
         return sum(math.prod(size or 1 for size in shape) for shape in shapes)
 
     def windows(self) -> Iterator[Layers]:

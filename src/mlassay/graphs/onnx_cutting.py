@@ -8,8 +8,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from mlassay.graphs import onnx_graphs
-from mlassay.graphs.network import Cut, Network, Node, Parts, ValueType
+from mlassay.graphs.network import Cut, Network, Node, Parts
 from mlassay.numerics.element_types import Tensor, type_name
+from mlassay.numerics.tensor_type import DYNAMIC, TensorType
 from mlassay.references.evaluator import Evaluator
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
@@ -54,16 +55,16 @@ class OnnxGraph:
             can_end_a_piece=node.op_type not in _MAKE_NO_TENSOR,
         )
 
-    def _types(self) -> dict[str, ValueType]:
+    def _types(self) -> dict[str, TensorType]:
         def element(code: int) -> str:
             return type_name(onnx_graphs.element_type(code))
 
         graph = self._model.graph
-        types = {t.name: ValueType(tuple(t.dims), element(t.data_type)) for t in graph.initializer}
+        types = {t.name: TensorType(tuple(t.dims), element(t.data_type)) for t in graph.initializer}
         for info in (*graph.input, *graph.value_info, *graph.output):
             if (tensor := info.type.tensor_type).elem_type and tensor.HasField("shape"):
-                shape = tuple(size.dim_value or None for size in tensor.shape.dim)
-                types[info.name] = ValueType(shape, element(tensor.elem_type))
+                shape = tuple(size.dim_value or DYNAMIC for size in tensor.shape.dim)
+                types[info.name] = TensorType(shape, element(tensor.elem_type))
         return types
 
     def piece(self, cut: Cut, parts: Parts, values: Mapping[str, Tensor]) -> Evaluator:

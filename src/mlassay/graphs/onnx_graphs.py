@@ -1,6 +1,6 @@
 """Reading an ONNX graph without its external data, and fixing its shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from mlassay.cases.case_file import TensorType
 from mlassay.errors import BadFileError
-from mlassay.numerics.element_types import DTYPES, Shape, type_name
+from mlassay.numerics.element_types import type_name
+from mlassay.numerics.tensor_type import DYNAMIC, TensorType
 
 # Before this version every initializer had to be an input too.
 _INITIALIZERS_APART = 4
@@ -108,40 +108,43 @@ def dimensions(info: ValueInfoProto) -> list[Dimension]:
     ]
 
 
+def declared_type(info: ValueInfoProto) -> TensorType | None:
+    """Return None for a value that is not a tensor."""
+    tensor = info.type.tensor_type
+    if not tensor.elem_type:
+        return None
+    dtype = type_name(element_type(tensor.elem_type))
+    if not tensor.HasField("shape"):
+        return TensorType(None, dtype)
+    return TensorType(tuple(DYNAMIC if size is None else size for size in dimensions(info)), dtype)
+
+
 def fix_shapes(
-    model: ModelProto, inputs: Sequence[TensorType], outputs: Sequence[TensorType], origin: Path
+    model: ModelProto,
+    inputs: Mapping[str, TensorType],
+    outputs: Mapping[str, TensorType],
+    origin: Path,
 ) -> None:
     """Give the graph the shapes of these inputs and outputs, and forget other dynamic ones."""
     graph = model.graph
-    given, taken = {item.name: item for item in inputs}, [info.name for info in graph.input]
-    if sorted(item.name for item in inputs) != sorted(taken):
-        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {list(given)}")
+    taken = [info.name for info in graph.input]
+    if sorted(inputs) != sorted(taken):
+        raise BadFileError(f"{origin} takes the inputs {taken}, but the case gives {list(inputs)}")
     for info in graph.input:
-        refuse_misfit(info, given[info.name], origin)
-        _set_shape(info, given[info.name].shape)
-    shapes = {item.name: item.shape for item in outputs}
+        declared, given = declared_type(info), inputs[info.name]
+        if declared is None:
+            raise BadFileError(f"{origin}: the input '{info.name}' is not a tensor")
+        declared.require(given, info.name, origin)
+        _set_shape(info, given)
     for info in graph.output:
-        if info.name in shapes:
-            _set_shape(info, shapes[info.name])
+        if info.name in outputs:
+            _set_shape(info, outputs[info.name])
     keep_only(graph.value_info, [_is_static(info) for info in graph.value_info])
 
 
-def refuse_misfit(info: ValueInfoProto, item: TensorType, origin: Path) -> None:
-    declared, kind = dimensions(info), info.type.tensor_type
-    dtype = type_name(element_type(kind.elem_type))
-    fits = len(declared) == len(item.shape) and all(
-        size == given or not isinstance(size, int)
-        for size, given in zip(declared, item.shape, strict=True)
-    )
-    if dtype != type_name(DTYPES[item.dtype]) or (kind.HasField("shape") and not fits):
-        raise BadFileError(
-            f"{origin} takes '{info.name}' as {dtype} {declared}, "
-            f"but is given {item.dtype} {list(item.shape)}"
-        )
-
-
-def _set_shape(info: ValueInfoProto, shape: Shape) -> None:
-    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape))
+def _set_shape(info: ValueInfoProto, given: TensorType) -> None:
+    code = info.type.tensor_type.elem_type
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(code, given.shape))
 
 
 def _is_static(info: ValueInfoProto) -> bool:

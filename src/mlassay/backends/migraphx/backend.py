@@ -222,7 +222,11 @@ class MigraphxBackend(Backend):
 
     def _input_dims(self, case: Case, outline: Outline) -> Json:
         """Unless told, MIGraphX takes 1 for every dimension that is dynamic or 0."""
-        unclear = {name for name, item in outline.inputs.items() if not item.has_fixed_elements}
+        unclear = {
+            name
+            for name, item in outline.inputs.items()
+            if not item.is_static or 0 in item.dimensions
+        }
         dims = {item.name: item.shape for item in case.input_specs if item.name in unclear}
         dims |= self._options.input_dims
         return {name: shape for name, shape in dims.items() if name in outline.inputs}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.cases.case import FileFinder
-from mlassay.cases.case_file import Parameter, ParameterManifest, TensorType
+from mlassay.cases.case_file import Parameter, ParameterManifest, TensorEntry
 from mlassay.cases.weights import WEIGHTS_FILE, write_weights
 from mlassay.errors import BadFileError
 from mlassay.numerics.element_types import DTYPES, Tensor, bit_width, is_integer
@@ -24,9 +24,9 @@ _CHUNK_ELEMENTS = 1 << 22
 _UNCHECKED = "0" * 64  # Only seeded weights are held against a manifest's checksum.
 
 
-def parameters_of(source: Path) -> list[TensorType]:
+def parameters_of(source: Path) -> list[TensorEntry]:
     """Return each parameter once, in the order of the source, which can be gigabytes of text."""
-    found: dict[str, TensorType] = {}
+    found: dict[str, TensorEntry] = {}
     with source.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
         if text[: len(_BYTECODE)] == _BYTECODE:
             raise BadFileError(f"{source} is bytecode, and weights are made only for MLIR text")
@@ -35,7 +35,7 @@ def parameters_of(source: Path) -> list[TensorType]:
         if dtype not in DTYPES or dtype == "i1" or bit_width(DTYPES[dtype]) < 8:
             raise BadFileError(f"{source}: cannot make values of the type {dtype} for '{name}'")
         shape = tuple(map(int, sizes.split("x")[:-1]))
-        found.setdefault(name, TensorType(name=name, shape=shape, dtype=dtype))
+        found.setdefault(name, TensorEntry(name=name, shape=shape, dtype=dtype))
     return list(found.values())
 
 
@@ -58,7 +58,7 @@ def random_weights(source: Path, seed: int, files: FileFinder) -> Path:
     return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
 
 
-def _random_values(parameter: TensorType, generator: np.random.Generator) -> Iterator[Tensor]:
+def _random_values(parameter: TensorEntry, generator: np.random.Generator) -> Iterator[Tensor]:
     dtype, count = DTYPES[parameter.dtype], math.prod(parameter.shape)
     if is_integer(dtype):  # In one draw: for narrow types, the values depend on the draws' sizes.
         limits = np.iinfo(dtype)

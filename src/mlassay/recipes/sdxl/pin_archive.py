@@ -12,7 +12,7 @@ from mlassay.cases.case_file import (
     InputSpec,
     OutputSpec,
     ParameterManifest,
-    TensorType,
+    TensorEntry,
     WeightsSource,
 )
 from mlassay.config.reading import read_document
@@ -25,7 +25,7 @@ from mlassay.references.outputs import StoredOutput, npy_bytes, store_output
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 
-Spec = TypeVar("Spec", bound=TensorType)
+Spec = TypeVar("Spec", bound=TensorEntry)
 
 
 def pin_archives(
@@ -71,7 +71,7 @@ def _paired(specs: Sequence[Spec], paths: Sequence[Path], option: str) -> list[t
     return list(zip(specs, paths, strict=True))
 
 
-def _read(spec: TensorType, path: Path) -> Tensor:
+def _read(spec: TensorEntry, path: Path) -> Tensor:
     dtype = DTYPES[spec.dtype]
     if not path.is_file():
         raise BadFileError(f"{path} is not a file")

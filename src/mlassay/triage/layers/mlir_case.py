@@ -14,8 +14,8 @@ from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.suite import Suite
 from mlassay.errors import UnfitError
 from mlassay.graphs.mlir_graph import PARAMETER, tensor_type
-from mlassay.graphs.network import ValueType
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
+from mlassay.numerics.tensor_type import TensorType
 from mlassay.references.outputs import files_of, npy_bytes, store_checks
 
 SOURCE_FILE = "model.mlir"
@@ -26,7 +26,7 @@ def write(
     document: CaseFile,
     source: str,
     linked: Sequence[Path],
-    inputs: Sequence[Tensor | ValueType],
+    inputs: Sequence[Tensor | TensorType],
     invocation: Invocation,
 ) -> Case:
     """Complete the document. An input that is only a type, as after a compile, becomes zeros."""
@@ -54,10 +54,10 @@ def write(
     return read_case_folder(folder, Suite(folder))[0]
 
 
-def _input(name: str, value: Tensor | ValueType, files: dict[str, bytes]) -> InputSpec:
-    if isinstance(value, ValueType):
-        shape = tuple(1 if size is None else size for size in value.shape)
-        return InputSpec(name=name, shape=shape, dtype=value.element, seeded=SeededInput(spread=0))
+def _input(name: str, value: Tensor | TensorType, files: dict[str, bytes]) -> InputSpec:
+    if isinstance(value, TensorType):
+        shape = value.sized(1)
+        return InputSpec(name=name, shape=shape, dtype=value.dtype, seeded=SeededInput(spread=0))
     files[file := f"{name}.npy"] = npy_bytes(value)
     return InputSpec(name=name, shape=value.shape, dtype=type_name(value.dtype), file=file)
 
@@ -68,8 +68,8 @@ def _sizes_by_scope(source: str) -> dict[str, dict[str, int]]:
     for scope, name, text in PARAMETER.findall(source):
         if not (declared := tensor_type(text)):
             raise UnfitError(f"the weight '{name}' is of a type that a case cannot hold: {text}")
-        shape = tuple(size or 0 for size in declared.shape)
-        scopes[scope][name] = byte_count(shape, DTYPES[declared.element])
+        shape = declared.sized(0)
+        scopes[scope][name] = byte_count(shape, DTYPES[declared.dtype])
     return scopes
 
 

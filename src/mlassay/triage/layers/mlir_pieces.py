@@ -15,9 +15,10 @@ from mlassay.cases.flag_values import ValueReader
 from mlassay.cases.suite import Suite
 from mlassay.errors import UnfitError
 from mlassay.graphs.mlir_graph import MlirGraph
-from mlassay.graphs.network import Cut, ValueType
+from mlassay.graphs.network import Cut
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.numerics.tensor_type import TensorType
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.pipeline.target import Target
 from mlassay.references import rounding
@@ -139,7 +140,7 @@ class MlirCutter(Cutter):
     def write(self, cut: Cut, folder: Path, description: str) -> Case:
         model, invocation = self._model, self._invocation(cut)
         names, types = self.network.parts(cut).inputs, self.network.types
-        inputs: list[Tensor | ValueType] = []
+        inputs: list[Tensor | TensorType] = []
         if model.invocation:
             inputs += [x.value for x in invocation.arguments if not isinstance(x.value, str)]
         elif types.keys() >= {*names}:
@@ -190,7 +191,7 @@ class MlirCutter(Cutter):
         cut = Cut(tuple(sorted(network.behind(outputs, given=given))), tuple(outputs))
         known = truth.arguments | given
         inputs = {name: known[name] for name in network.parts(cut).inputs}
-        unknown = [_placeholder(name, network.types[name].element) for name in outputs]
+        unknown = [_placeholder(name, network.types[name].dtype) for name in outputs]
         calls = [truth.call(inputs, unknown)]
         if with_limits:
             calls.append(truth.call(_nudged(inputs), unknown))
@@ -207,9 +208,7 @@ class MlirCutter(Cutter):
     def _steps(self, cut: Cut) -> dict[str, float]:
         """For each value, the rounding step of the narrowest type on the way to it."""
         network = self._truth.graph.network
-        steps = {
-            name: rounding.rounding_step(DTYPES[t.element]) for name, t in network.types.items()
-        }
+        steps = {name: rounding.rounding_step(DTYPES[t.dtype]) for name, t in network.types.items()}
         for layer in cut.layers:
             inherited = max((steps.get(name, 0) for name in network.needs[layer]), default=0)
             steps |= {name: max(steps[name], inherited) for name in network.nodes[layer].outputs}
