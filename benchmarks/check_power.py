@@ -29,7 +29,7 @@ from mlassay.numerics.compare import compare
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.references.widening import TO_F64, widened
+from mlassay.references.evaluator import TO_F64, widened
 
 CONFIGS = ["iree_cpu_default", "onnxruntime_cpu_default"]
 LARGE = 10

@@ -12,7 +12,7 @@ from mlassay.cases.builder import read_case
 from mlassay.cases.case_json import read_case_folder
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES
-from mlassay.references import evaluator, tolerances, witnesses
+from mlassay.references import evaluator, onnx_checks, witnesses
 from mlassay.storage.cache import Cache
 from onnx_samples import BIAS, WEIGHT, save_linear, save_model
 
@@ -171,7 +171,7 @@ def spoil_onnxruntime(monkeypatch):
             return evaluator.ONNXRUNTIME.load(model)
 
         engines = (replace(evaluator.ONNXRUNTIME, load=load), evaluator.NUMPY)
-        for module in (tolerances, witnesses):
+        for module in (onnx_checks, witnesses):
             monkeypatch.setattr(module, "ENGINES", engines)
 
     return spoil

@@ -7,11 +7,11 @@ from safetensors.numpy import save_file
 
 from mlassay.cases.builder import read_case
 from mlassay.cases.case_file import CaseFile
+from mlassay.cases.drafts import draft_files, evaluator_of
 from mlassay.cases.values import made_input
 from mlassay.recipes.selection import bundled_suite
 from mlassay.recipes.small_graphs import seeded
-from mlassay.references.evaluator import draft_files, evaluator_of
-from mlassay.references.quantizing import calibrate, dynamic_int8, static_int8
+from mlassay.references.int8 import calibrate, dynamic_int8, static_int8
 
 BUNDLED = bundled_suite().with_name("quantization")
 IMAGE = seeded("x", (3, 4, 8, 8), "f32", 0.0, 2.0)

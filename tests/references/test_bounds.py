@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from mlassay.numerics.compare import Reference, accepts_zeros, compare
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.bounds import UnstableError, derive_check
-from mlassay.references.proof import accepted_faults, blind_spots
+from mlassay.references.tolerances import UnstableError, accepted_faults, blind_spots, derive_check
 
 F32 = np.dtype("f4")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mlassay.errors import UnfitError
-from mlassay.references.outputs import Evaluation, derive_output, sample_step
+from mlassay.recipes.sdxl.references import Evaluation, derive_output, sample_step
 
 WIDE = np.linspace(-2, 2, 1001, dtype=np.float32)
 

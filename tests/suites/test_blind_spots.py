@@ -11,7 +11,7 @@ from mlassay.cases.values import load_reference
 from mlassay.cases.walk import walk_folders
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, is_integer
-from mlassay.references.proof import proven
+from mlassay.references.tolerances import proven
 from mlassay.storage.cache import Cache
 from support import CHECKOUT
 

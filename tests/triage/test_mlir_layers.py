@@ -6,7 +6,7 @@ from iree.runtime import ParameterIndex
 
 from harness import run_cases
 from mlassay.graphs.mlir_graph import MlirGraph
-from mlassay.references.rounding import limit_for, nudged, rounding_step
+from mlassay.references.noise import limit_for, nudged, rounding_step
 from support import CHECKOUT, write_case, write_config, write_faulty_tools
 from triage.faults import CHAIN, SPARSE_MFMA, values, write_chain, write_edited_block
 

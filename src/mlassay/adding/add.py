@@ -12,10 +12,10 @@ from mlassay.adding.inputs import InputChoices, UserData, choose_samples, stored
 from mlassay.adding.model import Model, Sample
 from mlassay.cases.builder import write_case
 from mlassay.cases.case_file import CASE_FILE, Batch, CaseFile, DataSet
+from mlassay.cases.stored_outputs import StoredOutput, files_of, store_checks
 from mlassay.cases.suite import MLIR_SUFFIXES
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, describe
-from mlassay.references.outputs import StoredOutput, files_of, store_checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 

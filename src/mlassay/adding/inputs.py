@@ -11,11 +11,11 @@ import numpy as np
 from mlassay.adding.model import Model, Port, Sample
 from mlassay.adding.tensors import Given, read_given, refuse_unknown
 from mlassay.cases.case_file import InputSpec, SeededInput
+from mlassay.cases.stored_outputs import tensor_file
 from mlassay.cases.values import can_stand_for, made_input
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.compare import masks_in
 from mlassay.numerics.element_types import Shape, Tensor, describe, is_integer, type_name
-from mlassay.references.outputs import tensor_file
 
 _PADDED_SHARE = 8
 

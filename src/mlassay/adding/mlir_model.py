@@ -26,7 +26,7 @@ from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Stage
-from mlassay.references.outputs import Checks
+from mlassay.references.tolerances import Checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 

@@ -11,13 +11,15 @@ import numpy as np
 from mlassay.cases.case_file import CaseFile, InputSpec
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
-from mlassay.references.bounds import UnstableError, derive_check, noise_size, with_output_noise
-from mlassay.references.outputs import (
+from mlassay.references.noise import noise_size, with_output_noise
+from mlassay.references.tolerances import (
     Checks,
-    Witness,
+    UnstableError,
+    derive_check,
     refuse_useless_checks,
     refuse_useless_outputs,
 )
+from mlassay.references.witnesses import Witness
 
 _NOISY_RUNS = 8
 

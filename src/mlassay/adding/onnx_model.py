@@ -7,16 +7,14 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from mlassay.adding.model import Model, Port, Sample, precision_of
 from mlassay.cases.case_file import CaseFile, RemoteFile
+from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs import onnx_graphs
 from mlassay.graphs.onnx_graphs import attribute_of, element_type, graphs_in, nodes_in
 from mlassay.numerics.element_types import DTYPES, type_name
-from mlassay.references.bounds import QUANTIZED
-from mlassay.references.evaluator import draft_files, evaluator_of
-from mlassay.references.onnx_outputs import derive_checks
-from mlassay.references.outputs import Checks
+from mlassay.references.onnx_checks import derive_checks
 from mlassay.references.simulation import QUANTIZERS
-from mlassay.references.tolerances import seeded_samples
+from mlassay.references.tolerances import QUANTIZED, Checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download, file_name_of
 

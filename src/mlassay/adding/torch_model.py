@@ -28,15 +28,16 @@ from mlassay.adding.tensors import as_array, as_given, read_given
 from mlassay.adding.torch_to_mlir import mlir_text, with_iree_operators
 from mlassay.adding.torch_to_onnx import PYTORCH, weightless_graph
 from mlassay.cases.case_file import CaseFile, RemoteFile, WeightFile
+from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
 from mlassay.cases.onnx_model import MODEL_FILE
 from mlassay.cases.weights import WEIGHTS_FILE
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, type_name
 from mlassay.options import full_path
-from mlassay.references.evaluator import EvaluationError, draft_files, evaluator_of
-from mlassay.references.onnx_outputs import derive_checks
-from mlassay.references.outputs import Checks, Witness
-from mlassay.references.tolerances import seeded_samples
+from mlassay.references.evaluator import EvaluationError
+from mlassay.references.onnx_checks import derive_checks
+from mlassay.references.tolerances import Checks
+from mlassay.references.witnesses import Witness
 from mlassay.storage.download import Report
 
 _MODULE_FILE = "model.mlir"

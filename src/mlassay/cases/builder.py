@@ -11,9 +11,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mlassay.cases.case_file import CASE_FILE, CaseFile, InputSpec, WeightsSource, WeightsSpec
+from mlassay.cases.stored_outputs import StoredOutput, files_of
 from mlassay.config.reading import read_document
 from mlassay.errors import UnfitError
-from mlassay.references.outputs import StoredOutput, files_of
 
 # No JSON string holds a line break, so this leaves names such as "x[1,2]" alone.
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,\de\s]+\]")

@@ -11,7 +11,6 @@ from mlassay.graphs import onnx_graphs
 from mlassay.graphs.network import Cut, Network, Node, Parts
 from mlassay.numerics.element_types import Tensor, type_name
 from mlassay.numerics.tensor_type import DYNAMIC, TensorType
-from mlassay.references.evaluator import Evaluator
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
 _MAKE_NO_TENSOR = (
@@ -67,7 +66,9 @@ class OnnxGraph:
                 types[info.name] = TensorType(shape, element(tensor.elem_type))
         return types
 
-    def piece(self, cut: Cut, parts: Parts, values: Mapping[str, Tensor]) -> Evaluator:
+    def piece(
+        self, cut: Cut, parts: Parts, values: Mapping[str, Tensor]
+    ) -> tuple[ModelProto, list[Tensor]]:
         """Return the piece with its arguments: its inputs, then its external weights."""
         constants = [self._constants[name] for name in parts.constants]
         external = [t for t in constants if t.data_location == TensorProto.EXTERNAL]
@@ -91,7 +92,7 @@ class OnnxGraph:
             functions=self._model.functions,
             graph=graph,
         )
-        return Evaluator(self.path, model, list(arguments.values()))
+        return model, list(arguments.values())
 
     def pointing_at_weights(self, piece: ModelProto) -> ModelProto:
         """Return the piece with its weights as external data, where the model's own are."""

@@ -325,3 +325,22 @@ def _rows(shown: _Offenders, actual: Tensor, expected: Tensor, reference: Refere
         f"got {actual[index].item():{style}}, expected {expected[index].item():{style}}"
         for index in shown.worst
     ]
+
+
+_UNCHECKED = "only the whole output's error is bounded, by the config's max_relative_l2"
+
+
+def with_error_bound(check: Reference, relative_l2: float) -> Reference:
+    """One element may be off by as much as the whole. Integers keep the check that they have."""
+    if is_integer(check.dtype):
+        return check
+    values = check.values.ravel()
+    whole = norm(np.abs(values[~masks_in(values)]).astype(np.float64))
+    update = {
+        "atol": relative_l2 * whole,
+        "relative_l2": relative_l2,
+        "by_element": None,
+        "unchecked": (_UNCHECKED,),
+        "basis": "The config's max_relative_l2.",
+    }
+    return replace(check, tolerance=check.tolerance.model_copy(update=update), tightening=None)

@@ -14,9 +14,8 @@ from mlassay.cases.case import Invocation
 from mlassay.cases.goldens import TimingRule
 from mlassay.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
 from mlassay.metrics import TIME, Figures
-from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare
+from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare, with_error_bound
 from mlassay.numerics.element_types import Tensor
-from mlassay.numerics.error_bound import with_error_bound
 from mlassay.numerics.images import is_image
 from mlassay.pipeline import goldens
 from mlassay.pipeline.devices import DevicePool

@@ -14,19 +14,20 @@ from safetensors import safe_open
 from mlassay.adding.torch_to_onnx import PYTORCH, Origin, traced, weightless_graph
 from mlassay.cases.builder import write_case
 from mlassay.cases.case_file import Batch, CaseFile, InputSpec, RemoteFile
+from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
 from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.cases.stored_outputs import files_of, store_checks
 from mlassay.cases.values import made_input
 from mlassay.recipes import language_model, pretrained
 from mlassay.recipes.pretrained import Function, Pretrained
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES
 from mlassay.recipes.selection import select
-from mlassay.references.bounds import QUANTIZED
-from mlassay.references.evaluator import Evaluator, draft_files, evaluator_of
-from mlassay.references.onnx_outputs import derive_checks
-from mlassay.references.outputs import Witness, files_of, store_checks
-from mlassay.references.quantizing import calibrate, dynamic_int8, static_int8
+from mlassay.references.evaluator import Evaluator
+from mlassay.references.int8 import calibrate, dynamic_int8, static_int8
+from mlassay.references.onnx_checks import derive_checks
 from mlassay.references.simulation import Ranges
-from mlassay.references.tolerances import seeded_samples
+from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.witnesses import Witness
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 from mlassay.storage.hub import hub_download

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from mlassay.cases.builder import write_case
 from mlassay.cases.case_file import CaseFile
+from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
 from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.cases.stored_outputs import files_of, store_checks
 from mlassay.cases.values import load_input
 from mlassay.numerics.element_types import is_integer
 from mlassay.numerics.tolerance import Tolerance
@@ -15,10 +17,7 @@ from mlassay.recipes.float_networks import float_graphs
 from mlassay.recipes.quantized_operators import operator_graphs
 from mlassay.recipes.selection import select
 from mlassay.recipes.small_graphs import SmallGraph
-from mlassay.references.evaluator import draft_files, evaluator_of
-from mlassay.references.onnx_outputs import derive_checks
-from mlassay.references.outputs import files_of, store_checks
-from mlassay.references.tolerances import seeded_samples
+from mlassay.references.onnx_checks import derive_checks
 from mlassay.storage.download import Report
 
 

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor
 from mlassay.recipes.small_graphs import SmallGraph, seeded, uniform
-from mlassay.references.bounds import QUANTIZED
+from mlassay.references.tolerances import QUANTIZED
 
 _TYPES = {"uint8": "ui8", "int8": "i8"}
 _MIDDLE = {"uint8": 128, "int8": 0}

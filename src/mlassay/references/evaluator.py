@@ -1,9 +1,8 @@
 """Evaluating a case's ONNX model, and rewritten copies of it, in two independent engines."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,21 +12,22 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnxruntime
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.version_converter import ConvertError
-from safetensors.numpy import load_file
 
-from mlassay.cases.case import FileFinder
-from mlassay.cases.case_file import CaseFile
-from mlassay.cases.case_json import cases_of
-from mlassay.cases.suite import Suite
 from mlassay.errors import BadFileError
-from mlassay.graphs.onnx_graphs import dimensions, element_type, graphs_in, opset_of, read_graph
+from mlassay.graphs.onnx_builder import Rewriter
+from mlassay.graphs.onnx_graphs import (
+    attribute_of,
+    dimensions,
+    element_type,
+    graphs_in,
+    nodes_in,
+    opset_of,
+)
 from mlassay.numerics.element_types import Tensor
-from mlassay.references.widening import without_saturation
-from mlassay.storage.cache import Cache
 
 Outputs = dict[str, Tensor]
 _ONLY_FATAL = 4
@@ -149,18 +149,82 @@ def element_count(model: ModelProto) -> int:
     return sum(math.prod(s for s in dimensions(info) if isinstance(s, int)) for info in infos)
 
 
-@contextmanager
-def draft_files(folder: Path, document: CaseFile) -> Iterator[FileFinder]:
-    """Treat a document as the case of `folder`, with a cache that is then thrown away."""
-    case = cases_of(document, folder, Suite(folder.parent))[0]
-    with tempfile.TemporaryDirectory(prefix="mlassay-") as cache:
-        yield FileFinder(case, Cache(Path(cache)))
+NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+TO_F32: Mapping[int, int] = dict.fromkeys(NARROW_TYPES, TensorProto.FLOAT)
+TO_F64: Mapping[int, int] = dict.fromkeys((*NARROW_TYPES, TensorProto.FLOAT), TensorProto.DOUBLE)
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# The places, among an integer product's inputs, of an operand and of its zero point.
+_DATA_INPUTS = (0, 2)
+_WEIGHT_INPUTS = {
+    "MatMulInteger": (1, 3),
+    "ConvInteger": (1, 3),
+    "QLinearMatMul": (3, 5),
+    "QLinearConv": (3, 5),
+}
 
 
-def evaluator_of(files: FileFinder, inputs: Sequence[Tensor]) -> Evaluator:
-    """Assemble the model as a test would, so that the references hold for what gets run."""
-    model = files.case.onnx_model(files)
-    graph = read_graph(model.bare_graph or model.path)
-    weights = load_file(str(model.weights.source)) if model.weights else {}
-    arguments = [*inputs, *(weights[info.name] for info in graph.graph.input[len(inputs) :])]
-    return Evaluator(files.locate(str(files.case.onnx)), graph, arguments)
+def widened(model: ModelProto, wider: Mapping[int, int]) -> ModelProto:
+    """Replace float types by wider ones. A Cast to f16 or bf16 still rounds: it is meant to."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for graph in list(graphs_in(copy.graph)):
+        for info in [*graph.input, *graph.value_info, *graph.output]:
+            if (code := info.type.tensor_type.elem_type) in wider:
+                info.type.tensor_type.elem_type = wider[code]
+        for tensor in graph.initializer:
+            _widen_tensor(tensor, wider)
+        for place in reversed(range(len(graph.node))):
+            _widen_node(graph, place, wider)
+    return copy
+
+
+def without_saturation(model: ModelProto) -> ModelProto:
+    """Make both operands of uint8 by int8 products unsigned, which leaves their results alone.
+
+    On an x86 CPU without VNNI, ONNX Runtime sums pairs of such products in 16 bits, and saturates.
+    It sums uint8 by uint8 products in 32 bits.
+    """
+    if not any(node.op_type in _WEIGHT_INPUTS for node in nodes_in(model.graph)):
+        return model
+    return _UnsignedOperands(model, "unsigned").rewritten()
+
+
+class _UnsignedOperands(Rewriter):
+    def write(self, node: NodeProto) -> None:
+        if node.op_type in _WEIGHT_INPUTS:
+            operands = _DATA_INPUTS, _WEIGHT_INPUTS[node.op_type]
+            by_type = {self.types.get(node.input[places[0]]): places for places in operands}
+            if by_type.keys() == {TensorProto.UINT8, TensorProto.INT8}:
+                signed, point = by_type[TensorProto.INT8]
+                node.input.extend([""] * (point + 1 - len(node.input)))
+                node.input[point] = node.input[point] or self.build.constant(np.int8(0))
+                for place in (signed, point):
+                    node.input[place] = self._plus_128(node.input[place])
+        super().write(node)
+
+    def _plus_128(self, name: str) -> str:
+        wide = self.build("Cast", name, to=TensorProto.INT32)
+        return self.build("Cast", self.build("Add", wide, np.int32(128)), to=TensorProto.UINT8)
+
+
+def _widen_tensor(tensor: TensorProto, wider: Mapping[int, int]) -> None:
+    if tensor.data_type in wider:
+        values = numpy_helper.to_array(tensor).astype(element_type(wider[tensor.data_type]))
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+
+
+def _widen_node(graph: GraphProto, place: int, wider: Mapping[int, int]) -> None:
+    node, rounding = graph.node[place], None
+    if node.op_type == "Cast" and attribute_of(node, "to", 0) in NARROW_TYPES:
+        rounding = NodeProto()
+        rounding.CopyFrom(node)
+        rounding.name = ""
+        rounding.output[0] = node.input[0] = f"{node.output[0]}.narrow{len(graph.node)}"
+    for attribute in node.attribute:
+        if attribute.name in _TYPE_ATTRIBUTES:
+            attribute.i = wider.get(attribute.i, attribute.i)
+        if attribute.HasField("t"):
+            _widen_tensor(attribute.t, wider)
+    if rounding is not None:
+        graph.node.insert(place, rounding)

@@ -12,8 +12,9 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from mlassay.graphs.onnx_builder import Rewriter, value_types
 from mlassay.graphs.onnx_graphs import element_type, graphs_in
-from mlassay.references.bounds import QUANTIZED, float_info, noise_size
-from mlassay.references.widening import NARROW_TYPES, TO_F32, widened
+from mlassay.references.evaluator import NARROW_TYPES, TO_F32, widened
+from mlassay.references.noise import noise_size
+from mlassay.references.tolerances import QUANTIZED, float_info
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")

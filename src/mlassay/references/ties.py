@@ -10,7 +10,7 @@ from mlassay.graphs.onnx_graphs import attribute_of, element_type, nodes_in
 from mlassay.numerics.compare import Reference, compare_values
 from mlassay.numerics.element_types import Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.bounds import UnstableError, allowed_errors
+from mlassay.references.tolerances import UnstableError, allowed_errors
 
 # These hand their first input on, with its elements in the same order.
 _SAME_ORDER = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

@@ -1,192 +1,298 @@
-"""The one rule for the checks of ONNX cases: a multiple of the errors of a simulation."""
+"""From the errors of runs that are right to the bounds of a check.
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from copy import deepcopy
+One bound for a whole tensor lets its large values hide its small ones. So the elements are grouped
+in several ways: by their index along each axis, and by their size. A group's bound is a multiple of
+the largest error seen in it, and an element gets the tightest bound of the groups that it is in.
+Groups are used, and not single elements, because a few runs say little about one element.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+import ml_dtypes
 import numpy as np
-from onnx import ModelProto
 
-from mlassay.cases.calibration import Calibration, reseeded
-from mlassay.cases.case_file import InputSpec
-from mlassay.cases.values import made_input
-from mlassay.graphs.onnx_graphs import nodes_in
-from mlassay.numerics.compare import Reference
-from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
+from mlassay.errors import UnfitError
+from mlassay.numerics.compare import Reference, compare_values, masks_in, norm
+from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references import simulation, ties
-from mlassay.references.bounds import (
-    F32_STEPS,
-    QUANTIZED,
-    UnstableError,
-    derive_check,
-    with_output_noise,
-)
-from mlassay.references.evaluator import (
-    ENGINES,
-    EvaluationError,
-    Evaluator,
-    Outputs,
-    element_count,
-    upgraded,
-)
-from mlassay.references.outputs import Checks
-from mlassay.references.proof import accepted_faults
-from mlassay.references.quantizing import value_ranges
-from mlassay.references.widening import TO_F32, widened
-from mlassay.storage.download import Report
 
-_OPSET_WITH_BF16 = 13
-_FEWEST_RUNS, _MOST_RUNS = 4, 32
-_ELEMENTS_IN_ALL_RUNS = 100_000_000
-_CALIBRATED_SHARE = 0.9
-_NOISE = f"noise on each operator ({F32_STEPS} steps of f32 or f64, half a step of f16 or bf16)"
-_METHODS = {
-    QUANTIZED: f"{_NOISE} and of {simulation.QUANTIZER_NOISE:g} before each quantizer",
-    "f16": "rounding every value to f16",
-    "bf16": "rounding every value to bf16",
-    "int8": "per-tensor int8 for each product's operands and result, then rounding to f16",
-}
+MARGIN = 4
+"""How many times the largest error of the runs a stack may have."""
+INT8_L2_MARGIN = 2
+"""Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
+QUANTIZED = "quantized"
+"""The precision of a graph that holds its own quantizers."""
+INT8_PRECISIONS = (QUANTIZED, "int8")
+
+_ENOUGH_ERRORS = 16
+"""The largest of so many errors, times the margin, is exceeded about twice in a million."""
+_COMPARABLE = 1 / 4
+"""An error tells something of its group's largest if it is at least this share of it."""
+_WORTHWHILE_TIGHTENING = 4
+_TIGHTEST = 255
 
 
-class Simulator:
-    """Runs one model, with one set of inputs, exactly and with the errors of each precision.
+class UnstableError(ValueError):
+    """Rounding changes an output in a way that no tolerance can cover."""
 
-    Attributes:
-        plain: The model as the engines run it: in f32 for f16 and bf16, and with sorted rankings.
-        engine: The first engine that can run the simulation.
-        exact: That engine's results without errors.
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def float_info(dtype: np.dtype[Any]) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def least_error(dtype: np.dtype[Any]) -> float:
+    """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
+    subnormal = float(float_info(dtype).smallest_subnormal)
+    return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
+
+
+def derive_check(
+    name: str,
+    dtype: np.dtype[Any],
+    exact: Tensor,
+    runs: Sequence[Tensor],
+    precision: str,
+    method: str,
+) -> Reference:
+    """Return a check that every run passes with a margin. `method` says how the runs were made."""
+    if any(run.shape != exact.shape for run in runs):
+        raise UnstableError(f"'{name}' changes its shape after {method}")
+    check = Reference(name, exact.shape, dtype, exact, Tolerance())
+    if is_integer(dtype):
+        return _integer_check(check, runs, method)
+    return _float_check(check, runs, precision, method)
+
+
+def allowed_errors(check: Reference) -> Tensor:
+    """Return how far each element of a floating-point reference may be off, flattened."""
+    sizes = np.abs(check.values.astype(np.promote_types(check.values.dtype, np.float64))).ravel()
+    sizes[~np.isfinite(sizes)] = 0.0
+    allowed: Tensor = check.tolerance.atol * check.atol_shares() + check.tolerance.rtol * sizes
+    return allowed
+
+
+def axis_indices(shape: Shape, positions: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each axis that has several indices, and the index along it of each flat position."""
+    stride = 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1:
+            yield axis, positions // stride % shape[axis]
+        stride *= shape[axis]
+
+
+def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Reference:
+    """An integer that rounding moved may move as far again. All others must match exactly."""
+    moved = np.zeros(check.values.size)
+    for run in runs:
+        moved = np.maximum(moved, np.abs(run.astype(float) - check.values.astype(float)).ravel())
+    if not moved.any():
+        return check
+    largest = int(moved.max())
+    note = f"{np.count_nonzero(moved):,} of {moved.size:,} integers may be off by {largest}"
+    tolerance = Tolerance(atol=largest, unchecked=(note,), basis=f"They move so after {method}.")
+    tightening = np.where(moved > 0, 0, _TIGHTEST).astype(np.uint8)
+    return replace(check, tolerance=tolerance, tightening=tightening)
+
+
+def _float_check(
+    check: Reference, runs: Sequence[Tensor], precision: str, method: str
+) -> Reference:
+    computed_in = DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
+    types = [float_info(check.dtype), float_info(computed_in)]
+    step, limit = max(float(t.eps) for t in types), min(float(t.max) for t in types)
+    exact = check.values.ravel().astype(np.promote_types(check.values.dtype, np.float64))
+    # A mask beyond the narrow type's range comes back as its least value, or as infinity.
+    saturated = np.isfinite(exact) & (np.abs(exact) >= limit)
+    if (saturated & ~masks_in(exact) & (np.abs(exact) != float(types[0].max))).any():
+        raise UnstableError(f"'{check.name}' has values beyond ±{limit:g}, its type's range")
+    saturates = bool(saturated.any() or (np.isinf(exact).any() and computed_in != check.dtype))
+    ordinary = np.isfinite(exact) & ~saturated
+    exact[~ordinary] = 0.0
+    sizes = np.abs(exact)
+
+    def error_of(run: Tensor) -> Tensor:
+        with np.errstate(invalid="ignore"):
+            error: Tensor = np.where(ordinary, np.abs(run.ravel() - exact), 0.0)
+        if not np.isfinite(error).all():
+            raise UnstableError(f"'{check.name}' is not finite after {method}")
+        return error
+
+    errors = np.array([error_of(run) for run in runs])
+    relative_l2 = max(norm(error) for error in errors) / (norm(sizes) or 1.0)
+    relative_l2 = max(relative_l2, step / 2)  # A few values can all be exact by chance.
+    # rtol covers the mere rounding of a value that never changes, such as a mask of -1e9.
+    errors[:, (errors == errors[0]).all(axis=0) & (errors[0] <= step / 2 * sizes)] = 0.0
+    largest = float(errors.max(initial=0.0))
+    l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
+    least = max(least_error(check.dtype), least_error(computed_in))
+    tolerance = Tolerance(
+        atol=two_digits(MARGIN * max(largest, least)),
+        rtol=two_digits(step),
+        relative_l2=two_digits(l2_margin * relative_l2),
+        saturates_at=limit if saturates else None,
+        basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
+        f"relative L2 error, {relative_l2:.3g}, that come from {method}.",
+    )
+    tightening = tightening_for(errors, sizes.reshape(check.shape), least)
+    return replace(check, tolerance=tolerance, tightening=tightening)
+
+
+def tightening_for(errors: Tensor, sizes: Tensor, least: float) -> Tensor | None:
+    """Say how much tighter than the largest error's each element's bound can be, if much at all.
+
+    `errors` has a flat row for each run, and `sizes` are the magnitudes of the output's values.
+    No element is held to an error below `least`.
     """
-
-    def __init__(self, evaluator: Evaluator, precision: str, most_runs: int = _MOST_RUNS) -> None:
-        self._precision = precision
-        self._unordered = model = deepcopy(upgraded(evaluator.graph, _OPSET_WITH_BF16))
-        self._rankings = ties.expose_scores(model)
-        if ties.has_open_order(model):
-            model = ties.with_order(model, reverse=False)
-        self.evaluator = replace(evaluator, graph=model)
-        self.plain = widened(model, TO_F32)
-        self._names = list(evaluator.output_types)
-        affordable = _ELEMENTS_IN_ALL_RUNS // max(element_count(model), 1)
-        self._run_count = min(max(affordable, _FEWEST_RUNS), most_runs)
-        noisy, refusals = simulation.with_noise(model, precision), []
-        for self.engine in ENGINES:
-            try:
-                (self.exact,) = self._run(self.plain, 1)
-                self._own_runs = self._run(noisy, self._run_count)
-                return
-            except EvaluationError as error:
-                refusals.append(str(error))
-        raise EvaluationError("\n".join(refusals))
-
-    def own_checks(self) -> Checks:
-        """For the model as it is written."""
-        return self._checks(self._own_runs, self._precision, self._own_method)
-
-    def lower_checks(
-        self, samples: Sequence[Sequence[Tensor]], report: Report
-    ) -> dict[str, Checks]:
-        """For configs that lower an f32 model, at each precision where a check can fail.
-
-        `samples` are the inputs on which int8 will be calibrated.
-        """
-        found = {}
-        has_products = any(n.op_type in simulation.PRODUCTS for n in nodes_in(self.plain.graph))
-        for precision in ("f16", "bf16", "int8") if has_products else ("f16", "bf16"):
-            try:
-                runs = self._lowered_runs(precision, samples)
-                checks = self._checks(runs, precision, _METHODS[precision])
-                obstacle = next(_obstacles(checks, precision), None)
-            except (EvaluationError, UnstableError) as error:
-                obstacle = str(error)
-            if obstacle:
-                report(f"no tolerance for {precision}: {obstacle}")
-            else:
-                found[precision] = checks
-        return found
-
-    def piece_checks(self, lowered_to: str | None) -> Checks:
-        """For values within a model. One that rounding can overturn is left out."""
-        runs, precision, method = self._own_runs, self._precision, self._own_method
-        if lowered_to:
-            runs = runs + self._lowered_runs(lowered_to, ())
-            precision, method = lowered_to, _METHODS[lowered_to]
-        if lowered_to == "int8":
-            runs.append({name: _as_calibrated(values) for name, values in runs[-1].items()})
-        found = {}
-        for name in self._names:
-            with suppress(UnstableError):
-                check = self._check(name, runs, precision, method)
-                if not check.tolerance.unchecked:
-                    found[name] = check
-        return found
-
-    @property
-    def _own_method(self) -> str:
-        return _METHODS[QUANTIZED] if self._precision == QUANTIZED else _NOISE
-
-    def _run(self, model: ModelProto, times: int) -> list[Outputs]:
-        return self.evaluator.run(model, times, self.engine)
-
-    def _lowered_runs(self, precision: str, samples: Sequence[Sequence[Tensor]]) -> list[Outputs]:
-        model = self.evaluator.graph
-        ranges: simulation.Ranges = {}
-        if precision == "int8" and samples:
-            products = [node for node in model.graph.node if node.op_type in simulation.PRODUCTS]
-            plain = replace(self.evaluator, graph=self.plain)
-            ranges = value_ranges(plain, products, samples, self.engine)
-        return self._run(simulation.lowered(model, precision, ranges), self._run_count)
-
-    def _checks(self, runs: Sequence[Outputs], precision: str, method: str) -> Checks:
-        if simulation.has_untyped_values(self.evaluator.graph):
-            runs = self._with_output_noise(runs, precision)
-        checks = {name: self._check(name, runs, precision, method) for name in self._names}
-        if ties.has_open_order(self._unordered):
-            reversed_model = widened(ties.with_order(self._unordered, reverse=True), TO_F32)
-            (results,) = self._run(reversed_model, 1)
-            return {name: ties.check_in_any_order(checks[name], results[name]) for name in checks}
-        return checks
-
-    def _check(self, name: str, runs: Sequence[Outputs], precision: str, method: str) -> Reference:
-        dtype, exact = self.evaluator.output_types[name], self.exact[name]
-        if ranking := self._rankings.get(name):
-            scores = self._check(ranking.scores, runs, precision, method)
-            indices = Reference(name, exact.shape, dtype, exact, Tolerance())
-            return ties.check_with_ties(indices, scores, ranking.axis)
-        return derive_check(name, dtype, exact, [run[name] for run in runs], precision, method)
-
-    def _with_output_noise(self, runs: Sequence[Outputs], precision: str) -> list[Outputs]:
-        noisy = {}
-        for name, dtype in self.evaluator.output_types.items():
-            if not is_integer(dtype) and precision in ("f16", "bf16"):
-                dtype = DTYPES[precision]
-            noisy[name] = with_output_noise([run[name] for run in runs], dtype)
-        return [{name: noisy[name][number] for name in noisy} for number in range(len(runs))]
+    largest = float(errors.max(initial=0.0))
+    if largest <= least:
+        return None
+    bounds = np.clip(_error_bounds(errors, sizes.ravel(), sizes.shape), least, largest)
+    tightening: Tensor = np.minimum(2 * np.log2(largest / bounds), _TIGHTEST).astype(np.uint8)
+    return tightening if tightening.max() >= _WORTHWHILE_TIGHTENING else None
 
 
-def seeded_samples(specs: Sequence[InputSpec], values: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Return the inputs on which a config calibrates unless it is given others."""
-    count = Calibration().samples if any(spec.seeded for spec in specs) else 1
+def _error_bounds(errors: Tensor, sizes: Tensor, shape: Shape) -> Tensor:
+    """Bound each element's error by its tightest group. `errors` has a row for each run."""
+    exponents = np.frexp(sizes)[1]
+    by_size = np.where(sizes > 0, exponents - exponents.min() + 1, 0)
+    by_axis = (indices for _, indices in axis_indices(shape, np.arange(sizes.size)))
+    worst = errors.max(axis=0)
+    # An error that repeats the last run's is no new evidence.
+    errors[1:][errors[1:] == errors[:-1]] = 0.0
+    # A ReLU's zero says nothing of the size of the value that it cut off.
+    bounds = np.where(sizes > 0, _group_bounds(errors, worst, by_size), np.inf)
+    for groups in by_axis:
+        bounds = np.minimum(bounds, _group_bounds(errors, worst, groups))
+    return bounds
+
+
+def _group_bounds(errors: Tensor, worst: Tensor, groups: Tensor) -> Tensor:
+    """Return the largest error in each element's group, widened where few errors back it.
+
+    The largest of a few errors can be small by chance. A group with no error at all sets no bound:
+    a channel that a ReLU cut off may have been only just negative.
+    """
+    largest = np.zeros(groups.max() + 1)
+    np.maximum.at(largest, groups, worst)
+    comparable = (errors > _COMPARABLE * largest[groups]).sum(axis=0)
+    evidence = np.bincount(groups, comparable)
+    widening = np.maximum(_ENOUGH_ERRORS / np.maximum(evidence, 1), 1) ** 2
+    bounds: Tensor = np.where(evidence > 0, largest * widening, np.inf)[groups]
+    return bounds
+
+
+ZEROS = "all zeros"
+_SMALL_SHARE = 0.1
+_THIN = 4
+"""A slice with fewer values than this may be near zero by chance."""
+_INDICES_SHOWN = 4
+
+
+def accepted_faults(check: Reference, precision: str) -> list[str]:
+    """Name the faults of the whole output that would pass. Each leaves the masks as they are."""
+    values = check.values
+    if is_integer(check.dtype):
+        wrong = {ZEROS: np.zeros_like(values)}
+    else:
+        factor, scaled = 1.05, "a 5% scale"
+        if precision in INT8_PRECISIONS:
+            factor, scaled = 0.5, "half the values"
+        masks = masks_in(values)
+        live = np.where(masks, 0, values)
+        wrong = {ZEROS: np.where(masks, values, 0), scaled: np.where(masks, values, live * factor)}
+    if (squeezed := values.squeeze()).ndim > 1 and check.tolerance.unordered_axis is None:
+        wrong["a transposed output"] = squeezed.swapaxes(-1, -2).reshape(values.shape)
+    stored = replace(check, shape=values.shape, sample_step=1)
     return [
-        [
-            made_input(reseeded(spec, step)) if spec.seeded else own
-            for spec, own in zip(specs, values, strict=False)
-        ]
-        for step in range(1, count + 1)
+        what
+        for what, answer in wrong.items()
+        if not np.array_equal(answer, values) and compare_values(answer, stored).matches
     ]
 
 
-def _as_calibrated(values: Tensor) -> Tensor:
-    """A stack may keep any value in int8, and clips it to a range learnt from other samples."""
-    if is_integer(values.dtype):
-        return values
-    limit = np.abs(values).max(initial=0) * _CALIBRATED_SHARE or 1
-    levels: Tensor = np.round(np.clip(values / limit, -1, 1) * 127) * limit / 127
-    return levels
+def blind_spots(check: Reference) -> Iterator[str]:
+    """Name the parts of a floating-point output that could be lost without failing the check.
+
+    The parts are the slices along each axis, so every row and every channel, and the smallest tenth
+    of the values. Each in turn is set to zero. A slice that is zero already, or has so few values
+    that it may be near zero by chance, is moved by the median size of the output's values.
+    """
+    if is_integer(check.dtype):
+        return
+    values = check.values.ravel()
+    live = ~masks_in(values)
+    sizes = np.abs(values[live]).astype(np.float64)
+    if not sizes.any():
+        return
+    allowed = allowed_errors(check)[live]
+    median = np.median(sizes[sizes > 0])
+    for axis, slices in axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
+        counts = np.bincount(slices)
+        needs_moving = (counts < _THIN) | (np.bincount(slices, sizes) == 0)
+        faults = np.where(needs_moving[slices], np.maximum(sizes, median), sizes)
+        missed = np.flatnonzero((counts > 0) & ~_caught(faults, slices, allowed, check))
+        if missed.size:
+            shown = ", ".join(map(str, missed[:_INDICES_SHOWN]))
+            more = ", ..." if missed.size > _INDICES_SHOWN else ""
+            share = f"{missed.size:,} of {check.shape[axis]:,}"
+            yield f"{share} slices along axis {axis} ({shown}{more})"
+    largest_small = np.quantile(sizes[sizes > 0], _SMALL_SHARE)
+    faults = np.where(sizes <= largest_small, sizes, 0.0)
+    if not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
+        yield f"the smallest tenth of the values (up to {largest_small:.2g})"
 
 
-def _obstacles(checks: Checks, precision: str) -> Iterator[str]:
+def proven(check: Reference, precision: str) -> Reference:
+    """Return the check with every fault that it cannot see written into its tolerance."""
+    notes = [
+        *check.tolerance.unchecked,
+        *(f"{fault} would pass" for fault in accepted_faults(check, precision)),
+        *(f"{part} could be lost unseen" for part in blind_spots(check)),
+    ]
+    tolerance = check.tolerance.model_copy(update={"unchecked": tuple(dict.fromkeys(notes))})
+    return replace(check, tolerance=tolerance)
+
+
+def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
+    """Tell for each part whether the check fails when only that part is off by `faults`."""
+    caught: Tensor = np.bincount(parts, faults > allowed) > 0
+    if check.tolerance.relative_l2 is not None:
+        sizes = np.abs(check.values).astype(np.float64)
+        whole = norm(sizes[sizes < (check.tolerance.saturates_at or np.inf)])
+        caught |= np.sqrt(np.bincount(parts, (faults / whole) ** 2)) > check.tolerance.relative_l2
+    return caught
+
+
+Checks = dict[str, Reference]
+"""By the name of an output."""
+
+
+def sampled(check: Reference, step: int) -> Reference:
+    if step == 1:
+        return check
+    tightening = None if check.tightening is None else check.tightening[::step]
+    values = check.values.ravel()[::step]
+    return replace(check, values=values, tightening=tightening, sample_step=step)
+
+
+def refuse_useless_outputs(outputs: Mapping[str, Tensor], origin: object) -> None:
+    for name, values in outputs.items():
+        if np.isnan(values).any():
+            raise UnfitError(f"'{name}' of {origin} holds NaN; it needs other inputs")
+    if not any(values.any() for values in outputs.values()):
+        raise UnfitError(f"{origin} gives only zeros; it needs other inputs")
+
+
+def refuse_useless_checks(checks: Checks, precision: str, origin: object) -> None:
     for name, check in checks.items():
-        for fault in accepted_faults(check, precision):
-            yield f"the check of '{name}' would accept {fault}"
+        if ZEROS in accepted_faults(check, precision):
+            raise UnfitError(
+                f"'{name}' of {origin} depends so much on rounding that zeros would "
+                f"pass its check, with these inputs. Its tolerance: {check.tolerance.basis}"
+            )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import ValueInfoProto
@@ -9,12 +10,46 @@ from onnx import ValueInfoProto
 from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference, compare_values
 from mlassay.references.evaluator import ENGINES, Engine, EvaluationError, Outputs
-from mlassay.references.outputs import Witness
-from mlassay.references.tolerances import Simulator
-from mlassay.references.widening import TO_F64, widened
+
+if TYPE_CHECKING:
+    from mlassay.references.onnx_checks import Simulator
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from mlassay.numerics.compare import in_reference_order
+from mlassay.numerics.element_types import Tensor
+from mlassay.references.evaluator import TO_F64, widened
 
 _APART = 1e-3
 """Two engines that differ by this share of a value's size differ by more than rounding in f32."""
+
+
+@dataclass(frozen=True)
+class Witness:
+    """The outputs according to one implementation of the model."""
+
+    key: str
+    """Its name for --trust. Answers that share a key do not confirm each other."""
+    title: str
+    outputs: Mapping[str, Tensor]
+
+    def answer(self, check: Reference) -> Tensor:
+        """Return an output. A flat one, as a raw file gives it, takes the output's shape."""
+        values = self.outputs[check.name]
+        if values.ndim == 1 and values.size == math.prod(check.shape):
+            return values.reshape(check.shape)
+        return values
+
+    def vouching_for(self, check: Reference, source: str) -> Reference:
+        """Return the check with this witness's answer as its reference."""
+        values = self.answer(check)
+        if values.shape != check.shape:
+            raise UnfitError(
+                f"'{check.name}' has the shape {list(values.shape)} in {self.title}, "
+                f"but the model gives {list(check.shape)}"
+            )
+        return replace(check, values=in_reference_order(values, check), source=source)
 
 
 class Witnesses:
@@ -25,7 +60,7 @@ class Witnesses:
     witness whose answers need no confirmation.
     """
 
-    def __init__(self, simulator: Simulator, given: list[Witness], trusted: str | None) -> None:
+    def __init__(self, simulator: "Simulator", given: list[Witness], trusted: str | None) -> None:
         self._simulator, self._given, self._trusted = simulator, given, trusted
         self._asked: dict[tuple[Engine, bool], Witness | None] = {}
         self._refusals: list[str] = []

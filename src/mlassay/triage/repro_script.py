@@ -13,11 +13,11 @@ import numpy as np
 
 from mlassay.backends.faults import common_fault
 from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
+from mlassay.cases.stored_outputs import element_bounds_file
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.process.running import Command, Completed
 from mlassay.records import Failure, FailureKind, Stage
-from mlassay.references.outputs import element_bounds_file
 
 SCRIPT_FILE = "repro.sh"
 _COMPARER = Path(__file__).parent / "templates/compare.py"

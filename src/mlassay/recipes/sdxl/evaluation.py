@@ -12,8 +12,8 @@ from mlassay.recipes.sdxl.int8_simulation import Int8Products
 from mlassay.recipes.sdxl.networks import Network
 from mlassay.recipes.sdxl.precision_modes import OnlyF64, WideAccumulation
 from mlassay.recipes.sdxl.recipes import NetworkRecipe, Recipe
+from mlassay.recipes.sdxl.references import WIDER, Evaluation
 from mlassay.recipes.sdxl.seeding import parameters_by_scope
-from mlassay.references.outputs import WIDER, Evaluation
 
 Weights = Callable[[str, Parameter], Tensor]
 """Returns the values of one parameter of a scope, in the parameter's type."""

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from mlassay.adding.torch_to_onnx import traced, weightless_graph
 from mlassay.cases.case_file import CaseFile, WeightsSpec
+from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
+from mlassay.cases.stored_outputs import store_tolerances
 from mlassay.cases.values import made_input
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES, arguments
 from mlassay.recipes.sdxl.recipes import NetworkRecipe
-from mlassay.references.evaluator import draft_files, evaluator_of
-from mlassay.references.outputs import sampled, store_tolerances
-from mlassay.references.tolerances import Simulator, seeded_samples
+from mlassay.references.onnx_checks import Simulator
+from mlassay.references.tolerances import sampled
 from mlassay.storage.download import Report
 
 

@@ -15,13 +15,14 @@ from mlassay.cases.case_file import (
     TensorEntry,
     WeightsSource,
 )
+from mlassay.cases.stored_outputs import StoredOutput, npy_bytes
 from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, describe, is_integer
 from mlassay.numerics.tensor_files import read_tensor
+from mlassay.recipes.sdxl.references import store_output
 from mlassay.recipes.selection import bundled_suite, select
-from mlassay.references.bounds import two_digits
-from mlassay.references.outputs import StoredOutput, npy_bytes, store_output
+from mlassay.references.tolerances import two_digits
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 

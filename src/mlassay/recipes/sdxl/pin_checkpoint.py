@@ -18,8 +18,8 @@ from mlassay.numerics.element_types import Tensor
 from mlassay.recipes.sdxl.catalog import RECIPES
 from mlassay.recipes.sdxl.evaluation import evaluate
 from mlassay.recipes.sdxl.recipes import Recipe
+from mlassay.recipes.sdxl.references import derive_output
 from mlassay.recipes.selection import bundled_suite, select
-from mlassay.references.outputs import derive_output
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 

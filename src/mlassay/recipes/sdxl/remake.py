@@ -7,16 +7,16 @@ from pathlib import Path
 from mlassay.cases.builder import has_case, read_case, to_json, write_case
 from mlassay.cases.case_file import CaseFile, WeightsKind, WeightsSpec
 from mlassay.cases.onnx_model import MODEL_FILE
+from mlassay.cases.stored_outputs import StoredOutput, files_of
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.recipes.sdxl.catalog import RECIPES
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES, arguments, evaluate, run_as_int8
 from mlassay.recipes.sdxl.graphs import network_graph
-from mlassay.recipes.sdxl.int8_references import output_for_int8_configs, quantized_output
 from mlassay.recipes.sdxl.onnx_forms import onnx_graph, with_lower_precisions
 from mlassay.recipes.sdxl.recipes import LinkedRecipe, NetworkRecipe, Recipe
+from mlassay.recipes.sdxl.references import derive_output, output_for_int8_configs, quantized_output
 from mlassay.recipes.sdxl.seeding import manifest, parameters_by_scope, seeded_weight
 from mlassay.recipes.selection import select
-from mlassay.references.outputs import StoredOutput, derive_output, files_of
 from mlassay.storage.download import Report
 
 _MODULE_FILE = "model.mlir"

@@ -11,12 +11,12 @@ from mlassay.cases.builder import write_case
 from mlassay.cases.case import Case, Invocation, Weights
 from mlassay.cases.case_file import CaseFile, InputSpec, SeededInput, WeightFile
 from mlassay.cases.case_json import read_case_folder
+from mlassay.cases.stored_outputs import files_of, npy_bytes, store_checks
 from mlassay.cases.suite import Suite
 from mlassay.errors import UnfitError
 from mlassay.graphs.mlir_graph import PARAMETER, tensor_type
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
 from mlassay.numerics.tensor_type import TensorType
-from mlassay.references.outputs import files_of, npy_bytes, store_checks
 
 SOURCE_FILE = "model.mlir"
 

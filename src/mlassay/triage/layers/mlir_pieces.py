@@ -21,7 +21,7 @@ from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tensor_type import TensorType
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.pipeline.target import Target
-from mlassay.references import rounding
+from mlassay.references import noise
 from mlassay.storage.cache import Cache
 from mlassay.triage.layers import mlir_case
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
@@ -201,14 +201,14 @@ class MlirCutter(Cutter):
         if moved:
             steps = self._steps(cut)
             for name, one, other in zip(outputs, exact, moved[0], strict=True):
-                limits[name] = rounding.limit_for(one, other, steps[name])
+                limits[name] = noise.limit_for(one, other, steps[name])
         self._runs.append(_Run(given | dict(zip(outputs, exact, strict=True)), limits))
         return self._runs[-1]
 
     def _steps(self, cut: Cut) -> dict[str, float]:
         """For each value, the rounding step of the narrowest type on the way to it."""
         network = self._truth.graph.network
-        steps = {name: rounding.rounding_step(DTYPES[t.dtype]) for name, t in network.types.items()}
+        steps = {name: noise.rounding_step(DTYPES[t.dtype]) for name, t in network.types.items()}
         for layer in cut.layers:
             inherited = max((steps.get(name, 0) for name in network.needs[layer]), default=0)
             steps |= {name: max(steps[name], inherited) for name in network.nodes[layer].outputs}
@@ -226,4 +226,4 @@ def _placeholder(name: str, element: str) -> Reference:
 
 
 def _nudged(inputs: Values) -> Values:
-    return {name: rounding.nudged(inputs[name], seed) for seed, name in enumerate(inputs)}
+    return {name: noise.nudged(inputs[name], seed) for seed, name in enumerate(inputs)}

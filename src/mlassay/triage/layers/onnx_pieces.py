@@ -16,6 +16,7 @@ from mlassay.cases.case import Case, FileFinder, OnnxModel
 from mlassay.cases.case_file import CaseFile, InputSpec
 from mlassay.cases.case_json import JsonCase, cases_of, read_case_folder
 from mlassay.cases.onnx_model import BARE_GRAPH_FILE, MODEL_FILE
+from mlassay.cases.stored_outputs import files_of, npy_bytes, store_checks
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import load_input
 from mlassay.errors import UnfitError
@@ -27,8 +28,8 @@ from mlassay.numerics.element_types import DTYPES, Tensor, describe, type_name
 from mlassay.numerics.tolerance import default_tolerance
 from mlassay.pipeline.target import Target
 from mlassay.references.evaluator import EvaluationError, Evaluator
-from mlassay.references.outputs import Checks, files_of, npy_bytes, store_checks
-from mlassay.references.tolerances import Simulator
+from mlassay.references.onnx_checks import Simulator
+from mlassay.references.tolerances import Checks
 from mlassay.storage.cache import digest_of
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
 from mlassay.triage.layers.reference import Referee
@@ -135,14 +136,18 @@ class OnnxCutter(Cutter):
         if missing := tuple(name for name in names if name not in self._values):
             network = self._truth.network
             cut = Cut(tuple(network.behind(missing, given=self._values)), missing)
-            self._values |= _tensors(self._truth.piece(cut, network.parts(cut), self._values))
+            piece = self._truth.piece(cut, network.parts(cut), self._values)
+            self._values |= _tensors(Evaluator(self._truth.path, *piece))
         return {name: self._values[name] for name in names}
 
     def _prepared(self, cut: Cut) -> tuple[Evaluator, CaseFile, dict[str, bytes]]:
         """Return the piece, the document of its case, and the files that that names."""
         parts = self.network.parts(cut, fold=True)
         given = self._true_values([*parts.inputs, *parts.folded])
-        truth, piece = (graph.piece(cut, parts, given) for graph in (self._truth, self._graph))
+        truth, piece = (
+            Evaluator(graph.path, *graph.piece(cut, parts, given))
+            for graph in (self._truth, self._graph)
+        )
         exact = _tensors(truth)
         _declare_outputs(truth.graph, exact)
         checks = self._checks(truth, exact)

@@ -6,13 +6,14 @@ and accumulates such errors. The limit is a multiple of that, as for whole cases
 it is one limit for a whole value: bounds by element are too slow for a hundred million elements.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mlassay.numerics.element_types import Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.bounds import MARGIN, noise_size, two_digits
+from mlassay.references.tolerances import MARGIN, float_info, two_digits
 
 _LARGEST_USEFUL_LIMIT = 0.5
 
@@ -63,3 +64,31 @@ def limit_for(exact: Tensor, moved: Tensor, step: float) -> Tolerance | None:
         basis=f"{MARGIN} times the change in the reference's result when its inputs are moved by "
         "a rounding error.",
     )
+
+
+F32_STEPS = 16
+"""A sum of some thousand terms, taken in any order, is off by about so many steps."""
+
+
+def noise_size(dtype: np.dtype[Any]) -> float:
+    """Return a right sum's relative error. Narrow types are summed in f32, and rounded once."""
+    steps = F32_STEPS if dtype.itemsize >= 4 else 1
+    return steps * float(float_info(dtype).eps)
+
+
+def with_output_noise(runs: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tensor]:
+    """Add the error of one sum to each run, for a program whose inside cannot be simulated.
+
+    A small result may be the difference of ordinary terms, so no noise is less than that of the
+    lower quartile of the values.
+    """
+    if is_integer(runs[0].dtype):
+        return list(runs)
+    random, noisy = np.random.default_rng(0), []
+    for run in runs:
+        wide = run.astype(np.promote_types(run.dtype, np.float64))
+        sizes = np.where(np.isfinite(wide), np.abs(wide), 0.0)
+        least = np.quantile(sizes[sizes > 0], 0.25) if sizes.any() else 0.0
+        noise = random.uniform(-1, 1, run.shape) * noise_size(dtype) * np.maximum(sizes, least)
+        noisy.append(np.asarray(wide + noise))
+    return noisy
