@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -6,6 +7,11 @@ from hypothesis import settings
 
 from file_server import FileServer
 from support import run_mlassay
+
+# Container images often turn bytecode off. Every worker and child would then compile the sources
+# anew, and pytest would rewrite the asserts of every test and plugin anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

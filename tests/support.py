@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from forks import fork_mlassay
 from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
 
@@ -92,22 +94,29 @@ class Finished:
 
 
 def mlassay_command(*arguments):
+    """For tests of the start itself, or of the process's pipes. Others use `run_mlassay`."""
     return [sys.executable, "-m", "mlassay", *map(str, arguments)]
 
 
 def run_mlassay(cwd, *arguments, env=None):
     """Run the command as a user would. `run` also gets --results-file, for the test to read."""
     results = cwd / "results.json"
-    extra = ["--results-file", results] if arguments[0] == "run" else []
-    done = subprocess.run(
-        mlassay_command(*arguments, *extra),
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    return Finished(done.returncode, done.stdout, results)
+    if arguments[0] == "run":
+        arguments = [*arguments, "--results-file", results]
+    env = env or {}
+    with tempfile.NamedTemporaryFile() as log:
+        if "PYTHONPATH" in env:  # Python reads it only as it starts.
+            command = mlassay_command(*arguments)
+            done = subprocess.run(command, cwd=cwd, env=os.environ | env, stdout=log, stderr=log)
+            code = done.returncode
+        else:
+            process = fork_mlassay(arguments, cwd, os.environ | env, log.name)
+            try:
+                process.join()
+            finally:
+                process.kill()  # The test may have timed out.
+            code = process.exitcode
+        return Finished(code, Path(log.name).read_text(), results)
 
 
 def processes_marked(mark):

@@ -5,22 +5,21 @@ run must be right. MLASSAY_DISRUPTIONS sets the number of points; 60 make the wh
 """
 
 import ctypes
-import multiprocessing
 import os
 import random
 import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
-from mlassay.cli.main import main
+from forks import fork_mlassay
 from mlassay.records import Outcome, read_results
 from mlassay.report import wording
 from mlassay.storage.cache import Cache, default_cache_root
@@ -37,21 +36,10 @@ POINTS = int(os.environ.get("MLASSAY_DISRUPTIONS", 3))
 RIGHT_OUTCOMES = {"known": "expected failure", "right": "passed", "wrong": "failed"}
 MIB = 1 << 20
 
-# Each run is forked from a process that has done the imports, which take longer than the run.
-FORKS = multiprocessing.get_context("forkserver")
-BACKENDS = [f"mlassay.backends.{name}.backend" for name in ("iree", "migraphx", "onnxruntime")]
-PRELOADED = ["mlassay.plugin.hooks", "xdist.plugin", "psutil", "hypothesis", *BACKENDS]
 
-
-def be_mlassay(arguments, folder, environment, namespaces_of):
-    for kind in ("user", "mnt") if namespaces_of else ():
-        assert ctypes.CDLL(None).setns(os.open(f"/proc/{namespaces_of}/ns/{kind}", 0), 0) == 0
-    os.chdir(folder)
-    os.environ.update(environment)
-    with Path("log").open("w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    sys.exit(main(arguments))
+def enter_namespaces(pid):
+    for kind in ("user", "mnt"):
+        assert ctypes.CDLL(None).setns(os.open(f"/proc/{pid}/ns/{kind}", 0), 0) == 0
 
 
 class SmallRun:
@@ -65,15 +53,12 @@ class SmallRun:
         write_config(folder / "c.json", expected_compile_failures=["known"])
         self.results_file = folder / "r.json"
         self.environment = os.environ | {"TEST_MARK": str(folder)}
-        self.namespaces_of = None
+        self.prepare = None
 
     def start(self, *more):
         arguments = ["run", "suite", "--config-files=c.json", "--results-file=r.json", *more]
-        FORKS.set_forkserver_preload(PRELOADED)
-        self._harness = FORKS.Process(
-            target=be_mlassay, args=(arguments, self.folder, self.environment, self.namespaces_of)
-        )
-        self._harness.start()
+        log = self.folder / "log"
+        self._harness = fork_mlassay(arguments, self.folder, self.environment, log, self.prepare)
         return psutil.Process(self._harness.pid)
 
     def wait(self):
@@ -178,7 +163,8 @@ def fill_disk(run):
         Cache(from_outside).root.mkdir()
         (Cache(from_outside).root / "digests").symlink_to(digests)
         run.environment |= {"TMPDIR": str(disk), "MLASSAY_CACHE": str(disk)}
-        run.namespaces_of, run.results_file = holder.pid, from_outside / "r.json"
+        run.prepare = partial(enter_namespaces, holder.pid)
+        run.results_file = from_outside / "r.json"
         run.results_file.write_text("Of an earlier run.")
         left = run.random.randrange(0, 96, 4) * 1024
         at_once = run.random.random() < 0.25

@@ -1,0 +1,63 @@
+"""Starting `mlassay` as a fork of a server that has done the imports, which outlast most runs.
+
+A fork is a process of its own, with the folder and environment that it is given. It shares no state
+with the tests, so it sees nothing that they monkeypatch but the environment.
+"""
+
+import atexit
+import multiprocessing
+import os
+import sys
+import tempfile
+from functools import cache
+from importlib.metadata import entry_points
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest.mock import patch
+
+from mlassay.cli.main import COMMANDS, main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_ENVIRONMENT_BEFORE_TESTS = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
+
+def fork_mlassay(arguments, cwd, environment, log, prepare=None):
+    """Return the started `multiprocessing.Process`, which writes both its streams to `log`.
+
+    The fork first calls `prepare`, which must be picklable.
+    """
+    _start_server()
+    arguments = [str(argument) for argument in arguments]
+    process = _CONTEXT.Process(target=_be_mlassay, args=(arguments, cwd, environment, log, prepare))
+    process.start()
+    return process
+
+
+@cache
+def _start_server():
+    modules = ["unittest.mock", "mlassay.cli.main", "mlassay.plugin.launch", "mlassay.plugin.hooks"]
+    modules += [f"mlassay.cli.{name.replace('-', '_')}" for name in COMMANDS]
+    for group in ("mlassay.backends", "mlassay.case_formats", "pytest11"):
+        modules += [entry.module for entry in entry_points(group=group)]
+    _CONTEXT.set_forkserver_preload(modules)
+    # Libraries read the environment as they load, and the first test to ask may have changed it.
+    with patch.dict(os.environ, _ENVIRONMENT_BEFORE_TESTS, clear=True):
+        forkserver.ensure_running()
+
+
+def _be_mlassay(arguments, cwd, environment, log, prepare):
+    if prepare:
+        prepare()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None  # It remembers the server's TMPDIR.
+    sys.path.remove(str(Path(__file__).parent))
+    sys.argv = ["mlassay", *arguments]
+    with Path(log).open("w") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    try:
+        sys.exit(main())
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing ends a fork without them.
