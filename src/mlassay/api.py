@@ -13,6 +13,7 @@ import numpy as np
 
 from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.cases.walk import find_cases, locate
+from mlassay.ci.runner import identify_job
 from mlassay.config.configs import load_configs
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import UnfitError
@@ -42,6 +43,7 @@ def run(
     A red test does not raise: see `Results.green`. A bad config or an unfit machine raises
     `MlassayError` before any test runs.
     """
+    identify_job()
     started, clock = datetime.now(UTC), time.monotonic()
     workspace = Workspace(_parse_options(options))
     workspace.check_writable()

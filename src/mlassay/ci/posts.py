@@ -11,8 +11,8 @@ from typing import Any
 
 from mlassay.ci.api import Repository
 from mlassay.ci.files import WorkflowVerdict
+from mlassay.ci.runner import job_url
 from mlassay.errors import BadFileError
-from mlassay.machine.facts import this_runner
 from mlassay.records import Stored, read_stored
 from mlassay.report import markdown as md
 from mlassay.report.verdicts import Status, Verdict
@@ -136,7 +136,7 @@ def _is_newer(body: str, run: Run) -> bool:
 
 def track_issue(repository: Repository, verdict: WorkflowVerdict, author: str) -> str:
     """Return what was done."""
-    url = this_runner().job_url
+    url = job_url()
     source = f"From [the latest run]({url})." if url else "From the latest run."
     body = body_of(_ISSUE_MARKER, f"{source} Each run replaces this text.", verdict)
     issues = (issue for issue in repository.each("issues") if "pull_request" not in issue)

@@ -8,8 +8,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from typing import NoReturn
 
+from mlassay.ci.log_stream import as_log
 from mlassay.errors import MlassayError
-from mlassay.process.log_stream import as_log
 from mlassay.process.signals import signals_as_interrupts
 from mlassay.storage.files import printable
 
@@ -72,6 +72,9 @@ def _dispatch(arguments: list[str]) -> int:
 
                 return run(arguments[1:])
             args = parser_for(arguments[0] if arguments else None).parse_args(arguments)
+            from mlassay.ci.runner import identify_job
+
+            identify_job()
             return int(args.run(args))
     except (MlassayError, OSError) as error:
         print(f"mlassay: {printable(error)}", file=sys.stderr)

@@ -28,6 +28,8 @@ _LEAST_DISK = 16 * MIB
 _LEAST_MEMORY = 64 * MIB
 _MEMORY_EVENTS = Path("/sys/fs/cgroup/memory.events")
 
+_ci_job: dict[str, str | None] = {}
+
 
 def bundle_root() -> Path:
     """Return the folder that holds `configs/` and `suites/`: the checkout, or a wheel's copy."""
@@ -46,12 +48,21 @@ def cpu_identity() -> tuple[str, str]:
     return model, " ".join(fields.get(name, "") for name in features)
 
 
-@cache
+def set_ci_job(runner_name: str | None, tested_commit: str | None, job_url: str | None) -> None:
+    """Add what a CI service knows, and this layer cannot, to what `this_runner` returns."""
+    _ci_job.update(
+        name=runner_name or platform.node(), tested_commit=tested_commit, job_url=job_url
+    )
+
+
 def this_runner() -> Runner:
-    env = os.environ
-    job = [env.get(f"GITHUB_{part}") for part in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
+    return _this_host().model_copy(update=_ci_job)
+
+
+@cache
+def _this_host() -> Runner:
     return Runner(
-        name=env.get("RUNNER_NAME") or platform.node(),
+        name=platform.node(),
         system=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu=cpu_identity()[0],
         cores=os.cpu_count() or 1,
@@ -59,8 +70,6 @@ def this_runner() -> Runner:
         python=platform.python_version(),
         harness_version=version("mlassay"),
         harness_commit=_checkout_commit(),
-        tested_commit=env.get("GITHUB_SHA"),
-        job_url="{}/{}/actions/runs/{}".format(*job) if all(job) else None,
     )
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from mlassay.cases.case import Case
 from mlassay.cases.walk import locate
+from mlassay.ci.log_stream import without_commands
+from mlassay.ci.runner import identify_job
 from mlassay.errors import MlassayError
 from mlassay.history.garbage import gc_paused
 from mlassay.machine.facts import bundle_root
@@ -21,7 +23,6 @@ from mlassay.plugin.items import RECORDS, CaseItem, makes_records
 from mlassay.plugin.options import add_options, run_options
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
 from mlassay.plugin.run_state import STATE, RunState
-from mlassay.process.log_stream import without_commands
 from mlassay.process.signals import signals_as_interrupts
 from mlassay.records import Outcome
 from mlassay.storage.cache import digest_of
@@ -54,6 +55,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    identify_job()
     config.addinivalue_line("markers", "full: full-size models, left out unless -m names them")
     try:
         config.stash[STATE] = state = RunState(config)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from mlassay.process.log_stream import as_log
+from mlassay.ci.log_stream import as_log
 
 KNOWN_VERSIONS = {"pytest": ">=9.0,<10", "pytest-retry": ">=1.7,<2", "pytest-xdist": ">=3.6,<4"}
 

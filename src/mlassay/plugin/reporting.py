@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlassay.cases.case import Case
+from mlassay.ci.log_stream import without_commands
 from mlassay.ci.step_summary import publish_summary
 from mlassay.errors import UnfitError
 from mlassay.pipeline.target import Target
@@ -16,7 +17,6 @@ from mlassay.plugin.collection import tests_by_id
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.fixture import case_and_config
 from mlassay.plugin.run_state import RunState
-from mlassay.process.log_stream import without_commands
 from mlassay.records import (
     Failure,
     FailureKind,

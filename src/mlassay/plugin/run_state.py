@@ -13,12 +13,12 @@ import pytest
 from mlassay.cases.case import Case
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_by_folder
+from mlassay.ci.log_stream import as_log
 from mlassay.config.configs import load_configs
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import run_options
-from mlassay.process.log_stream import as_log
 from mlassay.process.progress import Progress
 from mlassay.process.signals import die_with_parent
 from mlassay.records import Stack

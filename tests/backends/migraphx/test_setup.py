@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from backends.onnx_support import embedding_case, make_target, relu_case, write_section
+from mlassay.backends import rocm
 from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.installation import find_installation
-from mlassay.backends.workers import hip
 from mlassay.backends.workers.probing import gpu_and_driver
 from mlassay.config.configs import load_config
 from mlassay.errors import BadFileError, NoDeviceError, UnfitError
@@ -91,9 +91,9 @@ def test_a_broken_install_stops_the_run_and_says_how_to_get_one(mlassay, tmp_pat
 
 
 def test_a_given_root_comes_before_rocm_and_must_hold_migraphx(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", str(rocm := fake_root(tmp_path / "rocm")))
+    monkeypatch.setenv("ROCM_PATH", str(chosen := fake_root(tmp_path / "rocm")))
     build = fake_root(tmp_path / "build")
-    assert find_installation(REF, None, Path()).root == rocm
+    assert find_installation(REF, None, Path()).root == chosen
     assert find_installation(REF, build, Path()).root == build
     with pytest.raises(UnfitError, match="holds no MIGraphX"):
         find_installation(REF, tmp_path, Path())
@@ -119,8 +119,8 @@ def test_a_gpu_is_named_and_must_be_the_configs_chip(monkeypatch):
         hipGetDevicePropertiesR0600=properties,
         hipRuntimeGetVersion=version,
     )
-    monkeypatch.setattr(hip, "load_library", lambda *_: library)
-    gpu = hip.find_gpu([])
+    monkeypatch.setattr(rocm, "load_library", lambda *_: library)
+    gpu = rocm.find_gpu([])
     assert gpu_and_driver(gpu, "gfx90a") == ("AMD Instinct MI250X, gfx90a", "HIP 6.4")
     with pytest.raises(NoDeviceError, match="is for gfx942, but the GPU is AMD Instinct MI250X"):
         gpu_and_driver(gpu, "gfx942")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mlassay.backends.rocm import chosen_rocm, rocm_folder
 from mlassay.machine.facts import cpu_identity
 from mlassay.process.running import Command, run_tool
 
@@ -26,11 +27,11 @@ def run_environment(uri: str, settings: Mapping[str, str]) -> dict[str, str]:
     environment = {**os.environ, **settings}
     if driver_of(uri) != "hip" or environment.get(_HIP_SEARCH_VARIABLE):
         return dict(settings)
-    in_rocm = sorted(_rocm_folder(environment).glob(f"lib/{_HIP_LIBRARY}*"))
+    in_rocm = sorted(rocm_folder(environment).glob(f"lib/{_HIP_LIBRARY}*"))
     if not in_rocm:
         return dict(settings)
     places = [f"file:{_HIP_LIBRARY}", f"file:{in_rocm[0]}"]
-    if environment.get("ROCM_PATH"):  # The user's choice goes before the loader's.
+    if chosen_rocm(environment):  # The user's choice goes before the loader's.
         places.reverse()
     return {**settings, _HIP_SEARCH_VARIABLE: ";".join(places)}
 
@@ -56,10 +57,6 @@ def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> 
 
 def _version_files(driver: str, environment: Mapping[str, str]) -> dict[str, Path]:
     if driver == "hip":
-        rocm = _rocm_folder(environment) / ".info/version"
+        rocm = rocm_folder(environment) / ".info/version"
         return {"amdgpu": Path("/sys/module/amdgpu/version"), "ROCm": rocm}
     return {"nvidia": Path("/sys/module/nvidia/version")} if driver == "cuda" else {}
-
-
-def _rocm_folder(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("ROCM_PATH") or "/opt/rocm")

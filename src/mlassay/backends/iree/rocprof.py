@@ -1,12 +1,11 @@
 """Timing kernels with rocprofv3, against which `torch_ops` sets its golden times on some GPUs."""
 
 import json
-import os
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from mlassay.backends.job import Job
+from mlassay.backends.rocm import rocm_folder
 from mlassay.errors import UnfitError
 from mlassay.options import Option
 
@@ -21,7 +20,7 @@ _NS_PER_MS = 1e6
 
 
 def find_profiler() -> str:
-    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "bin")
+    rocm = rocm_folder() / "bin"
     if found := shutil.which(PROFILER) or shutil.which(PROFILER, path=rocm):
         return found
     raise UnfitError(f"{OPTION.flag}: {PROFILER} is neither on PATH nor in {rocm}")

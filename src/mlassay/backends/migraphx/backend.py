@@ -16,6 +16,7 @@ from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, fin
 from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
 from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE
+from mlassay.backends.rocm import DEFAULT_FOLDER
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker
 from mlassay.backends.workers.reproducing import add_requests, result_file
@@ -149,7 +150,7 @@ class MigraphxBackend(Backend):
             *saved, unsaved = job.requests
             job.requests = [unsaved] if reproducer.failed_stage is Stage.COMPARE else saved
         common = self.worker.common  # Whoever gets the folder has MIGraphX in ROCm's usual place.
-        libraries = list(dict.fromkeys([*common["libraries"], "/opt/rocm/lib"]))
+        libraries = list(dict.fromkeys([*common["libraries"], str(DEFAULT_FOLDER / "lib")]))
         add_requests(
             job, reproducer, replace(self.worker, common=common | {"libraries": libraries})
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.backends.migraphx.c_binding import CBinding
-from mlassay.backends.workers.hip import find_gpu
+from mlassay.backends.rocm import find_gpu
 from mlassay.backends.workers.serving import Json, Log, MachineError
 
 _LIBRARY = re.compile(r"/\S*/libmigraphx[^/\s]*")

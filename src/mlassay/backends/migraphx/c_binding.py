@@ -10,7 +10,7 @@ from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cached_property
 from typing import Any
 
-from mlassay.backends.workers.hip import Hip, load_library
+from mlassay.backends.rocm import Hip, load_library
 
 _SONAMES = ("libmigraphx_c.so", "libmigraphx_c.so.3")
 _TYPES = (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlassay.backends.migraphx.config import MigraphxOptions
+from mlassay.backends.rocm import rocm_folder
 from mlassay.errors import UnfitError
 
 HOW_TO_GET = "Install ROCm, or for the ref target run 'make migraphx'."
@@ -50,7 +51,7 @@ def unpacked_root() -> Path:
 def find_installation(options: MigraphxOptions, given: Path | None, base: Path) -> Installation:
     """`given` is --migraphx-root, and `base` the config's folder."""
     chosen = given or (base / Path(options.root).expanduser() if options.root else None)
-    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+    rocm = rocm_folder()
     if options.launcher:
         return Installation(chosen or rocm, pinned=chosen is not None, visible=False)
     if chosen:

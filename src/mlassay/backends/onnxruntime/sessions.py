@@ -1,13 +1,13 @@
 """In the worker: making a session that is what the config asks for, and passing it tensors."""
 
 import ctypes
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
+from mlassay.backends.rocm import chosen_rocm
 from mlassay.backends.workers.serving import Json, MachineError
 
 _LEVELS = {
@@ -60,9 +60,9 @@ def dump_levels(request: Json, folder: Path) -> None:
 
 def _load_chosen_rocm() -> None:
     """The provider looks for these in /opt/rocm only, but takes those that are loaded already."""
-    if rocm := os.environ.get("ROCM_PATH"):
+    if rocm := chosen_rocm():
         for name in _ROCM_LIBRARIES:
-            if (library := Path(rocm, "lib", name)).exists():
+            if (library := rocm / "lib" / name).exists():
                 ctypes.CDLL(str(library))
 
 

@@ -1,13 +1,12 @@
 """The process in which ONNX Runtime runs: quantize and make a session; or run or time one."""
 
 import json
-import os
 import re
 import time
 from collections import defaultdict
 from pathlib import Path
 
-from mlassay.backends.workers.hip import find_gpu
+from mlassay.backends.rocm import find_gpu, rocm_folder
 from mlassay.backends.workers.serving import Json, Log, serve
 
 QUANTIZED_FILE = "quantized.onnx"
@@ -21,7 +20,7 @@ def _describe(request: Json, _log: Log) -> Json:
 
     commit = re.search(r"git-commit-id=(\w+)", ort.get_build_info())
     libraries = sorted(Path(ort.__file__).parent.glob("capi/*.so*"))
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    rocm = rocm_folder() / "lib"
     on_gpu = request["gpu_index"] is not None
     libraries += sorted(rocm.glob("libmigraphx_c.so*")) if on_gpu else []
     return {

@@ -22,7 +22,7 @@ from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry
 
-_SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.workers.hip")
+_SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.rocm")
 _ARCHIVE_FILE = "worker.pyz"
 _FORMAT = "mlassay_worker_reply_v1"
 _REPLY_FILE = "reply.json"

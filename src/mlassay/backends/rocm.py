@@ -1,16 +1,31 @@
-"""The few calls into AMD's HIP runtime that a worker needs."""
+"""AMD's ROCm: where it is installed, and the few calls into its HIP runtime that workers need.
+
+Workers import this module, so it keeps to the standard library of Python 3.10.
+"""
 
 import ctypes
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlassay.backends.workers.serving import Json, MachineError
 
+DEFAULT_FOLDER = Path("/opt/rocm")
 _SONAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
 _PROPERTIES_BYTES = 8192  # Several times the size of hipDeviceProp_t.
 _NAME_BYTES = 256
 _BY_ADDRESS = 4  # hipMemcpyDefault: the direction follows from the two addresses.
+
+
+def chosen_rocm(environment: Mapping[str, str] = os.environ) -> Path | None:
+    """Return the folder that the user has named, if any."""
+    named = environment.get("ROCM_PATH")
+    return Path(named) if named else None
+
+
+def rocm_folder(environment: Mapping[str, str] = os.environ) -> Path:
+    return chosen_rocm(environment) or DEFAULT_FOLDER
 
 
 def load_library(folders: Sequence[str], sonames: Sequence[str]) -> ctypes.CDLL:
