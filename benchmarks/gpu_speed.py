@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlassay.cases.generated import generated_cases
 from mlassay.cases.suite import SUITE_FILE, read_suite
+from mlassay.cases.walk import generated_cases
 from mlassay.config.configs import load_configs
 from mlassay.config.lists import ListName
 from mlassay.machine.facts import bundle_root, this_runner

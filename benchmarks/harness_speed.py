@@ -26,8 +26,8 @@ import psutil
 from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.tools import find_tool
 from mlassay.cases.case import Case
-from mlassay.cases.generated import generated_cases
 from mlassay.cases.suite import read_suite
+from mlassay.cases.walk import generated_cases
 from mlassay.config.configs import load_configs
 from mlassay.machine.facts import bundle_root, this_runner
 from mlassay.numerics.element_types import DTYPES, describe

@@ -4,8 +4,7 @@ from .backends.job import Job, Program
 from .cases.case import Argument, Case, FileFinder, Flag, Invocation
 from .cases.suite import Suite
 from .cases.walk import CaseFormat
-from .config.configs import Config
-from .config.section import Section
+from .config.configs import Config, Section
 from .errors import BadFileError, MlassayError, UnfitError
 from .numerics.compare import Reference
 from .numerics.element_types import Tensor

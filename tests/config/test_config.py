@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlassay.config.checks import write_schemas
 from mlassay.config.configs import bundled_configs, find_config, load_config, load_configs
 from mlassay.config.lists import ListEntry, ListIndex, Lists, listings_of, names_path
-from mlassay.config.schemas import write_schemas
 from mlassay.errors import BadFileError
 from support import CHECKOUT, write_config
 

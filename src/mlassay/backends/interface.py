@@ -11,9 +11,8 @@ from typing import Any, ClassVar, Self
 from mlassay.backends.job import Job, Program
 from mlassay.cases.calibration import Sample
 from mlassay.cases.case import Case, Flag, Invocation
-from mlassay.config.configs import Config
+from mlassay.config.configs import Config, Section
 from mlassay.config.entry_points import BACKENDS, registered
-from mlassay.config.section import Section
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Tensor
 from mlassay.options import Option

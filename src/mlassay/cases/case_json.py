@@ -21,8 +21,7 @@ from mlassay.cases.onnx_model import Source, assembled_model, graph_names, is_pl
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import load_input, load_reference
 from mlassay.cases.weights import converted_weights, real_weights, seeded_weights
-from mlassay.config.malformed import words_under
-from mlassay.config.reading import did_you_mean, read_document
+from mlassay.config.reading import did_you_mean, read_document, words_under
 from mlassay.errors import BadFileError, OptionalFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, byte_count

@@ -4,11 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from mlassay.cases.case import Case
+from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.flag_files import model_files, undefined_cases
-from mlassay.cases.generated import generated_cases
 from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.config.entry_points import CASE_FORMATS, registered
 from mlassay.errors import BadFileError
@@ -186,3 +187,20 @@ def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:
     for case in firsts:
         places[case.name][case.folder] = case.suite.root
     return {root for roots in places.values() if len(roots) > 1 for root in roots.values()}
+
+
+_GENERATOR_SOURCE = Path(__file__).with_name("onnx_node_tests.py")
+
+
+def generated_cases(suite: Suite, cache: Cache) -> list[Case]:
+    if suite.settings.generator is None:
+        return []
+
+    def build(folder: Path) -> None:
+        from mlassay.cases.onnx_node_tests import write_cases
+
+        write_cases(folder / suite.root.name)
+
+    key = [suite.name, version("onnx"), cache.file_digest(_GENERATOR_SOURCE)]
+    made = replace(suite, root=cache.entry("suites", key, build).folder / suite.root.name)
+    return [case for path in sorted(made.root.iterdir()) for case in read_case_folder(path, made)]

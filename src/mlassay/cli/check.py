@@ -13,9 +13,8 @@ from pathlib import Path
 from mlassay.cases.case import Case
 from mlassay.cases.walk import cases_at, find_cases, locate
 from mlassay.cli import common
-from mlassay.config.checks import check_config
+from mlassay.config.checks import check_config, write_schemas
 from mlassay.config.configs import bundled_configs, find_config, load_config
-from mlassay.config.schemas import write_schemas
 from mlassay.errors import BadFileError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.options import DIRECTORY_OPTIONS, RunOptions, directories_in

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,73 @@ import pyjson5
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from mlassay.config.spans import Span, line_of, scan
 from mlassay.errors import BadFileError
-from mlassay.storage.files import read_text
+from mlassay.storage.files import read_bytes, read_text
+
+_TOKEN = re.compile(
+    r"""(?P<comment>//[^\r\n]*|/\*.*?\*/)
+      | "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*'
+      | [{}\[\],:]
+      | [^\s\ufeff{}\[\],:/"']+""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+@dataclass
+class Span:
+    """One value. An object's or an array's members are its children."""
+
+    start: int
+    end: int
+    key: str | None = None
+    key_start: int | None = None
+    comma: int | None = None
+    """Where the comma after this member is, if it has one."""
+    children: list["Span"] = field(default_factory=list)
+
+    @property
+    def first(self) -> int:
+        """Where the member begins, its key included."""
+        return self.start if self.key_start is None else self.key_start
+
+    def child(self, step: str | int) -> "Span | None":
+        if isinstance(step, int):
+            return self.children[step] if step < len(self.children) else None
+        return next((child for child in self.children if child.key == step), None)
+
+    def walk(self) -> Iterator["Span"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def scan(text: str) -> Span:
+    tokens = (token for token in _TOKEN.finditer(text) if not token["comment"])
+    return _value(next(tokens), tokens)
+
+
+def line_of(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def _value(opening: re.Match[str], tokens: Iterator[re.Match[str]]) -> Span:
+    span = Span(opening.start(), opening.end())
+    if opening[0] not in ("{", "["):
+        return span
+    while (token := next(tokens))[0] not in ("}", "]"):
+        if token[0] == ",":
+            span.children[-1].comma = token.start()
+        elif opening[0] == "[":
+            span.children.append(_value(token, tokens))
+        else:
+            next(tokens)  # The colon.
+            member = _value(next(tokens), tokens)
+            member.key = pyjson5.decode(token[0]) if token[0][0] in "\"'" else token[0]
+            member.key_start = token.start()
+            span.children.append(member)
+    span.end = token.end()
+    return span
+
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -108,3 +173,15 @@ def _keys_at(schema: dict[str, Any], location: tuple[str | int, ...]) -> list[st
     for step in location:
         nodes = [leaf for node in nodes for leaf in expand(enter(node, step))]
     return [key for node in nodes for key in node.get("properties", {})]
+
+
+def rough_text(path: Path) -> str:
+    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
+    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
+
+
+def words_under(path: Path, key_pattern: str) -> tuple[str, ...]:
+    """Return each word in the strings and lists whose key matches the pattern, once."""
+    member = rf"""\b(?:{key_pattern})["']?\s*:\s*(\[[^\]]*|["'][^"']*)"""
+    values = " ".join(re.findall(member, rough_text(path), re.IGNORECASE))
+    return tuple(dict.fromkeys(re.findall(r"[A-Za-z0-9][\w.+-]*", values, re.ASCII)))

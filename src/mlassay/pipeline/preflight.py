@@ -6,9 +6,9 @@ from pathlib import Path
 from mlassay.cases.case import Case
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
+from mlassay.config.checks import stale_entries
 from mlassay.config.configs import Config, own_config_of
 from mlassay.config.lists import ListName
-from mlassay.config.staleness import stale_entries
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyjson5
 
-from mlassay.config.spans import Span, scan
+from mlassay.config.reading import Span, scan
 
 _BLANK = " \t"
 

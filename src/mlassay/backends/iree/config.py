@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 from mlassay.backends.iree.compile_flags import resolve_flags
 from mlassay.cases.case import Case
+from mlassay.config.configs import Section
 from mlassay.config.lists import CasePattern, names_path
 from mlassay.config.reading import Document
-from mlassay.config.section import Section
 
 
 class CaseFlags(Document):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from mlassay.config.section import Section
+from mlassay.config.configs import Section
 
 Name = Annotated[str, Field(min_length=1)]
 

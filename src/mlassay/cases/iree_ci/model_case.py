@@ -7,19 +7,21 @@ invocation, and the rest goes to the timer.
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mlassay.cases.case import Case, FileFinder, Flag, Invocation, OwnConfig, Weights
+from mlassay.cases.case_file import CASE_FILE
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag, read_invocation
-from mlassay.cases.iree_ci.artifacts import artifact_directory, random_weights_copy
+from mlassay.cases.iree_ci.artifacts import artifact_directory, has_content, random_weights_copy
 from mlassay.cases.iree_ci.made_weights import random_weights, splat_weights
 from mlassay.cases.suite import Suite
-from mlassay.config.reading import did_you_mean
+from mlassay.config.reading import did_you_mean, parse_json5, rough_text
 from mlassay.errors import BadFileError
 from mlassay.storage.cache import digest_of
+from mlassay.storage.files import MIB, read_text
 
 _EXTERNAL_FOLDER = "test_suite_files"
 _TIMER_FLAG = re.compile(r"benchmark_\w+|batch_(size|concurrency)|enable_output_processing")
@@ -173,3 +175,60 @@ def _check_value(flag: Flag) -> None:
         flag = replace(flag, value=_NAMES_A_FILE.split(flag.value)[0].rstrip("="))
     if flag.value:
         read_invocation([flag], no_file)
+
+
+# These tests take a few kilobytes. Larger files are results and data, and slow to search.
+_LARGEST_TEST = MIB
+_KEY = re.compile(r"""(\w+)["']?\s*:""")
+_FEWEST_KEYS = 2
+
+
+def files_with_keys(folder: Path, names: Sequence[str], keys: Iterable[str]) -> Iterator[Path]:
+    """Yield the JSON files that have two or more of a format's keys at their top level.
+
+    These formats have no marker of their own. Going by any two keys means that one misspelt key, or
+    a slip in the syntax, makes a test an error and does not make it vanish.
+    """
+    wanted = set(keys)
+    for path in (folder / name for name in sorted(names) if name.endswith(".json")):
+        small = path.is_file() and path.stat().st_size <= _LARGEST_TEST
+        is_candidate = small and path.name != CASE_FILE and not path.name.startswith(".")
+        if is_candidate and _has_keys(path, wanted):
+            yield path
+
+
+def read_each(
+    files: Iterable[Path],
+    suite: Suite,
+    read: Callable[[Path], Sequence[Case]],
+    marks_of: Callable[[Path], tuple[str, ...]],
+) -> list[Case]:
+    """A file that cannot be read is one test that ends in an error. Its neighbours still run.
+
+    `marks_of` gives such a test its marks, so that the `-m` which was to select it still does.
+    """
+    files, cases = list(files), list[Case]()
+    # An empty file has no keys to be known by, but among tests it is one that lost its text.
+    neighbours = sorted(files[0].parent.glob("[!.]*.json")) if files else []
+    for file in [
+        *files,
+        *(path for path in neighbours if path.is_file() and not has_content(path)),
+    ]:
+        try:
+            cases += read(file)
+        except BadFileError as error:
+            marks = marks_of(file)
+            cases.append(Case(suite, file.parent, file, file.stem, marks=marks, problem=str(error)))
+    return cases
+
+
+def _has_keys(path: Path, wanted: set[str]) -> bool:
+    letters = rough_text(path)
+    if sum(key in letters for key in wanted) < _FEWEST_KEYS:
+        return False
+    try:
+        data = parse_json5(read_text(path), path)
+    except BadFileError:
+        data = dict.fromkeys(_KEY.findall(letters))
+    is_object = isinstance(data, dict) and "file_format" not in data
+    return is_object and len(wanted & data.keys()) >= _FEWEST_KEYS

@@ -26,11 +26,12 @@ from mlassay.cases.iree_ci.model_case import (
     SplatWeights,
     compile_flags,
     external_directory,
+    files_with_keys,
     own_config,
+    read_each,
     sort_run_flags,
     value_flag,
 )
-from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
 from mlassay.cases.suite import Suite
 from mlassay.config.lists import ListName
 from mlassay.config.reading import Document, read_document

@@ -21,15 +21,15 @@ from mlassay.cases.iree_ci.model_case import (
     RandomWeights,
     compile_flags,
     external_directory,
+    files_with_keys,
     own_config,
+    read_each,
     sort_run_flags,
     value_flag,
 )
-from mlassay.cases.iree_ci.recognising import files_with_keys, read_each
 from mlassay.cases.suite import Suite
 from mlassay.config.lists import ListName
-from mlassay.config.malformed import words_under
-from mlassay.config.reading import Document, did_you_mean, read_document
+from mlassay.config.reading import Document, did_you_mean, read_document, words_under
 from mlassay.errors import BadFileError
 from mlassay.metrics import DISPATCHES, SIZE, TIME
 
