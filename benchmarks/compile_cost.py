@@ -20,7 +20,7 @@ from mlassay.backends.iree.tools import COMPILER, find_tool
 from mlassay.cli.main import main as mlassay
 from mlassay.machine.facts import bundle_root
 from mlassay.process.running import Command, run_tool
-from mlassay.report.markdown import Table
+from mlassay.text.markdown import Table
 
 CONFIG = "iree_gfx90a_default"
 TARGET = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]

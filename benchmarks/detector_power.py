@@ -16,7 +16,7 @@ import numpy as np
 from mlassay.bench.statistics import Floats
 from mlassay.history.change_points import SHORTEST_SERIES, Shift, fit_series, open_regressions
 from mlassay.history.findings import control_false_discoveries
-from mlassay.report.markdown import Table
+from mlassay.text.markdown import Table
 
 NIGHTS, NOISE, SPIKE_RATE, SPIKE = 60, 0.02, 0.02, 1.3
 GOLDEN_LIMIT = 1.1

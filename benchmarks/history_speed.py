@@ -23,8 +23,8 @@ from mlassay.history.store import add_entry
 from mlassay.metrics import TIME, program_metrics
 from mlassay.process.running import Command, run_tool
 from mlassay.records import Extent, Outcome
-from mlassay.report.markdown import Table
-from mlassay.report.wording import size_text
+from mlassay.text.markdown import Table
+from mlassay.text.wording import size_text
 
 NIGHTS, STEPPED_ONE_IN = 365, 10
 MOST_SECONDS_PER_SERIES = 10 / 500

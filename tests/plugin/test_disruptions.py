@@ -21,8 +21,8 @@ import pytest
 
 from forks import fork_mlassay
 from mlassay.records import Outcome, read_results
-from mlassay.report import wording
 from mlassay.storage.cache import Cache, default_cache_root
+from mlassay.text import wording
 from support import (
     ABS,
     UNCOMPILABLE,

@@ -16,9 +16,9 @@ from mlassay.records import (
     read_results,
     write_results,
 )
-from mlassay.report import markdown, wording
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import render_summary
+from mlassay.text import markdown, wording
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 to_html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
@@ -91,7 +91,7 @@ def test_a_tools_output_cannot_leave_its_block():
 
 @given(st.text("a_*`|[]()<>&\\!#~-+=: 1.\n", min_size=1).filter(str.strip))
 def test_any_text_stays_text_in_a_table(raw):
-    page = to_html(markdown.table(["h"], [[markdown.text(raw)]]))
+    page = to_html(markdown.Table(["h"], [[raw]]).markdown())
     (cell,) = re.findall("<td>(.*)</td>", page)
     assert "<" not in cell
     assert html.unescape(cell) == " ".join(raw.split())

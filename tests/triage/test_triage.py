@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from harness import run_cases
 from mlassay.records import Failure, Results, write_results
-from mlassay.report import markdown as md
+from mlassay.text import markdown as md
 from mlassay.triage import explaining
 from mlassay.triage.causes import group_by_cause, passes_of
 from perf_samples import benchmark

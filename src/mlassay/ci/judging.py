@@ -10,11 +10,11 @@ from mlassay.ci.files import Part, Receipt
 from mlassay.ci.plan import Kind, Plan, PlannedJob
 from mlassay.errors import BadFileError
 from mlassay.records import Results, read_results, read_stored
-from mlassay.report import markdown as md
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import verdict_of
 from mlassay.report.verdicts import Report, Status, Verdict
 from mlassay.storage.files import read_text
+from mlassay.text import markdown as md
 
 Ending = Literal["success", "failure", "cancelled", "skipped"]
 """How GitHub says that a job ended."""

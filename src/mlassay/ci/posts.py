@@ -14,8 +14,8 @@ from mlassay.ci.files import WorkflowVerdict
 from mlassay.ci.runner import job_url
 from mlassay.errors import BadFileError
 from mlassay.records import Stored, read_stored
-from mlassay.report import markdown as md
 from mlassay.report.verdicts import Status, Verdict
+from mlassay.text import markdown as md
 
 BODY_LIMIT = 65_536
 """GitHub refuses a comment or an issue with more characters."""

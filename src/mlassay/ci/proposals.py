@@ -7,8 +7,8 @@ from pathlib import Path
 from mlassay.ci.files import PROPOSALS_FOLDER
 from mlassay.ci.judging import CheckResult
 from mlassay.errors import MlassayError
-from mlassay.report import markdown as md
 from mlassay.storage.files import write_atomically
+from mlassay.text import markdown as md
 from mlassay.xfails.updates import plan_update
 
 _DIFF_LINES = 100

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from mlassay.errors import MlassayError
 from mlassay.records import Outcome, Results
-from mlassay.report import markdown as md
 from mlassay.report.summary import render_summary
 from mlassay.storage.files import write_atomically
+from mlassay.text import markdown as md
 from mlassay.xfails.updates import plan_update
 
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"

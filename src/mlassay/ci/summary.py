@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from mlassay.ci.judging import CheckResult
-from mlassay.report import markdown as md
-from mlassay.report.markdown import within
 from mlassay.report.summary import render_summary
 from mlassay.report.verdicts import Status, Verdict
-from mlassay.report.wording import counted
+from mlassay.text import markdown as md
+from mlassay.text.markdown import within
+from mlassay.text.wording import counted
 
 _FOLD_BYTES = 400
 """Set aside for a fold's tags and title."""
@@ -15,12 +15,12 @@ _FOLD_BYTES = 400
 
 def render_workflow(results: Sequence[CheckResult], notes: Sequence[str], limit: int) -> str:
     cells = [
-        [md.text(result.job), md.text(result.check), f"{result.status.mark} {result.line}"]
+        [result.job, result.check, md.Markdown(f"{result.status.mark} {result.line}")]
         for result in results
     ]
     sections = [
         verdict_of(results).heading,
-        md.table(["Job", "Check", "Result"], cells),
+        md.Table(["Job", "Check", "Result"], cells).markdown(),
         *notes,
     ]
     detailed = sorted(

@@ -7,8 +7,8 @@ from mlassay.ci.files import Part, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
 from mlassay.errors import BadFileError
 from mlassay.records import read_results
-from mlassay.report import markdown as md
 from mlassay.storage.files import read_text
+from mlassay.text import markdown as md
 from mlassay.triage.repro import REPORT_FILE
 
 TRIAGE_FOLDER = "triage"

@@ -12,7 +12,7 @@ from mlassay.config.configs import Config, load_configs
 from mlassay.errors import UnfitError
 from mlassay.options import full_path
 from mlassay.pipeline.next_step import command_for
-from mlassay.report.wording import counted, failure_text
+from mlassay.text.wording import counted, failure_text
 from mlassay.triage.layers.reference import ReferenceChoice
 from mlassay.triage.layers.search import bisect_layers
 from mlassay.triage.pip_releases import install_release

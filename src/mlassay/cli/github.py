@@ -34,7 +34,7 @@ from mlassay.history.entries import entries_of
 from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions
 from mlassay.records import Stored, parse_stored, read_results, read_stored, write_stored
-from mlassay.report.wording import counted
+from mlassay.text.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,8 +22,8 @@ from mlassay.history.store import add_entry
 from mlassay.metrics import TIME, Metric
 from mlassay.options import full_path
 from mlassay.report import regressions
-from mlassay.report.wording import counted
 from mlassay.storage.files import write_atomically
+from mlassay.text.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -26,7 +26,7 @@ from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import Outcome, Stored
 from mlassay.report import kernels as report
-from mlassay.report import wording
+from mlassay.text import wording
 
 
 class ChangedKernel(Stored):

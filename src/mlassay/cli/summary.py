@@ -10,8 +10,8 @@ from pathlib import Path
 from mlassay.ci.step_summary import publish_summary
 from mlassay.options import full_path
 from mlassay.records import read_results, write_results
-from mlassay.report import wording
 from mlassay.report.merging import merge_results
+from mlassay.text import wording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from mlassay.cases.case import Case
 from mlassay.pipeline.target import Target
 from mlassay.plugin import patches
 from mlassay.records import Outcome, Record
-from mlassay.report.wording import failure_text
+from mlassay.text.wording import failure_text
 
 
 class RedTestError(Exception):

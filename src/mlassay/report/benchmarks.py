@@ -10,10 +10,11 @@ from mlassay.bench.gate import Check
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.metrics import Metric
 from mlassay.records import Outcome, SkipKind, Stage
-from mlassay.report import kernels, programs, wording
-from mlassay.report import markdown as md
-from mlassay.report.markdown import Table
+from mlassay.report import kernels, programs
 from mlassay.report.verdicts import Status, Verdict
+from mlassay.text import markdown as md
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 _KERNELS_SHOWN = 10
 _HELD = "within baseline"
@@ -138,7 +139,10 @@ def _time_verdict(check: Check) -> str:
         return "no baseline"
     change, effect = check.time.change, check.time.effect
     verdict = f"{'❌ ' if change is Change.SLOWER else ''}{change}"
-    return f"{verdict}: {wording.effect_text(effect)}" if effect else verdict
+    if effect is None:
+        return verdict
+    middle, low, high = map(wording.percent_text, (effect.change, effect.low, effect.high))
+    return f"{verdict}: {middle} ({low} to {high})"
 
 
 def _program_row(check: Check, stages: Sequence[Stage], metrics: Sequence[Metric]) -> list[str]:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from mlassay.bench.changes import Change
 from mlassay.bench.comparison import ComparedBenchmark, Gap, RunComparison
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
-from mlassay.report import markdown as md
-from mlassay.report import programs, wording
-from mlassay.report.markdown import Table
+from mlassay.report import programs
 from mlassay.report.verdicts import Status, Verdict
+from mlassay.text import markdown as md
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 _KERNELS_SHOWN = 5
 _HEADER = ("Test", "Batch", "Rate new", "Rate old", "Diff", "95% interval", "Compare")

@@ -5,8 +5,8 @@ from functools import partial
 
 from mlassay.bench.results import Benchmark
 from mlassay.kernels import Kernel, KernelPair
-from mlassay.report import wording
-from mlassay.report.markdown import Table
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 
 def _count(value: int | None) -> str:

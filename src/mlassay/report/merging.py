@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 
 from mlassay.records import Record, Results, Shard
-from mlassay.report.wording import build_text
+from mlassay.text.wording import build_text
 
 _NAMED = 5
 # GitHub gives up a job that has waited this long for a runner.

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from mlassay.records import Record, Stage, Step
-from mlassay.report import markdown as md
-from mlassay.report import wording
+from mlassay.text import markdown as md
+from mlassay.text import wording
 
 _HEADER = ("Case", "Config", "Stage", "Phase", "Device", "Time", "Peak host memory")
 
@@ -19,7 +19,7 @@ def phase_table(records: Sequence[Record], limit: int) -> Iterator[str]:
         rows += _rows(quantizing[shown])
         shown += 1
     if rows:
-        body = [md.table(_HEADER, rows, right=[5, 6])]
+        body = [md.Table(_HEADER, rows, right=[5, 6]).markdown()]
         if rest := len(quantizing) - shown:
             body.append(f"This leaves out {wording.counted(rest, 'quicker test')}.")
         yield md.folded("Calibrating, quantizing, compiling and loading", "\n\n".join(body))
@@ -31,7 +31,7 @@ def _quantizes(record: Record) -> bool:
 
 def _rows(record: Record) -> list[list[str]]:
     rows = [["", "", *_cells(step, record)] for step in record.steps if step.device]
-    rows[0][:2] = md.text(record.name), md.text(record.config)
+    rows[0][:2] = record.name, record.config
     return rows
 
 
@@ -41,4 +41,4 @@ def _cells(step: Step, record: Record) -> list[str]:
         device = record.stack.device
     time = wording.seconds_text(step.seconds) + (" (cached)" if step.cached else "")
     memory = wording.size_text(step.peak_memory_bytes) if step.peak_memory_bytes else ""
-    return [step.stage, md.text(step.name), md.text(device), time, memory]
+    return [step.stage, step.name, device, time, memory]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from mlassay.bench.programs import KernelRise, ProgramComparison, Regression
 from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric
-from mlassay.report import markdown as md
-from mlassay.report import wording
-from mlassay.report.markdown import Table
+from mlassay.text import markdown as md
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 _MOST_NAMED = 10
 

@@ -12,10 +12,11 @@ from mlassay.history.findings import Analysis, Finding, Status, findings_of
 from mlassay.history.kernels import KernelChange, changed_kernels
 from mlassay.history.series import ERROR, History, Run
 from mlassay.metrics import TIME, Unit
-from mlassay.report import markdown as md
-from mlassay.report import verdicts, wording
+from mlassay.report import verdicts
 from mlassay.report.kernels import change_word, changes_table, concern
-from mlassay.report.markdown import Table
+from mlassay.text import markdown as md
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 _NAMES_SHOWN = 10
 _ROWS_IN_SUMMARY = 200

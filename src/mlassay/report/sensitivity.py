@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from mlassay.report.wording import counted
 from mlassay.sensitivity.findings import NodeHarm, OutputCost, Remedy, Sensitivity
+from mlassay.text.markdown import Table
+from mlassay.text.wording import counted
 
 _COLUMNS = ("Error", "Operator", "Tensor", "Range", "Peak/RMS", "Outliers", "Node")
 
@@ -19,7 +20,7 @@ def describe_costs(found: Sensitivity, shown: int) -> Iterator[str]:
     yield from map(_output_line, found.outputs)
     yield ""
     yield f"Simulated, all {len(found.nodes)} nodes give {found.simulated_error:.3g}. Each alone:"
-    yield from _table([_COLUMNS, *map(_node_cells, found.nodes[:shown])])
+    yield Table(_COLUMNS, list(map(_node_cells, found.nodes[:shown]))).aligned(indent="  ")
     if rest := found.nodes[shown:]:
         yield f"  and {len(rest)} more, of at most {rest[0].error:.3g}"
 
@@ -58,9 +59,3 @@ def _node_cells(node: NodeHarm) -> Sequence[str]:
         f"{tensor.outlier_share:.2%}",
         node.name,
     )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield f"  {'  '.join(map(str.ljust, row, widths))}".rstrip()

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from mlassay.metrics import METRICS, Metric
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage
-from mlassay.report import markdown as md
-from mlassay.report import wording
 from mlassay.report.phases import phase_table
 from mlassay.report.verdicts import Status, Verdict
+from mlassay.text import markdown as md
+from mlassay.text import wording
 
 _MARKS = {
     Outcome.ERROR: "🛑",
@@ -81,21 +81,21 @@ def _grid(records: list[Record], limit: int) -> str:
     taken = {record.name for record in records if record.skip_kind is not SkipKind.UNSUITED}
     names = sorted({r.name for r in records}, key=lambda n: (n not in red, n not in taken, n))
     shown = names[: len(taken) if len(taken) <= limit else min(len(red), limit)]
-    rows = [[md.text(name), *(cells.get((name, c), "") for c in configs)] for name in shown]
+    rows = [[name, *(cells.get((name, c), "") for c in configs)] for name in shown]
     if len(shown) < len(names):
         rest = set(names[len(shown) :])
         counts = [
             wording.tally(r for r in records if r.config == c and r.name in rest) for c in configs
         ]
         rows.append([f"{len(rest):,} {'more ' if shown else ''}cases", *counts])
-    return md.table(["Case", *map(md.text, configs)], rows)
+    return md.Table(["Case", *configs], rows).markdown()
 
 
 def _own_configs(records: list[Record], limit: int) -> Iterator[str]:
     """Each of these tests has one config, so a grid of them would be nearly all blank."""
     records = sorted(records, key=lambda r: (r.outcome.green, r.outcome is Outcome.SKIPPED))
-    if rows := [[md.text(r.name), md.text(r.config), _cell(r)] for r in records]:
-        yield md.table(["Case", "Its own config", "Result"], rows[:limit])
+    if rows := [[r.name, r.config, _cell(r)] for r in records]:
+        yield md.Table(["Case", "Its own config", "Result"], rows[:limit]).markdown()
         yield from _more(len(rows) - limit, "tests")
 
 
@@ -108,10 +108,11 @@ def _goldens(records: list[Record], limit: int) -> Iterator[str]:
         # A size is given to the byte, since it is copied into the test's file.
         texts = [wording.ms_text(x) if metric.sampled else f"{x:,.0f}" for x in figures]
         mark = "✅" if check.passes else _MARKS[Outcome.FAILED]
-        rows.append([md.text(record.label), f"{mark} {metric.label}", *texts])
+        rows.append([record.label, f"{mark} {metric.label}", *texts])
     if rows:
         yield "### Golden values"
-        yield md.table(["Test", "Figure", "Measured", "Golden", "Limit"], rows[:limit], range(2, 5))
+        header = ["Test", "Figure", "Measured", "Golden", "Limit"]
+        yield md.Table(header, rows[:limit], range(2, 5)).markdown()
         yield from _more(len(rows) - limit, "figures")
 
 
@@ -139,11 +140,11 @@ def _reasons(records: list[Record], limit: int) -> Iterator[str]:
             counts = Counter(record.reason for record in group)
             first = {record.reason: record for record in reversed(group)}
             rows = [
-                [f"{count:,}", md.text(reason), md.text(first[reason].label)]
+                [f"{count:,}", reason, first[reason].label]
                 for reason, count in counts.most_common(limit)
             ]
             body = [
-                md.table(["Tests", "Reason", "For example"], rows, right=[0]),
+                md.Table(["Tests", "Reason", "For example"], rows, right=[0]).markdown(),
                 *_more(len(counts) - limit, "reasons"),
             ]
             yield md.folded(f"{title} ({len(group):,})", "\n\n".join(body))
@@ -157,11 +158,11 @@ def _measurements(records: list[Record], limit: int) -> Iterator[str]:
         titles = [*(metric.title for metric in metrics), *map(str.capitalize, stages)]
         header = ["Case", "Config", *titles, "Relative L2 error"]
         rows = [
-            [md.text(record.name), md.text(record.config), *_figures(record, metrics, stages)]
+            [record.name, record.config, *_figures(record, metrics, stages)]
             for record in compiled[:limit]
         ]
         body = [
-            md.table(header, rows, range(2, len(header))),
+            md.Table(header, rows, range(2, len(header))).markdown(),
             *_more(len(compiled) - limit, "tests"),
         ]
         yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
@@ -189,8 +190,8 @@ def _provenance(results: Results) -> str:
             f"{stack.device} ({stack.driver})" if stack.device else "none: compiled only",
             record.runner.name if record.runner else "",
         ]
-        rows.append(list(map(md.text, cells)))
-    parts = [md.table(["Config", "Compiler", "Device", "Runner"], rows)]
+        rows.append(cells)
+    parts = [md.Table(["Config", "Compiler", "Device", "Runner"], rows).markdown()]
     if runner := next((record.runner for record in results.records if record.runner), None):
         harness = wording.build_text(runner.harness_version, runner.harness_commit)
         when = f"{results.started:%Y-%m-%d %H:%M} UTC"

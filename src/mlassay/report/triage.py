@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from mlassay.report import markdown as md
-from mlassay.report.wording import counted
+from mlassay.text import markdown as md
+from mlassay.text.wording import counted
 from mlassay.triage.causes import Cause
 from mlassay.triage.explaining import PIECE_FOLDER, REPRODUCER_FOLDER, Explanation
 from mlassay.triage.repro_script import SCRIPT_FILE

@@ -12,8 +12,8 @@ from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.outcomes import list_for
 from mlassay.records import Extent, FailureKind, Record, Stage
-from mlassay.report import wording
 from mlassay.storage.cache import Cache
+from mlassay.text import wording
 from mlassay.triage.case_names import find_case
 
 _READ_ALIKE = (

@@ -26,7 +26,7 @@ from mlassay.pipeline.next_step import (
 from mlassay.pipeline.options import RunOptions
 from mlassay.process.progress import Progress
 from mlassay.records import Outcome, Record, Stage
-from mlassay.report.wording import counted
+from mlassay.text.wording import counted
 from mlassay.triage.causes import Cause, case_of, config_of, failed_to_compile, passes_of
 from mlassay.triage.flags import bisect_flags
 from mlassay.triage.layers.reference import ReferenceChoice

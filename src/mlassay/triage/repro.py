@@ -14,9 +14,9 @@ from mlassay.errors import UnfitError
 from mlassay.pipeline.stages import Attempt
 from mlassay.process.running import Completed, run_tool
 from mlassay.records import FailureKind, Record, Stage
-from mlassay.report import markdown as md
-from mlassay.report import wording
 from mlassay.storage.cache import Cache
+from mlassay.text import markdown as md
+from mlassay.text import wording
 from mlassay.triage import repro_script
 from mlassay.triage.repro_script import SCRIPT_FILE
 from mlassay.triage.trials import Trials, describe, sound, stacks_failure
@@ -101,12 +101,12 @@ def _report(
     if reproducer.large_weights:
         yield "## Weights that are not attached"
         rows = [
-            [md.text(name), wording.size_text(path.stat().st_size), cache.file_digest(path)]
+            [name, wording.size_text(path.stat().st_size), cache.file_digest(path)]
             for name, path in reproducer.large_weights.items()
         ]
-        yield md.table(["Put it at", "Size", "SHA-256"], rows)
+        yield md.Table(["Put it at", "Size", "SHA-256"], rows).markdown()
     yield "## Versions"
-    yield md.table(["", ""], [[key, md.text(text)] for key, text in _versions(record) if text])
+    yield md.Table(["", ""], [[key, text] for key, text in _versions(record) if text]).markdown()
 
 
 def _versions(record: Record) -> list[tuple[str, str | None]]:

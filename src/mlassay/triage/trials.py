@@ -15,7 +15,7 @@ from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import Failure, FailureKind, Outcome, Record, Stage
-from mlassay.report import wording
+from mlassay.text import wording
 from mlassay.triage.journal import Journal
 
 

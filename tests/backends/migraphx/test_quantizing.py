@@ -15,7 +15,7 @@ from backends.onnx_support import (
     step_names,
     write_onnx_case,
 )
-from mlassay.report.wording import tally
+from mlassay.text.wording import tally
 
 CALIBRATE = "calibrate and quantize to int8 (holds a compile of its own)"
 

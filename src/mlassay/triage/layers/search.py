@@ -13,7 +13,7 @@ from mlassay.graphs.network import Cut, Layers
 from mlassay.pipeline.next_step import form_compiled
 from mlassay.pipeline.target import Target
 from mlassay.records import Failure, FailureKind, OutputError, Record, Stage
-from mlassay.report.wording import counted
+from mlassay.text.wording import counted
 from mlassay.triage.layers.answer import Operation, answer_lines, kernels_of, operations_of
 from mlassay.triage.layers.cutter import CannotCutError, Cutter
 from mlassay.triage.layers.reference import Referee, ReferenceChoice, piece_target

@@ -1,0 +1,83 @@
+"""Tables, and GitHub's Markdown, with users' and tools' text kept as text."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+SUMMARY_LIMIT = 1 << 20
+"""GitHub drops a step's whole summary if it is larger."""
+
+# An underscore inside a word is never emphasis, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|:(?=\w+:)|@")
+
+
+def text(raw: str) -> str:
+    """Escape text for a paragraph, a list item or a table cell."""
+    flat = html.escape(" ".join(raw.split()), quote=False)
+    return _MARKUP.sub(lambda mark: f"\\{mark[0]}", flat)
+
+
+def code_block(raw: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", raw))])
+    return f"{fence}{language}\n{raw.rstrip()}\n{fence}"
+
+
+def folded(title: str, body: str) -> str:
+    """The title is raw text; the body is Markdown."""
+    summary = html.escape(" ".join(title.split()), quote=False)
+    return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
+
+
+class Markdown(str):
+    """A table cell that is Markdown already, and so is not escaped."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of plain text. `markdown` escapes them, and `aligned` pads them for a terminal."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    right: Sequence[int] = ()
+    """The indices of the columns that are aligned right."""
+
+    def markdown(self) -> str:
+        rule = [Markdown("---")] * len(self.header)
+        for column in self.right:
+            rule[column] = Markdown("--:")
+        rows = [self.header, rule, *self.rows]
+        return "\n".join(f"| {' | '.join(map(_escape_cell, row))} |" for row in rows)
+
+    def aligned(self, indent: str = "") -> str:
+        rows = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = []
+        for row in rows:
+            cells = list(map(str.ljust, row, widths))
+            for column in self.right:
+                cells[column] = row[column].rjust(widths[column])
+            lines.append(f"{indent}{'  '.join(cells)}".rstrip())
+        return "\n".join(lines)
+
+
+def within(sections: Iterable[str], limit: int = SUMMARY_LIMIT) -> str:
+    """Join Markdown sections, leaving out any that would make GitHub drop the whole summary."""
+    note = "Some sections are left out for lack of room. The results file has everything."
+    kept, room, whole = [], limit - len(note) - 3, True
+    for section in sections:
+        if (size := len(section.encode()) + 2) <= room:
+            kept.append(section)
+            room -= size
+        else:
+            whole = False
+    return "\n\n".join(kept if whole else [*kept, note]) + "\n"
+
+
+def _escape_cell(cell: str) -> str:
+    if isinstance(cell, Markdown):
+        return cell
+    if cell.startswith(("+", "-")):
+        # A sign cannot start a list inside a table, and logs are easier to read with it bare.
+        return text(cell).removeprefix("\\")
+    return text(cell)
