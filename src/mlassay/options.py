@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+_MOST_SECONDS = 1e7  # Far larger ones overflow the timeouts of system calls.
+
 
 class Option:
     """Takes the arguments of argparse's `add_argument`, which are also those of pytest's."""
@@ -34,3 +36,9 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")
     return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) <= _MOST_SECONDS:
+        raise ValueError(text)
+    return value

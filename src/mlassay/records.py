@@ -13,8 +13,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mlassay.errors import BadFileError
 from mlassay.kernels import Kernel
 from mlassay.metrics import METRICS, Figures
-from mlassay.storage.files import MIB, decode_text, read_bytes, write_atomically
-from mlassay.storage.growing_file import GrowingFile, without_torn_item
+from mlassay.storage.files import (
+    MIB,
+    GrowingFile,
+    decode_text,
+    read_bytes,
+    without_torn_item,
+    write_atomically,
+)
 
 RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"

@@ -7,7 +7,7 @@ import pytest
 from gpu_host import write_kfd_nodes
 from mlassay.machine.gpus import Gpu, usable_gpus
 from mlassay.machine.leases import Leases
-from mlassay.storage.file_locks import is_held
+from mlassay.storage.files import is_held
 
 HOLDER = """
 import sys

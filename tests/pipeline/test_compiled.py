@@ -14,7 +14,7 @@ from mlassay.machine.leases import file_name
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.storage.file_locks import is_held
+from mlassay.storage.files import is_held
 from support import CHECKOUT, UNCOMPILABLE, WRONG, write_case, write_config
 
 

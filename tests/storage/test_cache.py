@@ -7,8 +7,7 @@ import fsspec
 import pytest
 
 from mlassay.storage import cache as cache_module
-from mlassay.storage.cache import Cache
-from mlassay.storage.remote_cache import RemoteCache
+from mlassay.storage.cache import Cache, RemoteCache
 
 BUILDER = """
 import os, sys, time

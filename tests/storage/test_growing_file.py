@@ -4,7 +4,7 @@ import resource
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.storage.growing_file import GrowingFile, without_torn_item
+from mlassay.storage.files import GrowingFile, without_torn_item
 
 EMPTY = '{"note":"unfinished","items":[]}'
 

@@ -1,23 +1,28 @@
 """A benchmark run: for each case, verify it under each target, and only then time it."""
 
 import time
+import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from mlassay.bench.compile_cost import confirm_compile_cost
+from mlassay.backends.interface import TIME_KERNELS
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, time_subjects
 from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.errors import UnfitError
+from mlassay.metrics import COMPILE_TIME, program_metrics
 from mlassay.pipeline.target import Target
-from mlassay.records import Extent
+from mlassay.pipeline.workspace import Workspace
+from mlassay.records import Extent, Record, Stage
 
 Side = Sequence[Target]
 """The targets of one run. With two sides, the n-th of each take turns."""
 
 _RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
+_MOST_RECOMPILES = 2
 
 
 def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> list[Case]:
@@ -95,3 +100,45 @@ def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | No
         return benchmark, None
     deadline = target.seconds_allowed(case)
     return benchmark, BenchmarkSubject(benchmark, attempt, deadline)
+
+
+def confirm_compile_cost(
+    case: Case, compiled: Sequence[tuple[Target, Record]], in_doubt: Callable[[], bool]
+) -> None:
+    """While the records' cost is in doubt, compile again, and give each its lowest cost so far.
+
+    A busy host only ever adds to a compile's cost, so the lowest is the nearest to the truth.
+    """
+    for _ in range(_MOST_RECOMPILES):
+        if not in_doubt():
+            return
+        for target, record in compiled:
+            _keep_lowest(record, _compile_again(target, case))
+
+
+def _compile_again(target: Target, case: Case) -> Record:
+    options = target.workspace.options
+    afresh = replace(
+        options,
+        compile_cache=False,
+        skip_all_runs=True,
+        toolchains=replace(options.toolchains, write_bundle=None).with_value(TIME_KERNELS, False),
+        run_id=uuid.uuid4().hex[:12],
+    )
+    workspace = Workspace(afresh, target.workspace.progress)
+    try:
+        return Target(target.config, workspace, target.stack).test(case)
+    finally:
+        workspace.close(keep=False)
+
+
+def _keep_lowest(record: Record, again: Record) -> None:
+    for metric in (metric for metric in program_metrics() if metric.compile_cost):
+        first, second = record.figures.get(metric.name), again.figures.get(metric.name)
+        if first is None or second is None or second >= first:
+            continue
+        record.set_figures({metric.name: second})
+        if metric is COMPILE_TIME:  # The times by pass must be those of the same compile.
+            others = [step for step in record.steps if step.stage is not Stage.COMPILE]
+            steps = [*others, *(step for step in again.steps if step.stage is Stage.COMPILE)]
+            record.steps = sorted(steps, key=lambda step: list(Stage).index(step.stage))

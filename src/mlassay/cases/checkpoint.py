@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mlassay.errors import BadFileError, OptionalFileError
-from mlassay.storage.hub import hub_download, hub_listing
+from mlassay.storage.download import hub_download, hub_listing
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

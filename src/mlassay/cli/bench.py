@@ -35,8 +35,7 @@ from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
 from mlassay.report import programs, wording
 from mlassay.report.comparison import render_comparison, verdict_of
-from mlassay.storage.files import check_writable
-from mlassay.storage.growing_file import GrowingFile
+from mlassay.storage.files import GrowingFile, check_writable
 
 _BASELINES = Path("benchmarks/baselines")
 _INTERRUPTED = 2

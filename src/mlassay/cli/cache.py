@@ -10,8 +10,7 @@ from collections import Counter
 
 from mlassay.cli import common
 from mlassay.report.wording import size_text
-from mlassay.storage.cache import Cache
-from mlassay.storage.cache_upkeep import inventory, prune
+from mlassay.storage.cache import Cache, inventory, prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from mlassay.bench.comparison import RunComparison
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.errors import UnfitError
-from mlassay.options import full_path
+from mlassay.options import full_path, seconds
 from mlassay.records import write_stored
 from mlassay.report.markdown import within
 from mlassay.report.verdicts import Report, Verdict
@@ -53,12 +53,6 @@ def add_budget(add: Callable[..., object], what: str) -> None:
     default = SamplingBudget.budget_seconds
     text = f"{what} (default: {default:g})"
     add("--budget", type=seconds, default=default, metavar="SECONDS", help=text)
-
-
-def seconds(text: str) -> float:
-    if not 0 < (value := float(text)) < float("inf"):
-        raise ValueError(text)
-    return value
 
 
 def add_summary_file(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from mlassay.cli import triage_common
 from mlassay.cli.triage_common import NO_EFFECT, NOTHING_FOUND, say
+from mlassay.options import seconds
 from mlassay.pipeline.options import RunOptions, add_run_options, run_options
 from mlassay.process.progress import Progress
 from mlassay.records import Record, read_results
@@ -47,12 +48,6 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="try this many earlier releases, which pip downloads (default: %(default)s)",
     )
-
-
-def seconds(text: str) -> float:
-    if not 0 < (value := float(text)) <= 1e7:
-        raise ValueError(text)
-    return value
 
 
 def number(text: str) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mlassay.errors import UnfitError
 from mlassay.machine.gpus import Gpu
-from mlassay.storage.file_locks import locked
+from mlassay.storage.files import locked
 
 LEASE_DIR_VARIABLE = "MLASSAY_LEASE_DIR"
 # Not $TMPDIR, which differs from job to job: all jobs on the host must meet here.

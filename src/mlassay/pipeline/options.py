@@ -12,8 +12,7 @@ from mlassay.cases.suite import NO_DIRECTORIES, Directories, Suite
 from mlassay.config.configs import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
 from mlassay.errors import UnfitError
 from mlassay.options import Option, count, full_path, is_given
-from mlassay.storage.cache import default_cache_root
-from mlassay.storage.remote_cache import REMOTE_CACHE_VARIABLE
+from mlassay.storage.cache import REMOTE_CACHE_VARIABLE, default_cache_root
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 CACHE_DIR = Option(

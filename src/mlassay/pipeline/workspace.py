@@ -11,8 +11,7 @@ from mlassay.errors import UnfitError
 from mlassay.machine.residents import Residents
 from mlassay.pipeline.options import RunOptions
 from mlassay.process.progress import Progress
-from mlassay.storage.cache import Cache
-from mlassay.storage.remote_cache import RemoteCache
+from mlassay.storage.cache import Cache, RemoteCache
 
 _KEPT_SECONDS = 7 * 24 * 3600
 

@@ -29,8 +29,7 @@ from mlassay.records import (
 )
 from mlassay.report import wording
 from mlassay.report.summary import render_summary
-from mlassay.storage.files import check_writable, printable
-from mlassay.storage.growing_file import GrowingFile, replace_or_remove
+from mlassay.storage.files import GrowingFile, check_writable, printable, replace_or_remove
 
 RECORD_ATTRIBUTE = "mlassay_record"
 """Of a test's report: its records as JSON. The list is empty for a test that is not mlassay's."""

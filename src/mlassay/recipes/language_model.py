@@ -15,8 +15,7 @@ from mlassay.adding.torch_model import Flat, TorchModel, varying_axes
 from mlassay.cases.builder import write_case
 from mlassay.cases.case_file import RemoteFile
 from mlassay.storage.cache import Cache
-from mlassay.storage.download import Report
-from mlassay.storage.hub import hub_download
+from mlassay.storage.download import Report, hub_download
 
 _REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -29,8 +29,7 @@ from mlassay.references.simulation import Ranges
 from mlassay.references.tolerances import QUANTIZED
 from mlassay.references.witnesses import Witness
 from mlassay.storage.cache import Cache
-from mlassay.storage.download import Report
-from mlassay.storage.hub import hub_download
+from mlassay.storage.download import Report, hub_download
 
 _CHECKPOINT = "model.safetensors"
 _MOST_KEPT = 50_000

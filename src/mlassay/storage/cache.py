@@ -1,28 +1,77 @@
 """A content-addressed store of folders, shared by workers and by separate jobs.
 
-An entry is built once under a lock, appears by one rename, and is checked on every use.
+`Cache.entry` finds or builds an entry, `RemoteCache` shares entries between machines, and `prune`
+removes the least recently used, safely beside running jobs.
 """
 
 import atexit
 import hashlib
+import io
 import json
 import os
 import shutil
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlassay.storage.file_locks import locked
-from mlassay.storage.files import MIB, write_atomically
-from mlassay.storage.remote_cache import RemoteCache
+from mlassay.errors import UnfitError
+from mlassay.storage.files import MIB, is_held, locked, write_atomically
 
+REMOTE_CACHE_VARIABLE = "MLASSAY_REMOTE_CACHE"
 MANIFEST = ".manifest.json"
 _LAYOUT = "v1"
 _ALWAYS_HASHED = 32 * MIB
 _announced: dict[Path, ExitStack] = {}
+_BOOKKEEPING = ("digests", "users", "trash")
+
+
+class RemoteCache:
+    """A second level of the cache, at an fsspec URL, through which runners share programs.
+
+    It only saves time: when it cannot be reached, or holds a damaged entry, the work is done here.
+    """
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        try:
+            self._files, root = fsspec.url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise UnfitError(f"cannot use the remote cache {url}: {error}") from error
+        self._root = root.rstrip("/")
+        self.problem: str | None = None
+        """Set at the first failure, after which it is left alone: each try may take long."""
+
+    def fetch(self, name: str, folder: Path) -> bool:
+        if self.problem:
+            return False
+        try:
+            packed = io.BytesIO(self._files.cat_file(f"{self._root}/{name}.zip"))
+            with zipfile.ZipFile(packed) as archive:
+                archive.extractall(folder)
+        except (FileNotFoundError, zipfile.BadZipFile):
+            return False
+        except Exception as error:  # Each file system has errors of its own.
+            self.problem = f"the remote cache cannot be read: {error!r}"
+        return not self.problem
+
+    def store(self, name: str, folder: Path) -> None:
+        if self.problem:
+            return
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for path in sorted(folder.rglob("*")):
+                archive.write(path, path.relative_to(folder))
+        target = f"{self._root}/{name}.zip"
+        try:
+            self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._files.pipe_file(draft := f"{target}.{uuid.uuid4().hex}", packed.getvalue())
+            self._files.mv(draft, target)
+        except Exception as error:
+            self.problem = f"the remote cache cannot be written: {error!r}"
 
 
 def default_cache_root() -> Path:
@@ -44,6 +93,12 @@ class CacheEntry:
 
 
 class Cache:
+    """The local cache. Each entry is a folder, KIND/DIGEST, with a manifest of its files' hashes.
+
+    An entry is built once, under a lock, in a draft folder, and appears by one rename. Every use
+    checks the hashes and touches the manifest, whose time tells `prune` when it was last used.
+    """
+
     def __init__(self, root: Path, remote: RemoteCache | None = None) -> None:
         self.root = root.absolute() / _LAYOUT
         self.remote = remote
@@ -150,3 +205,72 @@ def _draft_of(folder: Path, *, resume: bool) -> Iterator[Path]:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class CacheItem:
+    """An entry, what is left of an unfinished one, or a run's scratch folder."""
+
+    kind: str
+    folder: Path
+    size: int
+    last_used: float
+
+
+def inventory(cache: Cache) -> list[CacheItem]:
+    """Return the items, least recently used first."""
+    items = []
+    for folder in cache.root.glob("*/*"):
+        with suppress(FileNotFoundError):  # A running job has just renamed or removed it.
+            if folder.parent.name not in _BOOKKEEPING and folder.is_dir():
+                size = sum(file.lstat().st_size for file in folder.rglob("*") if not file.is_dir())
+                items.append(CacheItem(folder.parent.name, folder, size, _last_used(folder)))
+    return sorted(items, key=lambda item: item.last_used)
+
+
+def prune(cache: Cache, max_size: int) -> list[CacheItem]:
+    """Remove items until the rest fit, sparing all that a running job may be using."""
+    items = inventory(cache)
+    excess, removed = sum(item.size for item in items) - max_size, []
+    trash = cache.root / "trash"
+    for item in items:
+        if excess > 0 and _move_if_idle(cache, item.folder, trash):
+            excess -= item.size
+            removed.append(item)
+    _empty(trash)
+    return removed
+
+
+def _empty(trash: Path) -> None:
+    shutil.rmtree(trash, ignore_errors=True)  # Another prune may be removing the same files.
+    try:
+        shutil.rmtree(trash)
+    except PermissionError as error:
+        raise UnfitError(f"cannot remove all of {trash}: some files are another user's") from error
+    except OSError:
+        pass
+
+
+def _move_if_idle(cache: Cache, folder: Path, trash: Path) -> bool:
+    trash.mkdir(exist_ok=True)
+    # No job can mark an entry as used between this look at its time and its removal.
+    with locked(cache.prune_lock), suppress(FileNotFoundError):
+        if _last_used(folder) < _earliest_running_job(cache):
+            folder.rename(trash / uuid.uuid4().hex)
+            return True
+    return False
+
+
+def _last_used(folder: Path) -> float:
+    manifest = folder / MANIFEST
+    return (manifest if manifest.exists() else folder).stat().st_mtime
+
+
+def _earliest_running_job(cache: Cache) -> float:
+    starts = [float("inf")]
+    for mark in (cache.root / "users").glob("*"):
+        if is_held(mark):
+            starts.append(mark.stat().st_mtime)
+        else:
+            mark.unlink()
+    return min(starts)

@@ -1,8 +1,13 @@
-"""Fetching a URL into the cache: once across workers, resumably, and checked."""
+"""Downloading a file once for all workers, resumably, and checking its checksum.
+
+Files from the Hugging Face hub go through its client, which locks, resumes and has its own cache.
+"""
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
@@ -10,7 +15,6 @@ from urllib.parse import unquote
 from mlassay.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.storage.cache import Cache
 from mlassay.storage.files import MIB
-from mlassay.storage.hub import ABSENT, hub_download
 
 if TYPE_CHECKING:
     import requests
@@ -24,10 +28,15 @@ _HUB_URLS = (
 )
 
 Report = Callable[[str], None]
+"""Shows one line of progress to the user."""
+_ABSENT = (401, 403, 404, 410)
+"""The HTTP statuses of a file that is absent or forbidden. Any other is a fault of the server."""
 
 
 def file_name_of(url: str) -> str:
-    return unquote(re.split(r"[?#]", url)[0].partition("://")[2].partition("/")[2]).split("/")[-1]
+    address = re.split(r"[?#]", url)[0].partition("://")[2]
+    _host, _, path = address.partition("/")
+    return unquote(path).split("/")[-1]
 
 
 def download(url: str, sha256: str | None, cache: Cache, report: Report) -> Path:
@@ -59,6 +68,8 @@ def _check(url: str, actual: str, expected: str | None) -> None:
 
 
 class _Transfer:
+    """One HTTP download. Each try continues from the bytes that the target file already has."""
+
     def __init__(self, url: str, target: Path, report: Report) -> None:
         self._url, self._target, self._report = url, target, report
         # Lets the server refuse to continue a file that has changed since the last try.
@@ -102,7 +113,7 @@ class _Transfer:
                 headers["If-Range"] = validator
         with requests.get(self._url, headers=headers, stream=True, timeout=STALL_SECONDS) as reply:
             self._answered = True
-            if reply.status_code in ABSENT:
+            if reply.status_code in _ABSENT:
                 raise OptionalFileError(f"{self._url} answers {reply.status_code} {reply.reason}")
             if reply.status_code == requests.codes.range_not_satisfiable:
                 self._target.unlink(missing_ok=True)
@@ -119,3 +130,43 @@ class _Transfer:
             for chunk in reply.iter_content(_CHUNK_BYTES):
                 done += file.write(chunk)
                 self._report(f"downloading {self._target.name}: {done / MIB:,.1f}{total} MiB")
+
+
+def hub_download(repository: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(f"{name} from {repository}"):
+        return Path(hf_hub_download(repository, name, revision=revision))
+
+
+def hub_listing(repository: str, revision: str | None) -> tuple[list[str], str]:
+    """Return the repository's file names and the commit that they belong to."""
+    from huggingface_hub import model_info
+
+    with _hub_errors(repository):
+        info = model_info(repository, revision=revision)
+    return [file.rfilename for file in info.siblings or []], str(info.sha)
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    """Only a file that is absent or forbidden is optional: an outage must not become a skip."""
+    from huggingface_hub import constants
+
+    try:
+        yield
+    except Exception as error:  # The client's releases differ in their HTTP library.
+        # With no local copy either, the client raises that, and the server's answer is the cause.
+        cause = error.__cause__ or error
+        statuses = [_http_status(error), _http_status(cause)]
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        message = f"cannot get {what} on the Hugging Face hub: {reason}"
+        if constants.HF_HUB_OFFLINE or any(status in _ABSENT for status in statuses):
+            raise OptionalFileError(message) from error
+        if HTTPStatus.TOO_MANY_REQUESTS in statuses:
+            message += "; a token in HF_TOKEN raises the rate limit"
+        raise UnfitError(message) from error
+
+
+def _http_status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -1,13 +1,18 @@
-"""Reading users' text files within a size limit, and replacing files without ever losing one."""
+"""Reading files within a size limit, writing them so that a kill loses nothing, and locks."""
 
+import fcntl
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlassay.errors import BadFileError, UnfitError
 
 MIB = 1 << 20
 TEXT_LIMIT = 16 * MIB
+_CLOSING = b"]}"
+_OPENING_ENDS = b'":[\n'
 
 
 def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
@@ -33,7 +38,7 @@ def decode_text(data: bytes, path: Path) -> str:
 
 
 def portable(path: Path) -> str:
-    """Relative where it can be, so that results from CI lead to the same file in a checkout."""
+    """Return a relative path if possible, so that results from CI also work in a checkout."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
@@ -76,3 +81,87 @@ def check_writable(path: Path) -> None:
         raise UnfitError(f"cannot write the file {path}: {nearest} is in the way")
     if not os.access(nearest, os.W_OK):
         raise UnfitError(f"cannot write the file {path}: permission denied")
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Hold a lock on the file. The kernel frees it if this process dies.
+
+    Without `wait`, raise BlockingIOError if another process holds it.
+    """
+    descriptor = _open_for_lock(path)
+    try:
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with locked(path, wait=False):
+            return False
+    except BlockingIOError:
+        return True
+
+
+def _open_for_lock(path: Path) -> int:
+    # In a sticky folder, Linux refuses O_CREAT on another user's file, though it may be read.
+    with suppress(FileNotFoundError):
+        return os.open(path, os.O_RDONLY)
+    with suppress(FileExistsError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+        os.fchmod(descriptor, 0o644)
+        return descriptor
+    return os.open(path, os.O_RDONLY)
+
+
+class GrowingFile:
+    """A JSON file that gains one item at a time, and keeps them if its writer is killed.
+
+    It is an object whose last member is a list, with one item to a line. Each item is written over
+    the closing brackets, so adding costs the same however long the file is. A kill in the middle of
+    that write leaves a part of a line, which `without_torn_item` drops.
+    """
+
+    def __init__(self, path: Path, empty: str) -> None:
+        """Replace the file by `empty`, which is one line of JSON that ends in an empty list."""
+        opening = empty.encode().removesuffix(_CLOSING) + b"\n"
+        assert opening.endswith(_OPENING_ENDS)
+        self._path, self._end, self._separator = path, len(opening), ""
+        self._is_file = path.is_file() or not path.exists()  # A pipe gets only the final text.
+        if self._is_file:
+            replace_or_remove(path, (opening + _CLOSING).decode())
+
+    def add(self, item: str) -> None:
+        """On a full disk the item is left out, and the file keeps what it had."""
+        if not self._is_file:
+            return
+        line = f"{self._separator}{item}\n".encode()
+        with suppress(OSError), self._path.open("r+b", buffering=0) as file:
+            try:
+                data = line + _CLOSING
+                if os.pwrite(file.fileno(), data, self._end) == len(data):
+                    self._end, self._separator = self._end + len(line), ","
+            finally:
+                os.pwrite(file.fileno(), _CLOSING, self._end)
+                file.truncate(self._end + len(_CLOSING))
+
+
+def replace_or_remove(path: Path, text: str) -> None:
+    """If the text cannot be written, at least leave no earlier one to be taken for it."""
+    try:
+        write_atomically(path, text)
+    except OSError:
+        with suppress(OSError):
+            path.resolve().unlink()
+        raise
+
+
+def without_torn_item(data: bytes) -> bytes:
+    """Drop the half-written last item of a `GrowingFile`. Other content is left as it is."""
+    opening = data[: data.find(b"\n") + 1]
+    if not opening.endswith(_OPENING_ENDS) or data.rstrip().endswith(b"\n" + _CLOSING):
+        return data
+    return data[: data.rfind(b"\n") + 1] + _CLOSING
