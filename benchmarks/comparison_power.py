@@ -13,8 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from mlassay.bench.benchmarking import verify
-from mlassay.bench.changes import Change, Judgement, Rules, judge
-from mlassay.bench.comparison import times_of
+from mlassay.bench.comparison import Change, Judgement, Rules, judge, times_of
 from mlassay.bench.sampling import SamplingBudget, time_subjects
 from mlassay.cases.case import Case
 from mlassay.cases.flag_files import FlagFileCase

@@ -1,6 +1,6 @@
 import pytest
 
-from mlassay.bench.changes import Change, Rules, Times, judge
+from mlassay.bench.comparison import Change, Rules, Times, judge
 from mlassay.records import Extent, Outcome, write_results, write_stored
 from mlassay.report.markdown import within
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of

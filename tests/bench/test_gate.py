@@ -1,8 +1,7 @@
 import pytest
 
-from mlassay.bench.baselines import Baselines
-from mlassay.bench.changes import Rules
-from mlassay.bench.gate import check_all
+from mlassay.bench.baselines import Baselines, check_all
+from mlassay.bench.comparison import Rules
 from mlassay.errors import BadFileError
 from mlassay.records import Outcome, SkipKind
 from mlassay.report.benchmarks import is_red, render_benchmarks

@@ -5,10 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_samples import kernel, with_kernels
-from mlassay.bench.baselines import Baselines
-from mlassay.bench.changes import Rules
-from mlassay.bench.comparison import compare_runs
-from mlassay.bench.gate import check_all
+from mlassay.bench.baselines import Baselines, check_all
+from mlassay.bench.comparison import Rules, compare_runs
 from mlassay.kernels import match_kernels
 from mlassay.records import Outcome, Stage, Step
 from mlassay.report.benchmarks import is_red, render_benchmarks

@@ -13,11 +13,9 @@ from itertools import cycle
 from pathlib import Path
 
 from mlassay.backends.interface import TIME_KERNELS
-from mlassay.bench.baselines import Baselines
+from mlassay.bench.baselines import Baselines, check_all
 from mlassay.bench.benchmarking import benchmark_all, choose_cases
-from mlassay.bench.changes import Rules
-from mlassay.bench.comparison import compare_runs, programs_of
-from mlassay.bench.gate import check_all
+from mlassay.bench.comparison import Rules, compare_runs, programs_of
 from mlassay.bench.results import Benchmark, BenchmarkRun
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.walk import find_cases, locate

@@ -3,8 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from mlassay.bench.changes import DEFAULT_THRESHOLD, Rules
-from mlassay.bench.comparison import RunComparison
+from mlassay.bench.comparison import DEFAULT_THRESHOLD, Rules, RunComparison
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.errors import UnfitError

@@ -10,7 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
-from mlassay.bench.changes import DEFAULT_THRESHOLD
+from mlassay.bench.comparison import DEFAULT_THRESHOLD
 from mlassay.bench.statistics import Floats
 from mlassay.history import segmentation
 from mlassay.history.noise import SHORTEST_LEVEL, Usable, rounding_error, usable_nights

@@ -4,9 +4,8 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlassay.bench.baselines import can_be_baseline
-from mlassay.bench.changes import Change
-from mlassay.bench.gate import Check
+from mlassay.bench.baselines import Check, can_be_baseline
+from mlassay.bench.comparison import Change
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.metrics import Metric
 from mlassay.records import Outcome, SkipKind, Stage

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mlassay.bench.changes import Change
-from mlassay.bench.comparison import ComparedBenchmark, Gap, RunComparison
+from mlassay.bench.comparison import Change, ComparedBenchmark, Gap, RunComparison
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
 from mlassay.report import programs
 from mlassay.report.verdicts import Status, Verdict

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from pydantic import BaseModel
 
 from mlassay.bench.benchmarking import benchmark_case, confirm_compile_cost
-from mlassay.bench.changes import DEFAULT_THRESHOLD, Change, Rules, judge
-from mlassay.bench.comparison import times_of
+from mlassay.bench.comparison import DEFAULT_THRESHOLD, Change, Rules, judge, times_of
 from mlassay.bench.programs import ProgramFacts, compare_programs
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.metrics import TIME, Metric, MetricChange, Unit
