@@ -1,1 +1,6 @@
-"""Timing cases, comparing runs, and finding changes in their history."""
+"""Timing cases, and comparing the times with another run's or with baselines.
+
+Start at `benchmarking.benchmark_all`, which verifies each case and then has `sampling` time it.
+`results` is the file that this gives. `comparison` judges two runs, and `baselines` one run against
+stored figures. Both use `statistics` for times, and `programs` for the figures of a compile.
+"""

@@ -64,6 +64,8 @@ class BaselineFile(Stored):
 
 
 class Baselines:
+    """A folder of baseline files, CONFIG/HARDWARE.json. Each is read once, on first use."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[Path, BaselineFile] = {}
@@ -95,13 +97,13 @@ class Baselines:
 
     def _read(self, config: str, hardware: str | None) -> BaselineFile:
         path = self._path(config, hardware)
-        if path not in self._files:
-            empty = BaselineFile(
+        if path in self._files:
+            return self._files[path]
+        if path.exists():
+            self._files[path] = read_stored(path, BaselineFile, "a baseline", _REMEDY)
+        else:
+            self._files[path] = BaselineFile(
                 file_format="mlassay_baseline_v1", config=config, hardware=hardware
-            )
-            exists = path.exists()
-            self._files[path] = (
-                read_stored(path, BaselineFile, "a baseline", _REMEDY) if exists else empty
             )
         return self._files[path]
 
@@ -145,6 +147,8 @@ def _file_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Check:
+    """One benchmark against its baseline, if it has one."""
+
     benchmark: Benchmark
     baseline: Baseline | None = None
     time: Judgement | None = None
@@ -170,11 +174,10 @@ class Check:
 
 def check_all(benchmarks: Sequence[Benchmark], baselines: Baselines, rules: Rules) -> list[Check]:
     found = [baselines.find(b.record) if can_be_baseline(b) else None for b in benchmarks]
-    pairs = {
-        index: (_times(baseline, benchmark), times_of(benchmark))
-        for index, (benchmark, baseline) in enumerate(zip(benchmarks, found, strict=True))
-        if baseline and baseline.process_medians_ms and benchmark.samples_ms
-    }
+    pairs = {}
+    for index, (benchmark, baseline) in enumerate(zip(benchmarks, found, strict=True)):
+        if baseline and baseline.process_medians_ms and benchmark.samples_ms:
+            pairs[index] = _times(baseline, benchmark), times_of(benchmark)
     judged = dict(zip(pairs, judge(list(pairs.values()), rules), strict=True))
     return [Check(b, found[index], judged.get(index)) for index, b in enumerate(benchmarks)]
 

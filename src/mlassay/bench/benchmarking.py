@@ -50,16 +50,7 @@ def benchmark_all(
 
     `cost_in_doubt` tells from one case's benchmarks whether its compile cost needs confirming.
     """
-    turns = [
-        (targets, case.without_goldens())
-        for targets in zip(*sides, strict=True)
-        for case in cases
-        if targets[-1].config.is_for(case)
-    ]
-    for targets in zip(*sides, strict=True):
-        if not any(all(target.takes(case) for target in targets) for case in cases):
-            names = " and ".join(dict.fromkeys(target.config.name for target in targets))
-            raise UnfitError(f"none of these cases has a form that {names} can read")
+    turns = _plan_turns(sides, cases)
     started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
     done: list[list[Benchmark]] = []
     try:
@@ -84,6 +75,23 @@ def benchmark_all(
     ]
 
 
+def _plan_turns(
+    sides: Sequence[Side], cases: Sequence[Case]
+) -> list[tuple[Sequence[Target], Case]]:
+    """Pair each case with the targets, one from each side, that take turns on it."""
+    turns: list[tuple[Sequence[Target], Case]] = []
+    for targets in zip(*sides, strict=True):
+        readable = False
+        for case in cases:
+            readable = readable or all(target.takes(case) for target in targets)
+            if targets[-1].config.is_for(case):
+                turns.append((targets, case.without_goldens()))
+        if not readable:
+            names = " and ".join(dict.fromkeys(target.config.name for target in targets))
+            raise UnfitError(f"none of these cases has a form that {names} can read")
+    return turns
+
+
 def benchmark_case(
     targets: Sequence[Target], case: Case, budget: SamplingBudget
 ) -> list[Benchmark]:
@@ -98,8 +106,7 @@ def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | No
     benchmark = Benchmark(record=record, batch_size=case.batch_size)
     if attempt is None or attempt.failure or attempt.extent not in _RAN:
         return benchmark, None
-    deadline = target.seconds_allowed(case)
-    return benchmark, BenchmarkSubject(benchmark, attempt, deadline)
+    return benchmark, BenchmarkSubject(benchmark, attempt)
 
 
 def confirm_compile_cost(
@@ -133,9 +140,9 @@ def _compile_again(target: Target, case: Case) -> Record:
 
 
 def _keep_lowest(record: Record, again: Record) -> None:
-    for metric in (metric for metric in program_metrics() if metric.compile_cost):
+    for metric in program_metrics():
         first, second = record.figures.get(metric.name), again.figures.get(metric.name)
-        if first is None or second is None or second >= first:
+        if not metric.compile_cost or first is None or second is None or second >= first:
             continue
         record.set_figures({metric.name: second})
         if metric is COMPILE_TIME:  # The times by pass must be those of the same compile.

@@ -39,7 +39,7 @@ class Times:
     fingerprint: str | None
     pairing: str | None = None
     undisturbed_ms: Sequence[float] = ()
-    """Each process's lowest decile. Neighbours only ever add time, so it varies far less."""
+    """Each process's lowest decile. Other processes only add time, so it varies far less."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,19 @@ def fingerprint_of(record: Record) -> str | None:
 
 
 def judge(pairs: Sequence[tuple[Times, Times]], rules: Rules) -> list[Judgement]:
-    """Judge each old and new together with the others: more rows give luck more chances."""
+    """Judge each old and new together, with Holm's correction for the number of rows."""
     effects = [_effect(old, new) for old, new in pairs]
-    excused = [_excuse(old, new, rules) for old, new in pairs]
-    tested = {i: effect for i, effect in enumerate(effects) if effect and not excused[i]}
-    p_values = [effect.p_value for effect in tested.values()]
-    significant = dict(zip(tested, holm(p_values, _FALSE_VERDICTS), strict=True))
-    return [
-        Judgement(excuse or _change(effect, significant.get(i, False), rules.threshold), effect)
-        for i, (effect, excuse) in enumerate(zip(effects, excused, strict=True))
-    ]
+    excuses = [_excuse(old, new, rules) for old, new in pairs]
+    p_values = {}
+    for row, effect in enumerate(effects):
+        if effect and not excuses[row]:
+            p_values[row] = effect.p_value
+    significant = dict(zip(p_values, holm(list(p_values.values()), _FALSE_VERDICTS), strict=True))
+    judgements = []
+    for row, effect in enumerate(effects):
+        change = excuses[row] or _change(effect, significant.get(row, False), rules.threshold)
+        judgements.append(Judgement(change, effect))
+    return judgements
 
 
 def _effect(old: Times, new: Times) -> Effect | None:
@@ -83,9 +86,11 @@ def _effect(old: Times, new: Times) -> Effect | None:
     if old.hardware != new.hardware or min(counts) < FEWEST_PROCESSES:
         return None
     paired = old.pairing is not None and old.pairing == new.pairing and counts[0] == counts[1]
-    if paired and old.undisturbed_ms and new.undisturbed_ms:
+    if not paired:
+        return unpaired_effect(old.per_process_ms, new.per_process_ms)
+    if old.undisturbed_ms and new.undisturbed_ms:
         return paired_effect(old.undisturbed_ms, new.undisturbed_ms)
-    return (paired_effect if paired else unpaired_effect)(old.per_process_ms, new.per_process_ms)
+    return paired_effect(old.per_process_ms, new.per_process_ms)
 
 
 def _excuse(old: Times, new: Times, rules: Rules) -> Change | None:
@@ -168,12 +173,15 @@ class RunComparison:
     @property
     def lost_old_times(self) -> list[ComparedBenchmark]:
         """Rows that only seem added: the old run failed on them, or may have stopped before."""
-        return [
-            row
-            for row in self.rows
-            if row.verdict is Gap.ADDED
-            and (not row.old.record.outcome.green if row.old else self.old.incomplete is not None)
-        ]
+        lost = []
+        for row in self.rows:
+            if row.old:
+                old_is_missing = not row.old.record.outcome.green
+            else:
+                old_is_missing = self.old.incomplete is not None
+            if row.verdict is Gap.ADDED and old_is_missing:
+                lost.append(row)
+        return lost
 
     @property
     def compared(self) -> bool:
@@ -184,20 +192,17 @@ class RunComparison:
 
 def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> RunComparison:
     """Join by case and config; by case alone if each run has one config, so that two can differ."""
-    by_config = any(len({b.record.config for b in run.benchmarks}) > 1 for run in (old, new))
-    olds, news = (_by_name(run, by_config) for run in (old, new))
-    gaps = {name: _gap(olds.get(name), news.get(name)) for name in sorted(olds | news)}
-    timed = [name for name, gap in gaps.items() if gap is None]
-    judged = judge([(times_of(olds[name]), times_of(news[name])) for name in timed], rules)
-    rows = [
-        ComparedBenchmark(name, olds[name], news[name], judgement.change, judgement.effect)
-        for name, judgement in zip(timed, judged, strict=True)
-    ]
-    rows += [
-        ComparedBenchmark(name, olds.get(name), news.get(name), gap)
-        for name, gap in gaps.items()
-        if gap
-    ]
+    by_config = _has_several_configs(old) or _has_several_configs(new)
+    olds, news = _by_name(old, by_config), _by_name(new, by_config)
+    rows, timed = [], []
+    for name in sorted(olds | news):
+        if gap := _gap(olds.get(name), news.get(name)):
+            rows.append(ComparedBenchmark(name, olds.get(name), news.get(name), gap))
+        else:
+            timed.append(name)
+    judgements = judge([(times_of(olds[name]), times_of(news[name])) for name in timed], rules)
+    for name, judged in zip(timed, judgements, strict=True):
+        rows.append(ComparedBenchmark(name, olds[name], news[name], judged.change, judged.effect))
     return RunComparison(old, new, rules, sorted(rows, key=lambda row: row.name))
 
 
@@ -220,6 +225,10 @@ def times_of(benchmark: Benchmark) -> Times:
     deciles = [sorted(ms)[len(ms) // 10] / benchmark.batch_size for ms in benchmark.samples_ms]
     hardware, fingerprint = hardware_of(record), fingerprint_of(record)
     return Times(per_inference, hardware, fingerprint, benchmark.pairing, deciles)
+
+
+def _has_several_configs(run: BenchmarkRun) -> bool:
+    return len({benchmark.record.config for benchmark in run.benchmarks}) > 1
 
 
 def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:

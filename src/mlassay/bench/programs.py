@@ -32,8 +32,9 @@ class ProgramFacts:
         passes: Counter[str] = Counter()
         steps = [step for step in record.steps if step.stage is Stage.COMPILE]
         cached = COMPILE_TIME.name not in record.figures and any(step.cached for step in steps)
-        for step in [] if cached else steps:
-            passes.update(step.passes)
+        if not cached:
+            for step in steps:
+                passes.update(step.passes)
         rounded = {name: round(seconds, 2) for name, seconds in passes.items()}
         return cls(record.figures, record.kernels, rounded, host_of(record), cached)
 

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, median_low
 
-from mlassay.backends.faults import StageError, stage_error
+from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
 from mlassay.bench.results import Benchmark
 from mlassay.bench.statistics import FEWEST_PROCESSES, median_interval, paired_effect
-from mlassay.errors import MlassayError
 from mlassay.pipeline.outcomes import Observation, decide
 from mlassay.pipeline.stages import Attempt
-from mlassay.records import Failure, FailureKind, Stage
+from mlassay.records import Failure
 
 # The spread of fewer processes is too often small by luck to stop on.
 _FEWEST_TO_STOP_EARLY = 10
@@ -42,8 +41,6 @@ class BenchmarkSubject:
 
     benchmark: Benchmark
     attempt: Attempt
-    deadline_seconds: float | None
-    """For each process."""
     timings: list[Timing] = field(default_factory=list)
     medians: list[float] = field(default_factory=list)
     memory_peaks: list[int] = field(default_factory=list)
@@ -54,14 +51,15 @@ class BenchmarkSubject:
         kept = tuple(float(f"{ms:.6g}") for ms in timing.latencies_ms[::step])
         self.timings.append(replace(timing, latencies_ms=kept))
         self.medians.append(median(kept))
+        peaks = [step.peak_memory_bytes or 0 for step in self.attempt.job.steps]
+        if any(peaks):
+            self.memory_peaks.append(max(peaks))
 
 
 def time_subjects(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
     """Time one program, or two in turns, alone on the host, and fill in their benchmarks."""
     if subjects:
-        first = subjects[0].attempt
-        first.job.enter(Stage.RUN)
-        with first.devices.host(first.job, alone=True):
+        with subjects[0].attempt.alone_on_host():
             _take_turns(subjects, budget)
 
 
@@ -70,9 +68,11 @@ def _take_turns(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) ->
     ends = time.monotonic() + budget.budget_seconds * len(subjects)
     running, rounds, precise = list(subjects), 0, False
     while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
-        for subject in running[:: -1 if rounds % 2 else 1]:
-            if failure := _time_one_process(subject, budget.process_seconds):
-                _note_failure(subject, failure)
+        for subject in running[::-1] if rounds % 2 else running:
+            try:
+                subject.add(subject.attempt.measure(budget.process_seconds))
+            except StageError as error:
+                _note_failure(subject, error.failure)
                 running = [other for other in running if other is not subject]
         rounds += 1
         precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= budget.precision
@@ -81,38 +81,16 @@ def _take_turns(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) ->
         _note_times(subject, precise, pairing)
 
 
-def _time_one_process(subject: BenchmarkSubject, seconds: float) -> Failure | None:
-    attempt = subject.attempt
-    assert attempt.program is not None
-    assert attempt.invocation is not None
-    job = attempt.job
-    job.steps, job.seconds_left = [], subject.deadline_seconds  # The record keeps its own steps.
-    job.enter(Stage.RUN)
-    try:
-        with attempt.devices.lease(job):
-            timing = attempt.backend.measure(job, attempt.program, attempt.invocation, seconds)
-    except StageError as error:
-        return error.failure
-    except (MlassayError, OSError) as error:
-        return stage_error(Stage.RUN, FailureKind.MACHINE, str(error)).failure
-    finally:
-        job.progress.end()
-    if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
-        return job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time").failure
-    subject.add(timing)
-    if peak := max((step.peak_memory_bytes or 0 for step in job.steps), default=0):
-        subject.memory_peaks.append(peak)
-    return None
-
-
 def _margin(subjects: Sequence[BenchmarkSubject]) -> float:
     """Return half the width of the interval that matters: of the time, or of the two's ratio."""
     medians = [subject.medians for subject in subjects]
     if len(medians) == 2:
         effect = paired_effect(*medians)
         return (effect.high - effect.low) / (1 + effect.change) / 2
-    interval = median_interval(medians[0]) if medians else None
-    return (interval[1] - interval[0]) / median(medians[0]) / 2 if interval else math.inf
+    if medians and (interval := median_interval(medians[0])):
+        low, high = interval
+        return (high - low) / median(medians[0]) / 2
+    return math.inf
 
 
 def _note_failure(subject: BenchmarkSubject, failure: Failure) -> None:
@@ -130,9 +108,15 @@ def _note_times(subject: BenchmarkSubject, precise: bool, pairing: str | None) -
     # Not the largest: a back end's first round may also have profiled the program.
     benchmark.peak_memory_bytes = median_low(subject.memory_peaks or [0]) or None
     benchmark.record.warnings = list(dict.fromkeys(job.warnings))
-    profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
-    names = {name for profile in profiles for name in profile}
-    kernels = {name: median(profile.get(name, 0) for profile in profiles) for name in sorted(names)}
-    benchmark.kernels_ms = dict(sorted(kernels.items(), key=lambda kernel: -kernel[1]))
+    benchmark.kernels_ms = _median_kernel_times(timings)
     if benchmark.record.outcome.green:
         job.discard_folder()
+
+
+def _median_kernel_times(timings: Sequence[Timing]) -> dict[str, float]:
+    """Return each kernel's median over the processes that were profiled, the slowest first."""
+    profiles = [timing.kernels_ms for timing in timings if timing.kernels_ms]
+    times = {}
+    for name in sorted(set().union(*profiles)):
+        times[name] = median(profile.get(name, 0) for profile in profiles)
+    return dict(sorted(times.items(), key=lambda kernel: -kernel[1]))

@@ -3,6 +3,9 @@
 Every function takes one figure per process. Samples from one process share its memory layout and
 its neighbours, so counting them as independent would make every interval too narrow. Times are
 compared as logarithms, which makes a change a ratio.
+
+The tests check Yuen's test and the false discovery cutoff against `scipy.stats`. It is not used
+here: its tests give no result for times that are all equal, and it is slow to import.
 """
 
 import math
@@ -63,10 +66,12 @@ def unpaired_effect(old: Sequence[float], new: Sequence[float]) -> Effect:
     It knows only the noise within each run: a machine that changed between them looks like a real
     change. Needs at least three times a side.
     """
-    (before, *old_spread), (after, *new_spread) = (_trimmed_mean(np.log(t)) for t in (old, new))
-    variance = old_spread[0] + new_spread[0]
-    shares = sum(part**2 / freedom for part, freedom in (old_spread, new_spread))
-    return _effect(after - before, variance, variance**2 / shares if shares else 1)
+    before, old_variance, old_freedom = _trimmed_mean(np.log(old))
+    after, new_variance, new_freedom = _trimmed_mean(np.log(new))
+    variance = old_variance + new_variance
+    shares = old_variance**2 / old_freedom + new_variance**2 / new_freedom
+    freedom = variance**2 / shares if shares else 1  # Welch and Satterthwaite's approximation.
+    return _effect(after - before, variance, freedom)
 
 
 def holm(p_values: Sequence[float], level: float = SIGNIFICANCE) -> list[bool]:

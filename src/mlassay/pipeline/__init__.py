@@ -1,1 +1,14 @@
-"""Takes one case and one config through the stages, and decides the outcome."""
+"""Takes one case under one config through the stages, and decides the outcome.
+
+Every compile and run in mlassay goes through here, for the cache, the leases and the deadline.
+Start at `Target.test`. In the order in which a run uses them:
+
+    options     what the user asked for
+    workspace   the run's cache and scratch folders
+    preflight   refuses a bad config or an unfit machine before any test
+    target      one config: skips, retries and the record
+    stages      one attempt: prepare, compile, run, compare
+    devices     the leases that an attempt takes
+    outcomes    the table that turns a result and the lists into an outcome
+    next_step   the triage command that a red record suggests
+"""

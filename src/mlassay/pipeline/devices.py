@@ -13,10 +13,16 @@ from mlassay.records import FailureKind
 from mlassay.storage.files import write_atomically
 
 # A memory fault can be what killed the device. Most other failures may only be its effect.
-_THE_TESTS_OWN = (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT)
+_CAUSED_BY_THE_TEST = (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT)
 
 
 class DevicePool:
+    """The devices that one config may use.
+
+    A job takes `host` and then `lease`. After a failure under a lease, the device is probed. If it
+    is dead, no worker of the run leases it again, and once none is left the tests are errors.
+    """
+
     def __init__(
         self, gpus: Sequence[Gpu], run_folder: Path, check: Callable[[Gpu], object]
     ) -> None:
@@ -47,7 +53,7 @@ class DevicePool:
                 failure = error.failure
                 if failure.kind is not FailureKind.CASE:
                     self._retire_if_dead(gpu)
-                if not self.is_lost(gpu) or failure.kind in _THE_TESTS_OWN:
+                if not self.is_lost(gpu) or failure.kind in _CAUSED_BY_THE_TEST:
                     raise
                 # Here, so that a compile that failed on a dead device is not cached.
                 cause = f"the device {gpu.name} is gone: {failure.cause}"
@@ -55,10 +61,9 @@ class DevicePool:
                 raise StageError(failure.model_copy(update=update)) from error
 
     def working(self) -> list[Gpu]:
-        notes = [self._lost / file_name(gpu) for gpu in self._gpus]
-        working = [gpu for gpu, note in zip(self._gpus, notes, strict=True) if not note.exists()]
+        working = [gpu for gpu in self._gpus if not self.is_lost(gpu)]
         if self._gpus and not working:
-            raise UnfitError(notes[0].read_text())
+            raise UnfitError((self._lost / file_name(self._gpus[0])).read_text())
         return working
 
     def is_lost(self, gpu: Gpu | None) -> bool:

@@ -15,7 +15,7 @@ from mlassay.records import Failure, FailureKind, Stage
 from mlassay.storage.files import portable
 
 _LARGEST_OPERATOR_SOURCE = 2048
-"""In bytes. A smaller MLIR file is a bug report's size already."""
+"""In bytes. A smaller MLIR file is small enough for a bug report without cutting."""
 
 
 def triage_command(
@@ -49,18 +49,26 @@ def has_layers(case: Case, backend: Backend) -> bool:
 
 def command_for(verb: str, subject: str | None, config: Config, options: RunOptions) -> str:
     """Spell an mlassay command with the options that can decide a test's outcome."""
-    given = {
-        "--config-files": None if config.own else name_of_config(config),
-        **{o.flag: getattr(options.directories, key) for key, o in DIRECTORY_OPTIONS.items()},
-        **options.toolchains.options,
-        "--timeout": options.timeout is not None and f"{options.timeout:g}",
-        "--repeat": options.repeat > 1 and options.repeat,
-        "--skip-all-runs": options.skip_all_runs,
-    }
-    words = [f"./{subject}" if subject.startswith("-") else subject] if subject else []
+    given: dict[str, object] = {}
+    if not config.own:
+        given["--config-files"] = name_of_config(config)
+    for name, option in DIRECTORY_OPTIONS.items():
+        given[option.flag] = getattr(options.directories, name)
+    given.update(options.toolchains.options)
+    if options.timeout is not None:
+        given["--timeout"] = f"{options.timeout:g}"
+    if options.repeat > 1:
+        given["--repeat"] = options.repeat
+    given["--skip-all-runs"] = options.skip_all_runs
+
+    words = []
+    if subject:
+        words.append(f"./{subject}" if subject.startswith("-") else subject)
     for flag, value in given.items():
-        if is_given(value):
-            words += [flag] if value is True else [flag, str(value)]
+        if value is True:
+            words.append(flag)
+        elif is_given(value):
+            words += [flag, str(value)]
     variables = config.own.variables if config.own else {}
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     return " ".join([*settings, "mlassay", verb, shlex.join(words)])
@@ -73,4 +81,5 @@ def name_of_config(config: Config) -> str:
 
 def name_of(case: Case) -> str:
     bundled = case.suite.settings.generator or case.folder.is_relative_to(bundle_root() / "suites")
-    return "/".join(filter(None, [case.name if bundled else portable(case.folder), case.variant]))
+    name = case.name if bundled else portable(case.folder)
+    return f"{name}/{case.variant}" if case.variant else name

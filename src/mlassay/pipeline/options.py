@@ -21,13 +21,17 @@ CACHE_DIR = Option(
     metavar="DIR",
     help="for programs, weights and downloads (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
 )
+_FOLDER = {"type": full_path, "metavar": "DIR"}
 DIRECTORY_OPTIONS = {
-    name: Option(flag, type=full_path, metavar="DIR", help=text)
-    for name, flag, text in (
-        ("modules", "--module-directory", "where torch_models' module definitions are"),
-        ("external", "--external-file-directory", "where tests' tuning specs and pipelines are"),
-        ("artifacts", "--artifact-directory", "use the downloads that iree-test-suites left here"),
-    )
+    "modules": Option(
+        "--module-directory", **_FOLDER, help="where torch_models' module definitions are"
+    ),
+    "external": Option(
+        "--external-file-directory", **_FOLDER, help="where tests' tuning specs and pipelines are"
+    ),
+    "artifacts": Option(
+        "--artifact-directory", **_FOLDER, help="use the downloads that iree-test-suites left here"
+    ),
 }
 """By their fields in `Directories`."""
 
@@ -59,17 +63,16 @@ class RunOptions:
         return suite.settings.strict_checks if self.strict_checks is None else self.strict_checks
 
     def seconds_allowed(self, suite: Suite, *, on_gpu: bool = False) -> float | None:
-        if self.timeout is None and on_gpu and suite.settings.gpu_timeout:
+        if self.timeout is not None:
+            return self.timeout if self.timeout > 0 else None
+        if on_gpu and suite.settings.gpu_timeout:
             return suite.settings.gpu_timeout
-        if self.timeout is None:
-            return suite.settings.timeout or DEFAULT_TIMEOUT_SECONDS
-        return self.timeout if self.timeout > 0 else None
+        return suite.settings.timeout or DEFAULT_TIMEOUT_SECONDS
 
 
 def run_option_table() -> list[Option]:
     """Return the options that `run`, `bench` and triage share, the back ends' own included."""
     either = argparse.BooleanOptionalAction
-    folder = {"type": full_path, "metavar": "DIR"}
     return [
         Option(
             "--config-files",
@@ -121,8 +124,8 @@ def run_option_table() -> list[Option]:
             metavar="URL",
             help=f"share compiled programs at an fsspec URL (default: ${REMOTE_CACHE_VARIABLE})",
         ),
-        Option("--write-bundle", **folder, help="keep the programs for --bundle"),
-        Option("--bundle", **folder, help="run these programs, and compile nothing"),
+        Option("--write-bundle", **_FOLDER, help="keep the programs for --bundle"),
+        Option("--bundle", **_FOLDER, help="run these programs, and compile nothing"),
         *DIRECTORY_OPTIONS.values(),
         *backend_options(),
     ]

@@ -55,7 +55,7 @@ def list_for(failure: Failure) -> ListName | None:
 
 
 def may_retry(failure: Failure) -> bool:
-    """Tell whether the fault can be a passing one. A compiler's diagnostic or count cannot."""
+    """Tell whether the failure can be transient. A compiler's diagnostic or count cannot."""
     if failure.kind in (FailureKind.DIAGNOSTIC, FailureKind.GOLDEN):
         return failure.stage is Stage.RUN
     return failure.kind not in _NEVER_RETRIED
@@ -72,37 +72,43 @@ def in_force(listings: Iterable[Listing], stack: Stack | None) -> list[Listing]:
 
 
 def decide(seen: Observation, listings: Iterable[Listing]) -> Decision:
-    failure = seen.failure
-    needed = list_for(failure) if failure else None
-    if failure and needed is None:
-        return Decision(Outcome.FAILED if failure.kind is FailureKind.GOLDEN else Outcome.ERROR)
     expected = [listing for listing in listings if listing.list_name in EXPECTATION_LISTS]
-    excuse = next((listing for listing in expected if failure and _excuses(listing, failure)), None)
-    disproved = tuple(
-        listing
-        for listing in expected
-        if _is_disproved(listing, seen) and not (excuse and listing.list_name is needed)
-    )
-    if excuse and not disproved:
-        return Decision(Outcome.EXPECTED_FAILURE, listed_reason(excuse))
-    if failure:
-        outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
-        return Decision(
-            outcome, "; ".join(_misfiled(wrong, failure) for wrong in disproved), disproved
-        )
+    disproved = tuple(listing for listing in expected if _is_disproved(listing, seen))
+    if seen.failure:
+        return _decide_failure(seen.failure, expected, disproved)
     if disproved:
         edits = dict.fromkeys(f"remove {_place(listing)}" for listing in disproved)
         return Decision(Outcome.UNEXPECTED_PASS, f"it now passes: {'; '.join(edits)}", disproved)
-    spared = [listing for listing in expected if listing.entry.intermittent]
-    ran = [listing for listing in spared if _was_tried(listing, seen)]
-    reason = f"passed this time; {listed_reason(ran[0])}" if ran else ""
-    return Decision(Outcome.FLAKY if seen.retried else Outcome.PASSED, reason)
+    outcome = Outcome.FLAKY if seen.retried else Outcome.PASSED
+    for listing in expected:
+        if listing.entry.intermittent and _was_tried(listing, seen):
+            return Decision(outcome, f"passed this time; {listed_reason(listing)}")
+    return Decision(outcome)
 
 
 def listed_reason(listing: Listing) -> str:
-    entry = listing.entry
-    kind = f"{listing.list_name}{' (intermittent)' if entry.intermittent else ''}"
-    return ": ".join(filter(None, [kind, f"{entry.reason} {entry.link}".strip()]))
+    entry, text = listing.entry, str(listing.list_name)
+    if entry.intermittent:
+        text += " (intermittent)"
+    if reason := f"{entry.reason} {entry.link}".strip():
+        text += f": {reason}"
+    return text
+
+
+def _decide_failure(
+    failure: Failure, expected: list[Listing], disproved: tuple[Listing, ...]
+) -> Decision:
+    needed = list_for(failure)
+    if needed is None:
+        return Decision(Outcome.FAILED if failure.kind is FailureKind.GOLDEN else Outcome.ERROR)
+    if excuses := [listing for listing in expected if _excuses(listing, failure)]:
+        # Other entries of the same list may be for other ways in which this test fails.
+        disproved = tuple(listing for listing in disproved if listing.list_name is not needed)
+        if not disproved:
+            return Decision(Outcome.EXPECTED_FAILURE, listed_reason(excuses[0]))
+    outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
+    reason = "; ".join(_why_wrong(listing, failure) for listing in disproved)
+    return Decision(outcome, reason, disproved)
 
 
 def _excuses(listing: Listing, failure: Failure) -> bool:
@@ -129,7 +135,7 @@ def _was_tried(listing: Listing, seen: Observation) -> bool:
     return seen.extent in (Extent.RAN_UNCHECKED, Extent.VERIFIED)
 
 
-def _misfiled(listing: Listing, failure: Failure) -> str:
+def _why_wrong(listing: Listing, failure: Failure) -> str:
     entry, place, needed = listing.entry, _place(listing), list_for(failure)
     if listing.list_name is not needed:
         return f"it fails at another point than listed: move {place} to {needed}"

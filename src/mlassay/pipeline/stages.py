@@ -1,31 +1,47 @@
-"""One attempt: prepare, compile, run, compare."""
+"""One attempt at a test: prepare, compile, run, compare, and check the golden values."""
 
+import math
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from typing import NamedTuple
 
 from mlassay.backends.faults import StageError, stage_error
-from mlassay.backends.interface import Backend
+from mlassay.backends.interface import Backend, Timing
 from mlassay.backends.job import Job, Program
-from mlassay.cases.case import Invocation
-from mlassay.cases.goldens import TimingRule
+from mlassay.cases.case import Case, Invocation
+from mlassay.cases.goldens import Golden, TimingRule
+from mlassay.config.configs import Config
+from mlassay.config.lists import names_path
 from mlassay.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
-from mlassay.metrics import TIME, Figures
+from mlassay.metrics import TIME, Figures, Unit
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare, with_error_bound
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
-from mlassay.pipeline import goldens
 from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, GoldenCheck, OutputError, Stage, Step
 
-Outputs = list[Tensor | None]
+_Results = list[Tensor | None]
+"""One for each reference of an invocation; None where the output has no reference."""
+
+
+class _Compared(NamedTuple):
+    result: Tensor | None
+    reference: Reference
+    comparison: Comparison
 
 
 @dataclass
 class Attempt:
+    """One pass of a case through the stages.
+
+    For a test, `perform` goes through them all, and leaves what happened in `extent`, `failure`
+    and `outputs`. Afterwards the attempt still holds the program, so a benchmark can `measure` it.
+    `Target.compiled` calls only `compile` and `run`, which raise `StageError` for a failure.
+    """
+
     job: Job
     backend: Backend
     devices: DevicePool
@@ -39,29 +55,32 @@ class Attempt:
     time_ms: float | None = None
     """Of a test that is timed."""
     goldens: list[GoldenCheck] = field(default_factory=list)
-    _seconds_per_run: float | None = None
+
+    def __post_init__(self) -> None:
+        self._seconds_allowed = self._seconds_per_run = self.job.seconds_left
 
     @property
     def figures(self) -> Figures:
-        timed = {} if self.time_ms is None else {TIME.name: self.time_ms}
-        return {**self.program.figures, **timed} if self.program else {}
+        if self.program is None:
+            return {}
+        figures = dict(self.program.figures)
+        if self.time_ms is not None:
+            figures[TIME.name] = self.time_ms
+        return figures
 
     def perform(self, *, runs: int, strict: bool, judge_goldens: bool = True) -> None:
         """Go through the stages, stopping at the first failure. With no runs, only compile."""
+        job = self.job
         with self._noting_failure():
             self._prepare(for_run=runs > 0, strict=strict)
             program = self.compile()
-            if self.invocation and (rule := self.job.case.timing):
-                self._time(program, self.invocation, rule)
-                self.extent = Extent.RAN_UNCHECKED
+            if self.invocation and job.case.timing:
+                self._time(program, self.invocation, job.case.timing)
             elif self.invocation:
                 self._run_and_compare(self.invocation, runs)
-                self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
             if judge_goldens:
-                self.goldens, self.failure = goldens.judge(
-                    self.job, self.backend.config, self.figures
-                )
-            self.failure = self.failure or self.job.deferred_failure
+                self.goldens, self.failure = _judge_goldens(job, self.backend.config, self.figures)
+            self.failure = self.failure or job.deferred_failure
 
     def compile(self) -> Program:
         self.job.enter(Stage.COMPILE)
@@ -70,13 +89,45 @@ class Attempt:
         self.extent, self._seconds_per_run = Extent.COMPILED, self.job.seconds_left
         return self.program
 
-    def run(self, invocation: Invocation) -> Outputs:
+    def run(self, invocation: Invocation) -> _Results:
         """Run the program on a leased device. Each run may take all the time the compile left."""
         assert self.program is not None
-        self.job.enter(Stage.RUN)
-        self.job.seconds_left = self._seconds_per_run
-        with self.devices.host(self.job), self.devices.lease(self.job):
+        with self._on_device(self._seconds_per_run):
             return self.backend.run(self.job, self.program, invocation)
+
+    def measure(self, seconds: float) -> Timing:
+        """Time the program for about `seconds` in one process, which has a whole test's deadline.
+
+        Afterwards `job.steps` holds the steps of that process alone. A failure raises `StageError`.
+        """
+        assert self.program is not None
+        assert self.invocation is not None
+        job = self.job
+        job.steps = []  # A new list, since the test's record keeps the old one.
+        try:
+            with self._on_device(self._seconds_allowed, alone=True):
+                timing = self.backend.measure(job, self.program, self.invocation, seconds)
+        except (MlassayError, OSError) as error:
+            raise stage_error(Stage.RUN, FailureKind.MACHINE, str(error)) from error
+        finally:
+            job.progress.end()
+        if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
+            raise job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time")
+        return timing
+
+    @contextmanager
+    def alone_on_host(self) -> Iterator[None]:
+        """Keep other jobs off the host between calls of `measure` too."""
+        self.job.enter(Stage.RUN)
+        with self.devices.host(self.job, alone=True):
+            yield
+
+    @contextmanager
+    def _on_device(self, seconds: float | None, *, alone: bool = False) -> Iterator[None]:
+        self.job.enter(Stage.RUN)
+        self.job.seconds_left = seconds
+        with self.devices.host(self.job, alone=alone), self.devices.lease(self.job):
+            yield
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
         job, case = self.job, self.job.case
@@ -91,19 +142,15 @@ class Attempt:
             self.devices.working()  # With none left, there is no point in compiling.
             self.invocation = self._load_invocation()
             job.warnings += self.invocation.warnings
-            for reference in filter(None, self.invocation.references):
-                if accepts_zeros(reference):
-                    weakness = f"weak check: an all-zero {reference.name} would pass"
-                    if strict:
-                        raise BadFileError(f"{weakness}, which --strict-checks refuses")
-                    job.warnings.append(weakness)
+            self._check_for_weak_references(self.invocation, strict)
 
-    def _time(self, program: Program, invocation: Invocation, rule: TimingRule) -> None:
-        job = self.job
-        job.enter(Stage.RUN)
-        with self.devices.host(job, alone=True), self.devices.lease(job):
-            timing = self.backend.time_once(job, program, invocation, rule.flags)
-        self.time_ms = rule.time_of(timing.latencies_ms)
+    def _check_for_weak_references(self, invocation: Invocation, strict: bool) -> None:
+        for reference in invocation.references:
+            if reference and accepts_zeros(reference):
+                weakness = f"weak check: an all-zero {reference.name} would pass"
+                if strict:
+                    raise BadFileError(f"{weakness}, which --strict-checks refuses")
+                self.job.warnings.append(weakness)
 
     def _load_invocation(self) -> Invocation:
         job, backend = self.job, self.backend
@@ -112,12 +159,22 @@ class Attempt:
         invocation = job.case.load_invocation(job.files, backend.invocation_flags, precision)
         if bound is None:
             return invocation
-        references = [check and with_error_bound(check, bound) for check in invocation.references]
+        references = [
+            with_error_bound(reference, bound) if reference else None
+            for reference in invocation.references
+        ]
         return replace(invocation, references=tuple(references))
 
+    def _time(self, program: Program, invocation: Invocation, rule: TimingRule) -> None:
+        with self._on_device(self._seconds_per_run, alone=True):
+            timing = self.backend.time_once(self.job, program, invocation, rule.flags)
+        self.time_ms = rule.time_of(timing.latencies_ms)
+        self.extent = Extent.RAN_UNCHECKED
+
     def _run_and_compare(self, invocation: Invocation, runs: int) -> None:
-        first: Outputs = []
-        wrong: list[StageError] = []
+        """Compare each run with the references, and each later run with the first as well."""
+        first: _Results = []
+        wrong: StageError | None = None
         for number in range(1, runs + 1):
             try:
                 results = self.run(invocation)
@@ -125,35 +182,40 @@ class Attempt:
                 if wrong:  # A later fault, which may be retried, must not hide wrong numbers.
                     break
                 raise
-            first = first or results
             with self._timed(Stage.COMPARE):
-                verdicts = _compare_all(results, invocation.references)
-                if not wrong:
-                    self.outputs = [_output_error(*verdict) for verdict in verdicts]
-                    wrong += self._mismatch(verdicts)
-                    self.wrong_image = _wrong_image(results, invocation, verdicts)
-                if number > 1:
-                    self._check_repeats(first, results, invocation, number)
+                wrong = wrong or self._compare(results, invocation)
+                if number == 1:
+                    first = results
+                else:
+                    self._compare_with_first(first, results, invocation, number)
         if wrong:
-            raise wrong[0]
+            raise wrong
+        self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
 
-    def _check_repeats(
-        self, first: Outputs, results: Outputs, invocation: Invocation, number: int
+    def _compare(self, results: _Results, invocation: Invocation) -> StageError | None:
+        compared = _compare_all(results, invocation.references)
+        self.outputs = [_output_error(output) for output in compared]
+        self.wrong_image = _wrong_image(compared)
+        return self._mismatch(compared)
+
+    def _compare_with_first(
+        self, first: _Results, results: _Results, invocation: Invocation, number: int
     ) -> None:
         references = [
             None if reference is None or result is None else reference.with_values(result)
             for reference, result in zip(invocation.references, first, strict=True)
         ]
-        for varied in self._mismatch(_compare_all(results, tuple(references))):
+        if varied := self._mismatch(_compare_all(results, references)):
             details = f"run {number} against run 1:\n{varied.failure.details}"
             raise self.job.fail(FailureKind.WRONG_OUTPUT, "results vary from run to run", details)
 
-    def _mismatch(self, verdicts: list[tuple[Reference, Comparison]]) -> list[StageError]:
-        wrong = [(reference, verdict) for reference, verdict in verdicts if not verdict.matches]
+    def _mismatch(self, compared: list[_Compared]) -> StageError | None:
+        wrong = [output for output in compared if not output.comparison.matches]
         if not wrong:
-            return []
-        details = "\n".join(f"{reference.name}: {verdict.details}" for reference, verdict in wrong)
-        return [self.job.fail(FailureKind.WRONG_OUTPUT, wrong[0][1].problem, details)]
+            return None
+        lines = [f"{output.reference.name}: {output.comparison.details}" for output in wrong]
+        cause = wrong[0].comparison.problem
+        return self.job.fail(FailureKind.WRONG_OUTPUT, cause, "\n".join(lines))
 
     @contextmanager
     def _timed(self, stage: Stage) -> Iterator[None]:
@@ -183,33 +245,97 @@ class Attempt:
             self.job.progress.end()
 
 
-def _compare_all(
-    results: Outputs, references: tuple[Reference | None, ...]
-) -> list[tuple[Reference, Comparison]]:
-    return [
-        (reference, Comparison("no result") if result is None else compare(result, reference))
-        for result, reference in zip(results, references, strict=True)
-        if reference is not None
-    ]
+def _compare_all(results: _Results, references: Sequence[Reference | None]) -> list[_Compared]:
+    compared = []
+    for result, reference in zip(results, references, strict=True):
+        if reference is not None:
+            comparison = Comparison("no result") if result is None else compare(result, reference)
+            compared.append(_Compared(result, reference, comparison))
+    return compared
 
 
-def _wrong_image(
-    results: Outputs, invocation: Invocation, verdicts: list[tuple[Reference, Comparison]]
-) -> tuple[Tensor, Reference] | None:
-    checked = compress(results, invocation.references)
-    for result, (reference, verdict) in zip(checked, verdicts, strict=True):
-        if not verdict.matches and result is not None and is_image(result, reference):
+def _wrong_image(compared: list[_Compared]) -> tuple[Tensor, Reference] | None:
+    for result, reference, comparison in compared:
+        if not comparison.matches and result is not None and is_image(result, reference):
             return result, reference
     return None
 
 
-def _output_error(reference: Reference, verdict: Comparison) -> OutputError:
+def _output_error(output: _Compared) -> OutputError:
+    _, reference, comparison = output
     return OutputError(
         name=reference.name,
-        matches=verdict.matches,
-        largest_error=verdict.largest_error,
-        relative_l2=verdict.relative_l2,
-        share_off=verdict.share_off,
+        matches=comparison.matches,
+        largest_error=comparison.largest_error,
+        relative_l2=comparison.relative_l2,
+        share_off=comparison.share_off,
         reference_source=reference.source,
         unchecked=reference.unchecked,
     )
+
+
+def _judge_goldens(
+    job: Job, config: Config, figures: Figures
+) -> tuple[list[GoldenCheck], Failure | None]:
+    """Return every check, and one failure for all that are over their limits.
+
+    Golden times are checked only if the test was timed.
+    """
+    case, was_timed = job.case, TIME.name in figures
+    goldens = [golden for golden in _goldens_of(case, config) if was_timed or golden.metric != TIME]
+    checks = {golden: _check(golden, figures) for golden in goldens}
+    over = {golden: check for golden, check in checks.items() if not check.passes}
+    failure = None
+    if over:
+        failure = _over_the_limit(over, job)
+    elif was_timed and not goldens and case.timing and case.timing.needs_golden:
+        failure = _no_golden_time(case, config, figures[TIME.name])
+    return list(checks.values()), failure
+
+
+def _goldens_of(case: Case, config: Config) -> list[Golden]:
+    settings, origin = config.settings, f"golden_times_ms in {config.path.name}"
+    goldens = list(case.goldens)
+    for name, ms in settings.golden_times_ms.items():
+        if case.timing and any(names_path(name, path) for path in case.paths):
+            goldens.append(Golden(TIME, ms, origin, settings.tolerance_factor))
+    return goldens
+
+
+def _over_the_limit(over: dict[Golden, GoldenCheck], job: Job) -> Failure:
+    only_time = all(golden.metric == TIME for golden in over)
+    labels = " and ".join(golden.metric.label for golden in over)
+    values = "value" if len(over) == 1 else "values"
+    return Failure(
+        stage=Stage.RUN if only_time else Stage.COMPILE,
+        kind=FailureKind.GOLDEN,
+        cause=f"over the golden {values} for {labels}",
+        details="\n".join(_explain(golden, check) for golden, check in over.items()),
+        command=job.last_command if only_time else "",
+    )
+
+
+def _no_golden_time(case: Case, config: Config, ms: float) -> Failure:
+    entry = f'"{"/".join(case.folder.parts[-2:])}": {ms:.3g}'
+    return Failure(
+        stage=Stage.COMPARE,
+        kind=FailureKind.GOLDEN,
+        cause="it has no golden time",
+        details=f"Add {entry} to golden_times_ms in {config.path}, or give --ignore-goldens.",
+    )
+
+
+def _check(golden: Golden, figures: Figures) -> GoldenCheck:
+    name = golden.metric.name
+    if name not in figures:
+        raise UnfitError(f"the stack gave no figure to hold against {golden.origin}")
+    limit = golden.value * golden.factor
+    return GoldenCheck(metric=name, value=figures[name], golden=golden.value, limit=limit)
+
+
+def _explain(golden: Golden, check: GoldenCheck) -> str:
+    unit = golden.metric.label if golden.metric.unit is Unit.COUNT else golden.metric.unit
+    style = ",.6g" if golden.metric == TIME else ",.0f"
+    factor = f"{check.golden:{style}} x {golden.factor:g}, " if golden.factor != 1 else ""
+    limit = f"{check.limit:{style}} ({factor}{golden.origin})"
+    return f"{check.value:{style}} {unit}; the limit is {limit}"

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -22,7 +22,6 @@ from mlassay.machine.facts import this_runner
 from mlassay.machine.gpus import Gpu, usable_gpus
 from mlassay.machine.residents import Residents
 from mlassay.numerics.images import save_images
-from mlassay.pipeline.confirming import confirmed, needs_confirming
 from mlassay.pipeline.devices import DevicePool
 from mlassay.pipeline.next_step import triage_command
 from mlassay.pipeline.outcomes import (
@@ -39,10 +38,18 @@ from mlassay.records import Failure, FailureKind, Outcome, Record, SkipKind, Sta
 from mlassay.storage.cache import Cache
 from mlassay.storage.files import portable, require_utf8
 
+NOT_REPEATED = "only in the resident runtime"
 _PROBE_SECONDS = 300.0
 
 
 class Target:
+    """A config with its back end and devices, in one process of a run.
+
+    `probe` comes first: it tries the config on a trivial model, and sets `stack`. A worker is
+    handed the `stack` that its controller found. After that, `test` turns each case into exactly
+    one record, and `compiled` serves those who want a case's outputs and no verdict.
+    """
+
     def __init__(self, config: Config, workspace: Workspace, stack: Stack | None = None) -> None:
         require_utf8(config.path)
         self.config, self.workspace, self.stack = config, workspace, stack
@@ -89,33 +96,37 @@ class Target:
 
     def test_with_attempt(self, case: Case) -> tuple[Record, Attempt | None]:
         """Also return the last attempt, which holds the program for those who go on to use it."""
-        record = self.blank_record(case)
+        record, options = self.blank_record(case), self._options
         if self.unfit:
             record.outcome = Outcome.ERROR
             record.failure = Failure(
                 stage=Stage.PREPARE, kind=FailureKind.MACHINE, cause=self.unfit
             )
             return record, None
-        if case.is_lone_module and self._options.skip_all_runs and self.backend.accepts(case):
-            case = replace(case, skip=None)
+
+        if case.is_lone_module and options.skip_all_runs and self.backend.accepts(case):
+            case = replace(case, skip=None)  # It has no inputs, which compiling does not need.
         listings = in_force(self.config.listings_for(case), self.stack)
-        skips = {listing.list_name: listing for listing in listings}
-        if skip := self._skip(case, skips.get(ListName.SKIP_COMPILE)):
+        by_list = {listing.list_name: listing for listing in listings}
+        if skip := self._why_skipped(case, by_list.get(ListName.SKIP_COMPILE)):
             record.skip_kind, record.reason = skip
             return record, None
-        record.run_requested = self.needs_device([case]) and ListName.SKIP_RUN not in skips
-        expected = [] if self._options.ignore_xfails else listings
+
+        skip_run = by_list.get(ListName.SKIP_RUN)
+        record.run_requested = self.needs_device([case]) and not skip_run
+        expected = [] if options.ignore_xfails else listings
         attempt, decision = self._attempt_with_retries(record, case, expected)
-        if attempt.failure and attempt.lacks_optional_file and self._options.skip_missing_files:
+        if attempt.failure and attempt.lacks_optional_file and options.skip_missing_files:
             record.skip_kind, record.reason = SkipKind.MISSING_FILE, attempt.failure.cause
             return record, None
+
         _fill(record, attempt, decision)
-        if ListName.SKIP_RUN in skips and not record.reason and not record.failure:
-            record.reason = listed_reason(skips[ListName.SKIP_RUN])
+        if skip_run and not record.reason and not record.failure:
+            record.reason = listed_reason(skip_run)
         if record.outcome.green:
             attempt.job.discard_folder()
         else:
-            self._point_onward(record, attempt)
+            self._add_triage_aids(record, attempt)
         return record, attempt
 
     @contextmanager
@@ -173,7 +184,7 @@ class Target:
         job.lease_gpu = lambda: self.devices.lease(job)
         return job
 
-    def _skip(self, case: Case, listing: Listing | None) -> tuple[SkipKind, str] | None:
+    def _why_skipped(self, case: Case, listing: Listing | None) -> tuple[SkipKind, str] | None:
         if listing:
             return SkipKind.LISTED, listed_reason(listing)
         if case.skip:
@@ -181,11 +192,9 @@ class Target:
         if self.takes(case):
             return None
         # The reasons name no case, so that a summary can group them.
-        if not (precision := self.backend.precision) or not case.onnx:
-            return (
-                SkipKind.UNSUITED,
-                f"the case has no form that {self.config.settings.backend} reads",
-            )
+        backend, precision = self.config.settings.backend, self.backend.precision
+        if not precision or not case.onnx:
+            return SkipKind.UNSUITED, f"the case has no form that {backend} reads"
         if case.has_tolerances(precision) is None:
             return SkipKind.UNSUITED, f"the case has nothing to lower to {precision}"
         reason = f"the case has no tolerance for {precision}"
@@ -193,7 +202,48 @@ class Target:
             reason += "; 'mlassay sensitivity CASE' measures its error, and needs none"
         return SkipKind.UNSUITED, reason
 
-    def _point_onward(self, record: Record, attempt: Attempt) -> None:
+    def _attempt_with_retries(
+        self, record: Record, case: Case, listings: list[Listing]
+    ) -> tuple[Attempt, Decision]:
+        options, earlier = self._options, record.retried_failures
+
+        def judge(attempt: Attempt) -> Decision:
+            seen = Observation(attempt.extent, attempt.failure, case.variant, bool(earlier))
+            return decide(seen, listings)
+
+        while True:
+            attempt = self._attempt(record, case, self.workspace.residents)
+            failures = [attempt.failure]
+            if not judge(attempt).outcome.green and _needs_fresh_process(attempt):
+                fresh = self._attempt(record, case, None)
+                failures.append(fresh.failure)
+                attempt = _choose_attempt(attempt, fresh)
+            decision = judge(attempt)
+            if attempt.failure is None or decision.outcome.green:
+                return attempt, decision
+            retryable = all(may_retry(failure) for failure in failures if failure)
+            if not retryable or len(earlier) >= options.retries:
+                return attempt, decision
+            earlier.append(attempt.failure)
+            attempt.job.discard_folder()
+            time.sleep(options.retry_delay)
+
+    def _attempt(self, record: Record, case: Case, residents: Residents | None) -> Attempt:
+        options = self._options
+        job = self._new_job(record.label, case)
+        job.residents = residents
+        attempt = Attempt(job, self.backend, self.devices)
+        attempt.perform(
+            runs=options.repeat if record.run_requested else 0,
+            strict=options.is_strict(case.suite),
+            judge_goldens=not options.ignore_goldens,
+        )
+        if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
+            attempt.failure = self._confirm_crash(attempt.failure)
+        return attempt
+
+    def _add_triage_aids(self, record: Record, attempt: Attempt) -> None:
+        """Give a red record the command to run next, and pictures of a wrong image."""
         job, options = attempt.job, self._options
         if record.failure:
             record.triage_command = triage_command(
@@ -222,7 +272,8 @@ class Target:
             stack.callback(job.progress.end)
             if held is None:
                 stack.enter_context(self.devices.host(job))
-                stack.enter_context(self.devices.lease(job) if needs_gpu else nullcontext())
+                if needs_gpu:
+                    stack.enter_context(self.devices.lease(job))
             try:
                 return self.backend.probe(job, self.probed_cases, run=run)
             except StageError as error:
@@ -233,7 +284,7 @@ class Target:
                 ) from error
 
     def _confirm_crash(self, failure: Failure) -> Failure:
-        """A crash gives no reason. It is the stack's only if a trivial model still gets through."""
+        """A crash gives no reason. It is the stack's only if a trivial model still works."""
         unshared = Cache(self.workspace.folder / f"recheck-{os.getpid()}")
         try:
             self._probe_backend(run=failure.stage is Stage.RUN, compile_cache=unshared)
@@ -255,43 +306,33 @@ class Target:
             return False
         return True
 
-    def _attempt_with_retries(
-        self, record: Record, case: Case, listings: list[Listing]
-    ) -> tuple[Attempt, Decision]:
-        options = self._options
-        earlier: list[Failure] = record.retried_failures
 
-        def judge(attempt: Attempt) -> Decision:
-            seen = Observation(attempt.extent, attempt.failure, case.variant, bool(earlier))
-            return decide(seen, listings)
+def _needs_fresh_process(attempt: Attempt) -> bool:
+    """A red result from a resident runtime is repeated, as the record's command would repeat it.
 
-        while True:
-            attempt = self._attempt(record, case, self.workspace.residents)
-            decision, failures = judge(attempt), [attempt.failure]
-            if not decision.outcome.green and needs_confirming(attempt):
-                fresh = self._attempt(record, case, None)
-                failures.append(fresh.failure)
-                attempt = confirmed(attempt, fresh)
-                decision = judge(attempt)
-            failure = attempt.failure
-            settled = decision.outcome.green or len(earlier) >= options.retries
-            if failure is None or settled or not all(map(may_retry, filter(None, failures))):
-                return attempt, decision
-            earlier.append(failure)
-            attempt.job.discard_folder()
-            time.sleep(options.retry_delay)
+    A test that has killed one device is not given another.
+    """
+    job = attempt.job
+    return job.resident is not None and not attempt.devices.is_lost(job.device)
 
-    def _attempt(self, record: Record, case: Case, residents: Residents | None) -> Attempt:
-        options = self._options
-        job = self._new_job(record.label, case)
-        job.residents = residents
-        attempt = Attempt(job, self.backend, self.devices)
-        runs = options.repeat if record.run_requested else 0
-        strict = options.is_strict(case.suite)
-        attempt.perform(runs=runs, strict=strict, judge_goldens=not options.ignore_goldens)
-        if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
-            attempt.failure = self._confirm_crash(attempt.failure)
-        return attempt
+
+def _choose_attempt(in_resident: Attempt, fresh: Attempt) -> Attempt:
+    """Return the fresh process's attempt, unless it would hide a failure in the resident."""
+    failure = in_resident.failure
+    if failure is None or (fresh.failure and fresh.failure.kind is failure.kind):
+        in_resident.job.discard_folder()
+        return fresh
+    fresh.job.discard_folder()
+    assert in_resident.job.resident is not None
+    in_resident.job.resident.replace()  # An earlier test may have damaged it.
+    instead = f"ended otherwise: {fresh.failure.cause}" if fresh.failure else "passed"
+    note = (
+        f"This did not repeat: in a fresh process, the command below {instead}. The fault is "
+        "intermittent, or it needs a device that has run other tests."
+    )
+    cause, details = f"{failure.cause} ({NOT_REPEATED})", f"{note}\n{failure.details}"
+    in_resident.failure = failure.model_copy(update={"cause": cause, "details": details})
+    return in_resident
 
 
 def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:

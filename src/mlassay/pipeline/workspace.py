@@ -17,6 +17,12 @@ _KEPT_SECONDS = 7 * 24 * 3600
 
 
 class Workspace:
+    """What the tests of one run share: the options, the cache, a scratch folder and residents.
+
+    Each process of a run makes one, and they meet in the folder that `run_id` names. The process
+    that started the run calls `close` at its end.
+    """
+
     def __init__(self, options: RunOptions, progress: Progress | None = None) -> None:
         self.options = options
         remote = RemoteCache(options.remote_cache) if options.remote_cache else None

@@ -19,9 +19,8 @@ from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
 from mlassay.config.configs import load_config
 from mlassay.machine.leases import Leases
-from mlassay.pipeline.confirming import NOT_REPEATED
 from mlassay.pipeline.options import RunOptions
-from mlassay.pipeline.target import Target
+from mlassay.pipeline.target import NOT_REPEATED, Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import FailureKind
 from support import (
