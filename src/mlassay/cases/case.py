@@ -49,6 +49,9 @@ class OwnConfig:
 class Case:
     """A model with its inputs and references. A case format returns instances of its subclass.
 
+    The walk makes one from the case's description alone. When its test runs, the pipeline compiles
+    `modules` or `onnx`, which a `FileFinder` locates, and calls `load_invocation` for the data.
+
     The subclass overrides `load_invocation`. This class itself stands for a case that will not
     run, because it has a `skip` or a `problem`.
     """

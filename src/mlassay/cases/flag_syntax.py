@@ -68,6 +68,8 @@ def _expand(flags: Iterable[Flag], locate: Locate, depth: int) -> Iterator[Flag]
 
 @dataclass
 class _InvocationReader:
+    """Collects an invocation: `apply` takes each flag in turn, and `finish` returns the result."""
+
     locate: Locate
     input_reader: ValueReader
     output_reader: ValueReader
@@ -113,11 +115,11 @@ class _InvocationReader:
 
     def finish(self) -> Invocation:
         refuse_unread_files(self.input_reader, self.output_reader)
-        results = [(value, tensor) for value in self.expected for tensor in value.tensors]
-        references = [
-            None if tensor is None else self._reference(f"result {index}", value, tensor)
-            for index, (value, tensor) in enumerate(results)
-        ]
+        references: list[Reference | None] = []
+        for value in self.expected:
+            for tensor in value.tensors:
+                name = f"result {len(references)}"
+                references.append(None if tensor is None else self._reference(name, value, tensor))
         return Invocation(
             self.function,
             tuple(self.arguments),

@@ -72,8 +72,9 @@ class ValueReader:
         # The tool would stop at a no-break space, and take a leading plus for a file.
         contents = " ".join(contents.split()).removeprefix("+")
         # The tool reads these types only as hexadecimal bytes, so it gets them in a file.
-        odd = bool(contents) and (bit_width(dtype) < 8 or dtype.kind in "bc")
-        return Value((tensor,), None if odd else f"{prefix}{type_text}={contents}", False, signless)
+        if contents and (bit_width(dtype) < 8 or dtype.kind in "bc"):
+            return Value((tensor,), None, signless=signless)
+        return Value((tensor,), f"{prefix}{type_text}={contents}", signless=signless)
 
     def _read_npy(self, mode: str, name: str) -> Value:
         if not name.endswith(".npy"):
@@ -88,8 +89,8 @@ class ValueReader:
         if not self._for_tool:
             self._note_read(path)
         # The tool cannot read the bf16 that numpy saved, so it gets those values in a raw file.
-        odd = len(tensors) == 1 and tensors[0].dtype.isbuiltin == 2
-        return Value(tuple(tensors), None if odd else f"{mode}{path}", signless=True)
+        is_extension_type = len(tensors) == 1 and tensors[0].dtype.isbuiltin == 2
+        return Value(tuple(tensors), None if is_extension_type else f"{mode}{path}", signless=True)
 
     def _read_raw(
         self, mode: str, name: str, shape: Shape, dtype: np.dtype[Any]
@@ -107,8 +108,9 @@ class ValueReader:
 
 
 def refuse_unread_files(*readers: ValueReader) -> None:
-    for path in {path for reader in readers for path in reader.bytes_read}:
-        ends = [end.get(path, 0) for one in readers for end in (one.bytes_read, one.offsets)]
+    """Refuse a file that holds more than these readers took from it."""
+    for path in set().union(*(reader.bytes_read for reader in readers)):
+        ends = [max(r.bytes_read.get(path, 0), r.offsets.get(path, 0)) for r in readers]
         refuse_unread_bytes(path, max(ends))
 
 
@@ -148,10 +150,11 @@ def _bare_number(text: str) -> int | float:
 
 
 def _as_bits(type_text: str) -> str:
-    """Spare the slow import of the types that numpy lacks."""
+    """Read bf16 and f8 as integers, to avoid the slow import of the types that numpy lacks."""
     shape, x, name = type_text.rpartition("x")
-    narrow = re.match(r"bf(16)|f(8)E", name) if name in DTYPES else None
-    return f"{shape}{x}ui{narrow[1] or narrow[2]}" if narrow else type_text
+    if name in DTYPES and (narrow := re.match(r"bf(16)|f(8)E", name)):
+        return f"{shape}{x}ui{narrow[1] or narrow[2]}"
+    return type_text
 
 
 def _parse_type(text: str) -> tuple[Shape, np.dtype[Any], bool]:

@@ -63,7 +63,9 @@ class Suite:
         if self.named_from:
             return folder.relative_to(self.named_from).as_posix()
         below = folder.parts[len(self.root.parts) :]
-        return "/".join((self.root.name, *below) if self.name or not below else below)
+        if self.name or not below:
+            return "/".join((self.root.name, *below))
+        return "/".join(below)
 
 
 def read_suite(root: Path) -> Suite:
@@ -73,21 +75,29 @@ def read_suite(root: Path) -> Suite:
 
 
 class SuiteFinder:
-    """Tells which suite a folder belongs to, given the paths that the user asked for."""
+    """Tells which suite a folder belongs to, given the paths that the user asked for.
+
+    One is made for each walk. A suite's root is marked by a `suite.json` or a `conftest.py`; the
+    finder remembers each folder's answer, and `note_files` saves it from looking for the marks.
+    """
 
     def __init__(
         self, given: Iterable[Path], cwd: Path, directories: Directories = NO_DIRECTORIES
     ) -> None:
-        paths = [Path(os.path.normpath(cwd / path)) for path in given]
-        self.given = [path if path.is_dir() else path.parent for path in paths]
-        self.modules = [path for path in paths if path.suffix in MLIR_SUFFIXES and path.is_file()]
+        self.given: list[Path] = []
+        """The folder of each path."""
+        self.modules: list[Path] = []
         """The MLIR files that were named on their own."""
-        self.trees = [
-            folder
-            for path, folder in zip(paths, self.given, strict=True)
-            if path not in self.modules
-        ]
+        self.trees: list[Path] = []
         """The folders to search for cases."""
+        for name in given:
+            path = Path(os.path.normpath(cwd / name))
+            folder = path if path.is_dir() else path.parent
+            self.given.append(folder)
+            if path.suffix in MLIR_SUFFIXES and path.is_file():
+                self.modules.append(path)
+            else:
+                self.trees.append(folder)
         self._cwd, self._directories = cwd, directories
         self._marked: dict[Path, Suite | None] = {}
 
@@ -117,7 +127,8 @@ class SuiteFinder:
         if folder not in self._marked:
             if any(os.path.isfile(f"{folder}/{mark}") for mark in _ROOT_MARKS):  # noqa: PTH113
                 self._marked[folder] = replace(read_suite(folder), directories=self._directories)
+            elif folder.parent == folder:
+                self._marked[folder] = None
             else:
-                top = folder.parent == folder
-                self._marked[folder] = None if top else self._marked_suite(folder.parent)
+                self._marked[folder] = self._marked_suite(folder.parent)
         return self._marked[folder]

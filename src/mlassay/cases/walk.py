@@ -1,4 +1,8 @@
-"""The one walk that finds cases: it offers each folder to every registered case format."""
+"""Finding cases: one walk offers each folder to every registered case format.
+
+Whatever may hide a case, such as an unreadable file or folder, becomes a `Case` with a `problem` or
+a `skip`, so that the results account for it.
+"""
 
 import os
 from collections import defaultdict
@@ -16,6 +20,8 @@ from mlassay.errors import BadFileError
 from mlassay.machine.facts import bundle_root
 from mlassay.storage.cache import Cache
 from mlassay.storage.files import is_utf8, printable, require_utf8
+
+_GENERATOR_SOURCE = Path(__file__).with_name("onnx_node_tests.py")
 
 CaseFormat = Callable[[Path, Sequence[str], Suite], Sequence[Case]]
 """Takes a folder, the names of its files and its suite, and returns the cases that it defines.
@@ -41,18 +47,20 @@ def find_cases(
     directories: Directories = NO_DIRECTORIES,
 ) -> list[Case]:
     """Return the cases under the paths. With `unrequested`, those of on-request suites too."""
-    for absent in (path for path in paths if not path.exists()):
-        raise BadFileError(f"{absent}: no such file or folder")
-    found = cases_by_folder(
-        SuiteFinder(paths, Path.cwd(), directories), cache, unrequested=unrequested
-    )
+    for path in paths:
+        if not path.exists():
+            raise BadFileError(f"{path}: no such file or folder")
+    finder = SuiteFinder(paths, Path.cwd(), directories)
     named = {Path(os.path.abspath(path)) for path in paths}  # noqa: PTH100
-    for folder, cases in found.items():
+    found: list[Case] = []
+    for folder, cases in cases_by_folder(finder, cache, unrequested=unrequested).items():
         # Where each test is a file of its own, naming one does not ask for its neighbours.
         of_files = [case for case in cases if case.file in named]
         if of_files and named.isdisjoint([folder, *folder.parents]):
-            cases[:] = of_files
-    return [case for cases in found.values() for case in cases]
+            found += of_files
+        else:
+            found += cases
+    return found
 
 
 def cases_by_folder(
@@ -69,12 +77,7 @@ def cases_by_folder(
     for file in dict.fromkeys(finder.modules):
         others = [case for case in found.get(file.parent, ()) if case.file != file]
         found[file.parent] = [*others, lone_module(file, finder.suite_of(file.parent))]
-    # Records go by name, so cases of different suites must not share one.
-    while clashes := _roots_that_share_a_name(found.values()):
-        for cases in found.values():
-            if (suite := cases[0].suite).root in clashes:
-                wider = replace(suite, named_from=(suite.named_from or suite.root).parent)
-                cases[:] = [replace(case, suite=wider) for case in cases]
+    _make_names_unique(found)
     return found
 
 
@@ -103,12 +106,13 @@ def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
     with os.scandir(folder) as entries:
         for entry in entries:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
-            (folders if is_folder else files).append(entry.name)
+            if not is_folder:
+                files.append(entry.name)
+            elif not entry.name.startswith((".", "__pycache__", "node_modules")):
+                folders.append(entry.name)
     if "pyvenv.cfg" in files:
         return [], []
-    return files, sorted(
-        n for n in folders if not n.startswith((".", "__pycache__", "node_modules"))
-    )
+    return files, sorted(folders)
 
 
 def can_enter(folder: Path) -> bool:
@@ -126,7 +130,9 @@ def walk_folders(
         return
     cases = _cases_in(folder, files, finder)
     # Beside a case, a broken link is one of its files, and its test says so if it needs it.
-    cases += _closed_entries(folder, [] if cases else files, subfolders, finder.suite_of(folder))
+    cases += _unreadable_entries(
+        folder, [] if cases else files, subfolders, finder.suite_of(folder)
+    )
     yield folder, files, cases
     for child in (folder / name for name in subfolders):
         loops = child.is_symlink() and folder.resolve().is_relative_to(child.resolve())
@@ -134,7 +140,7 @@ def walk_folders(
             yield from walk_folders(child, finder, unrequested=unrequested)
 
 
-def _closed_entries(
+def _unreadable_entries(
     folder: Path, files: list[str], subfolders: list[str], suite: Suite
 ) -> Iterator[Case]:
     """Account for the links and folders that the walk cannot follow, since they may hide cases."""
@@ -159,11 +165,14 @@ def _misnamed(folder: Path, name: str, suite: Suite) -> Case:
 def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
     suite = finder.suite_of(folder)
     formats: Iterable[CaseFormat] = registered(CASE_FORMATS).values()
-    for odd in (name for name in model_files(files) if not is_utf8(name)):
-        return [_misnamed(folder, odd, suite)]
+    for name in model_files(files):
+        if not is_utf8(name):
+            return [_misnamed(folder, name, suite)]
     files = list(filter(is_utf8, files))
+    if not files:
+        return []
     cases: list[Case] = []
-    for read_cases in formats if files else ():
+    for read_cases in formats:
         try:
             cases += read_cases(folder, files, suite)
         except BadFileError as error:
@@ -179,6 +188,16 @@ def lone_module(file: Path, suite: Suite) -> Case:
     return Case(suite, file.parent, file, file.name, (file.name,), skip=skip, is_lone_module=True)
 
 
+def _make_names_unique(found: dict[Path, list[Case]]) -> None:
+    """Records go by name, so lengthen the names that cases of different suites share."""
+    while clashes := _roots_that_share_a_name(found.values()):
+        for folder, cases in found.items():
+            suite = cases[0].suite
+            if suite.root in clashes:
+                wider = replace(suite, named_from=(suite.named_from or suite.root).parent)
+                found[folder] = [replace(case, suite=wider) for case in cases]
+
+
 def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:
     firsts = [cases[0] for cases in folders]
     if len({case.suite.root for case in firsts}) < 2:
@@ -186,13 +205,15 @@ def _roots_that_share_a_name(folders: Iterable[list[Case]]) -> set[Path]:
     places: dict[str, dict[Path, Path]] = defaultdict(dict)
     for case in firsts:
         places[case.name][case.folder] = case.suite.root
-    return {root for roots in places.values() if len(roots) > 1 for root in roots.values()}
-
-
-_GENERATOR_SOURCE = Path(__file__).with_name("onnx_node_tests.py")
+    clashes: set[Path] = set()
+    for roots in places.values():
+        if len(roots) > 1:
+            clashes.update(roots.values())
+    return clashes
 
 
 def generated_cases(suite: Suite, cache: Cache) -> list[Case]:
+    """Return the cases of a suite that makes them on first use, and keeps them in the cache."""
     if suite.settings.generator is None:
         return []
 
@@ -203,4 +224,7 @@ def generated_cases(suite: Suite, cache: Cache) -> list[Case]:
 
     key = [suite.name, version("onnx"), cache.file_digest(_GENERATOR_SOURCE)]
     made = replace(suite, root=cache.entry("suites", key, build).folder / suite.root.name)
-    return [case for path in sorted(made.root.iterdir()) for case in read_case_folder(path, made)]
+    cases = []
+    for folder in sorted(made.root.iterdir()):
+        cases += read_case_folder(folder, made)
+    return cases

@@ -1,4 +1,4 @@
-"""The rules for a config that go beyond its schema."""
+"""What `mlassay check` holds a config to: its JSON Schema, and the rules that go beyond it."""
 
 import json
 import re
@@ -14,7 +14,6 @@ from mlassay.cases.suite import SuiteFile
 from mlassay.config.configs import Config, bundled_configs, config_model, load_config
 from mlassay.config.lists import (
     ListIndex,
-    Listing,
     ListName,
     ListsFile,
     is_glob,
@@ -27,6 +26,13 @@ from mlassay.storage.files import write_atomically
 _BUNDLED_NAME = re.compile(r"([a-z]+)_([a-z0-9]+)_([a-z0-9-]+)\.json")
 # A case that does not compile cannot also fail to run.
 _EXCLUSIVE = {ListName.COMPILE_FAILURES, ListName.RUN_FAILURES}
+_NAMED_IN_FULL = 10
+_SCHEMA_HEADER = {
+    "$schema": "https://json-schema.org/draft/2020-12/schema",
+    # Read by VS Code, which would otherwise flag the JSON5 that these files may hold.
+    "allowComments": True,
+    "allowTrailingCommas": True,
+}
 
 
 def check_config(path: Path, cases: Sequence[Case], *, suites_given: bool) -> list[str]:
@@ -54,8 +60,9 @@ def _list_problems(config: Config) -> Iterator[str]:
         key = listing.file, "/".join(parts_of(listing.entry.case)), listing.entry.versions
         places.setdefault(key, Counter())[listing.list_name] += 1
     for (file, name, _), lists in places.items():
-        for list_name in (list_name for list_name, count in lists.items() if count > 1):
-            yield f"{file}: '{name}' is in {list_name} more than once"
+        for list_name, count in lists.items():
+            if count > 1:
+                yield f"{file}: '{name}' is in {list_name} more than once"
         if lists.keys() >= _EXCLUSIVE:
             yield f"{file}: '{name}' is in both {' and '.join(sorted(_EXCLUSIVE))}"
 
@@ -73,9 +80,6 @@ def _bundled_problems(config: Config) -> Iterator[str]:
             yield f"{listing.file}: '{listing.entry.case}' in {listing.list_name} has no reason"
 
 
-_NAMED_IN_FULL = 10
-
-
 def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]) -> list[str]:
     """Return one message for each file with such entries.
 
@@ -84,43 +88,43 @@ def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]
     judged = [item for item in config.lists.listings if item.suite is None or item.suite in suites]
     index, unseen = ListIndex(judged), set(judged)
     patterns = config.settings.section.case_patterns(suites) | set(config.settings.golden_times_ms)
-    parents = set()
-    for case in cases if unseen or patterns else ():
+    if not unseen and not patterns:
+        return []
+    ancestors: set[Path] = set()
+    for case in cases:
         unseen.difference_update(index.naming(case.folder.parts, case.variant, case.suite.name))
-        patterns -= {p for p in patterns for path in case.paths if names_path(p, path)}
-        parents.add(case.folder.parent)
+        for path in case.paths:
+            patterns -= {pattern for pattern in patterns if names_path(pattern, path)}
+        if case.folder.parent not in ancestors:
+            ancestors.update(case.folder.parents)
         if not unseen and not patterns:
             break
 
-    # The user may have named a part of a tree whose root nothing marks.
-    ancestors = {folder for parent in parents for folder in (parent, *parent.parents)}
-
-    def lies_nearby(listing: Listing) -> bool:
-        name = listing.entry.case
-        folders = (ancestor.joinpath(*parts_of(name)) for ancestor in ancestors)
-        return not is_glob(name) and any(any(f.glob("*.mlir*")) for f in folders if f.is_dir())
-
     by_file = {config.path: sorted(patterns)}
     for listing in judged:
-        if listing in unseen and not lies_nearby(listing):
+        if listing in unseen and not _exists_under(ancestors, listing.entry.case):
             by_file.setdefault(listing.file, []).append(listing.entry.case)
     return [f"{file}: {_describe(names)}" for file, names in by_file.items() if names]
 
 
+def _exists_under(ancestors: set[Path], name: str) -> bool:
+    """Look beyond the cases that were found: the user may have named only a part of a tree."""
+    if is_glob(name):
+        return False
+    for ancestor in ancestors:
+        folder = ancestor.joinpath(*parts_of(name))
+        if folder.is_dir() and any(folder.glob("*.mlir*")):
+            return True
+    return False
+
+
 def _describe(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
-    more = len(names) - _NAMED_IN_FULL
-    shown = ", ".join(names[:_NAMED_IN_FULL]) + (f" and {more} more" if more > 0 else "")
+    shown = ", ".join(names[:_NAMED_IN_FULL])
+    if len(names) > _NAMED_IN_FULL:
+        shown += f" and {len(names) - _NAMED_IN_FULL} more"
     count = "1 stale entry names" if len(names) == 1 else f"{len(names)} stale entries name"
     return f"{count} no case: {shown}"
-
-
-_HEADER = {
-    "$schema": "https://json-schema.org/draft/2020-12/schema",
-    # Read by VS Code, which would otherwise flag the JSON5 that these files may hold.
-    "allowComments": True,
-    "allowTrailingCommas": True,
-}
 
 
 def write_schemas(folder: Path) -> list[Path]:
@@ -132,5 +136,6 @@ def write_schemas(folder: Path) -> list[Path]:
     }
     paths = {folder / f"{name}.schema.json": model for name, model in models.items()}
     for path, model in paths.items():
-        write_atomically(path, json.dumps(_HEADER | model.model_json_schema(), indent=2) + "\n")
+        schema = _SCHEMA_HEADER | model.model_json_schema()
+        write_atomically(path, json.dumps(schema, indent=2) + "\n")
     return list(paths)

@@ -1,8 +1,12 @@
-"""Configs: how to compile, where to run, and what is expected to fail."""
+"""Configs: how to compile, where to run, and what is expected to fail.
+
+`ConfigFile` has the keys that every config shares, and each back end adds a `Section` of its own.
+`load_configs` reads the files, with their lists, into `Config`s.
+"""
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -24,6 +28,12 @@ from mlassay.config.lists import (
 from mlassay.config.reading import Document, did_you_mean, read_document
 from mlassay.errors import BadFileError
 from mlassay.machine.facts import bundle_root
+
+DEFAULT_CONFIG = "iree_cpu_default"
+CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
+
+SectionT = TypeVar("SectionT", bound="Section")
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class Section(Document):
@@ -57,13 +67,6 @@ class Section(Document):
     def for_piece(self) -> Self:
         """Leave out whatever fits only a whole model, such as its calibration files."""
         return self
-
-
-DEFAULT_CONFIG = "iree_cpu_default"
-CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
-
-Settings = TypeVar("Settings", bound=Section)
-VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class ConfigFile(Lists):
@@ -100,15 +103,19 @@ class ConfigFile(Lists):
         if len(given) > 1:
             raise ValueError(f"a config is for one stack, but has '{given[0]}' and '{given[1]}'")
         section = _sections()[self.backend]
-        for key, field in section.model_fields.items() if section.at_top_level else ():
-            if field.is_required() and getattr(self, key) is None:
-                raise ValueError(f"the key '{key}' is missing")
+        if section.at_top_level:
+            for key, field in section.model_fields.items():
+                if field.is_required() and getattr(self, key) is None:
+                    raise ValueError(f"the key '{key}' is missing")
         return self
 
     @property
     def backend(self) -> str:
-        given = [name for name in _sections() if self._keys_given(name)]
-        return (given or [name for name, s in _sections().items() if s.at_top_level])[0]
+        """The back end whose keys are given, or else the one whose keys lie at the top level."""
+        for name in _sections():
+            if self._keys_given(name):
+                return name
+        return next(name for name, section in _sections().items() if section.at_top_level)
 
     @cached_property
     def section(self) -> Section:
@@ -161,7 +168,7 @@ class Config:
         """A config from a file is for all cases but those that carry their own."""
         return case.own_config is self.own
 
-    def section(self, model: type[Settings]) -> Settings:
+    def section(self, model: type[SectionT]) -> SectionT:
         """Return the back end's own settings, as an instance of the class that it declared."""
         section = self.settings.section
         assert isinstance(section, model)
@@ -213,11 +220,15 @@ def own_config_of(case: Case) -> Config | None:
 
 def load_configs(names: Sequence[str] | None) -> list[Config]:
     """Load the named configs; with none, those in the environment, or else the default."""
-    listed = [name.strip() for name in os.environ.get(CONFIG_FILES_VARIABLE, "").split(";")]
-    names = names or list(filter(None, listed)) or [DEFAULT_CONFIG]
+    if not names:
+        listed = os.environ.get(CONFIG_FILES_VARIABLE, "").split(";")
+        names = [name.strip() for name in listed if name.strip()] or [DEFAULT_CONFIG]
     configs = [load_config(path) for path in dict.fromkeys(map(find_config, names))]
     # Users' files often share a config_name. Their tests must not.
-    for label in (lambda config: config.path.stem, lambda config: str(config.path)):
-        uses = Counter(config.name for config in configs)
-        configs = [replace(c, name=label(c)) if uses[c.name] > 1 else c for c in configs]
-    return configs
+    configs = _rename_duplicates(configs, lambda path: path.stem)
+    return _rename_duplicates(configs, str)
+
+
+def _rename_duplicates(configs: list[Config], name_of: Callable[[Path], str]) -> list[Config]:
+    uses = Counter(config.name for config in configs)
+    return [replace(c, name=name_of(c.path)) if uses[c.name] > 1 else c for c in configs]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -75,7 +76,7 @@ def _version_range(text: str) -> str:
 
 CasePattern = Annotated[str, AfterValidator(_names_something)]
 ListedKind = Literal["diagnostic", "crash", "wrong output", "GPU memory fault", "timeout"]
-"""The values of `FailureKind` that can be the stack's fault."""
+"""The values of `FailureKind` that a compiler or a runtime can cause."""
 
 
 class ListEntry(Document):
@@ -119,21 +120,21 @@ def _from_name(entry: Any) -> Any:
     return {"case": entry} if isinstance(entry, str) else entry
 
 
-Entries = tuple[
+ListEntries = tuple[
     Annotated[ListEntry, BeforeValidator(_from_name, json_schema_input_type=str | ListEntry)], ...
 ]
 
 
 class Lists(Document):
-    skip_compile_tests: Entries = ()
+    skip_compile_tests: ListEntries = ()
     """Tests that are skipped."""
-    skip_run_tests: Entries = ()
+    skip_run_tests: ListEntries = ()
     """Tests that are only compiled, as all are with `--skip-all-runs`."""
-    expected_compile_failures: Entries = ()
+    expected_compile_failures: ListEntries = ()
     """Tests that must fail to import, quantize or compile."""
-    expected_run_failures: Entries = ()
+    expected_run_failures: ListEntries = ()
     """Tests that must compile, and then fail to run or give wrong output."""
-    expected_timeouts: Entries = ()
+    expected_timeouts: ListEntries = ()
     """Tests that must hang."""
 
 
@@ -157,11 +158,11 @@ class Listing:
 
 
 def listings_of(lists: Lists, file: Path, suite: str | None = None) -> list[Listing]:
-    return [
-        Listing(entry, name, index, file, suite)
-        for name in ListName
-        for index, entry in enumerate(getattr(lists, name))
-    ]
+    listings = []
+    for name in ListName:
+        for index, entry in enumerate(getattr(lists, name)):
+            listings.append(Listing(entry, name, index, file, suite))
+    return listings
 
 
 class ListIndex:
@@ -173,20 +174,21 @@ class ListIndex:
         self._globs_by_last_part: dict[str | None, list[Listing]] = defaultdict(list)
         for listing in self.listings:
             parts = parts_of(listing.entry.case)
-            if is_glob(listing.entry.case):
-                self._globs_by_last_part[None if is_glob(parts[-1]) else parts[-1]].append(listing)
+            if is_glob(parts[-1]):
+                self._globs_by_last_part[None].append(listing)
+            elif is_glob(listing.entry.case):
+                self._globs_by_last_part[parts[-1]].append(listing)
             else:
                 self._by_name[parts].append(listing)
 
     def naming(self, folder: PathParts, variant: str, suite: str | None) -> list[Listing]:
         """Return the entries that name this case, as a whole or with these weights."""
         paths = [folder, (*folder, variant)] if variant else [folder]
-        tails = dict.fromkeys(tail for path in paths for tail in tails_of(path))
-        found = [listing for tail in tails for listing in self._by_name.get(tail, ())]
-        found += [
-            listing
-            for last in dict.fromkeys([*(path[-1] for path in paths), None])
-            for listing in self._globs_by_last_part.get(last, ())
-            if any(names_path(listing.entry.case, path) for path in paths)
-        ]
+        found: list[Listing] = []
+        for tail in dict.fromkeys(chain.from_iterable(map(tails_of, paths))):
+            found += self._by_name.get(tail, ())
+        for last in dict.fromkeys([*(path[-1] for path in paths), None]):
+            for listing in self._globs_by_last_part.get(last, ()):
+                if any(names_path(listing.entry.case, path) for path in paths):
+                    found.append(listing)
         return [listing for listing in found if listing.suite in (None, suite)]

@@ -1,4 +1,8 @@
-"""Reading a JSON5 file into its model, with errors that name the line, the key and the fix."""
+"""Reading a JSON5 file into its model, with errors that name the line, the key and the fix.
+
+No parser reports where a value lies, so `scan` finds that in a text that has already parsed. It
+gives errors their line, and lets a list be edited with its comments and layout kept.
+"""
 
 import difflib
 import re
@@ -14,6 +18,9 @@ from pydantic_core import ErrorDetails
 from mlassay.errors import BadFileError
 from mlassay.storage.files import read_bytes, read_text
 
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+_PROBLEMS_SHOWN = 10
 _TOKEN = re.compile(
     r"""(?P<comment>//[^\r\n]*|/\*.*?\*/)
       | "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*'
@@ -21,6 +28,62 @@ _TOKEN = re.compile(
       | [^\s\ufeff{}\[\],:/"']+""",
     re.DOTALL | re.VERBOSE,
 )
+
+
+class Document(BaseModel):
+    """A part of a file that people write. An unknown key is refused: it is usually a typo."""
+
+    # Deferred, since a run uses few of these and building each one delays every start.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+def read_document(path: Path, model: type[ModelT]) -> ModelT:
+    text = read_text(path)
+    data = parse_json5(text, path)
+    root = scan(text)
+    _refuse_repeated_keys(root, text, path)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = [_explain(item, root, text, model) for item in error.errors()[:_PROBLEMS_SHOWN]]
+        raise BadFileError("\n".join(f"{path}:{problem}" for problem in problems)) from error
+
+
+def parse_json5(text: str, path: Path) -> Any:
+    try:
+        return pyjson5.decode(text)
+    except pyjson5.Json5Exception as error:
+        message, line = str(error.message), 1
+        if near := re.search(r" (?:starting )?near (\d+)", message):
+            line = line_of(text, max(int(near[1]) - 1, 0))
+            message = message.replace(near[0], "")
+        message = re.sub(r"b'(?:JSON5)?(\w+)'", lambda m: f"a {m[1].lower()}", message)
+        message = re.sub(r"U\+([0-9a-fA-F]{4,6})", lambda m: repr(chr(int(m[1], 16))), message)
+        raise BadFileError(f"{path}:{line}: not valid JSON5: {message}") from error
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return a suggestion to append to a message, or nothing when no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def rough_text(path: Path) -> str:
+    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
+    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
+
+
+def words_under(path: Path, key_pattern: str) -> tuple[str, ...]:
+    """Return each word in the strings and lists whose key matches the pattern, once.
+
+    It is for a file that does not parse, or does not fit its model.
+    """
+    member = rf"""\b(?:{key_pattern})["']?\s*:\s*(\[[^\]]*|["'][^"']*)"""
+    values = " ".join(re.findall(member, rough_text(path), re.IGNORECASE))
+    return tuple(dict.fromkeys(re.findall(r"[A-Za-z0-9][\w.+-]*", values, re.ASCII)))
 
 
 @dataclass
@@ -79,52 +142,6 @@ def _value(opening: re.Match[str], tokens: Iterator[re.Match[str]]) -> Span:
     return span
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-_PROBLEMS_SHOWN = 10
-
-
-class Document(BaseModel):
-    """A part of a file that people write. An unknown key is refused: it is usually a typo."""
-
-    # Deferred, since a run uses few of these and building each one delays every start.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
-    )
-
-
-def read_document(path: Path, model: type[Model]) -> Model:
-    text = read_text(path)
-    data = parse_json5(text, path)
-    root = scan(text)
-    _refuse_repeated_keys(root, text, path)
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        problems = [_explain(item, root, text, model) for item in error.errors()[:_PROBLEMS_SHOWN]]
-        raise BadFileError("\n".join(f"{path}:{problem}" for problem in problems)) from error
-
-
-def parse_json5(text: str, path: Path) -> Any:
-    try:
-        return pyjson5.decode(text)
-    except pyjson5.Json5Exception as error:
-        message = str(error.message)
-        near = re.search(r" (?:starting )?near (\d+)", message)
-        line = line_of(text, max(int(near[1]) - 1, 0) if near else 0)
-        message = message.replace(near[0], "") if near else message
-        message = re.sub(r"b'(?:JSON5)?(\w+)'", lambda m: f"a {m[1].lower()}", message)
-        message = re.sub(r"U\+([0-9a-fA-F]{4,6})", lambda m: repr(chr(int(m[1], 16))), message)
-        raise BadFileError(f"{path}:{line}: not valid JSON5: {message}") from error
-
-
-def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """Return a suggestion to append to a message, or nothing when no choice is close."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
-    return f"; did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
-
-
 def _refuse_repeated_keys(root: Span, text: str, path: Path) -> None:
     """A parser keeps the last of two equal keys, which would drop a whole list unseen."""
     for span in root.walk():
@@ -137,10 +154,11 @@ def _refuse_repeated_keys(root: Span, text: str, path: Path) -> None:
 
 
 def _explain(problem: ErrorDetails, root: Span, text: str, model: type[BaseModel]) -> str:
-    span, location = root, problem["loc"]
+    span, key, location = root, "", problem["loc"]
     for step in location:
         span = span.child(step) or span
-    key = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)[1:]
+        key += f"[{step}]" if isinstance(step, int) else f".{step}"
+    key = key.removeprefix(".")
     if problem["type"] == "extra_forbidden":
         known = _keys_at(model.model_json_schema(), location[:-1])
         message = f"unknown key '{key}'{did_you_mean(str(location[-1]), known)}"
@@ -158,30 +176,24 @@ def _explain(problem: ErrorDetails, root: Span, text: str, model: type[BaseModel
 def _keys_at(schema: dict[str, Any], location: tuple[str | int, ...]) -> list[str]:
     """Return the keys that the schema allows in the object at `location`."""
 
-    def expand(node: Any) -> list[dict[str, Any]]:
+    def alternatives(node: Any) -> Iterator[dict[str, Any]]:
         if not isinstance(node, dict):
-            return []
+            return
         if "$ref" in node:
-            return expand(schema["$defs"][node["$ref"].rpartition("/")[2]])
-        return [leaf for option in node.get("anyOf", []) for leaf in expand(option)] or [node]
+            yield from alternatives(schema["$defs"][node["$ref"].rpartition("/")[2]])
+        elif "anyOf" in node:
+            for option in node["anyOf"]:
+                yield from alternatives(option)
+        else:
+            yield node
 
-    def enter(node: dict[str, Any], step: str | int) -> Any:
-        member = node.get("properties", {}).get(step)
-        return member or node.get("items") or node.get("additionalProperties")
+    def keys(parent: Any, steps: tuple[str | int, ...]) -> Iterator[str]:
+        for node in alternatives(parent):
+            properties = node.get("properties", {})
+            if not steps:
+                yield from properties
+                continue
+            child = properties.get(steps[0]) or node.get("items")
+            yield from keys(child or node.get("additionalProperties"), steps[1:])
 
-    nodes = expand(schema)
-    for step in location:
-        nodes = [leaf for node in nodes for leaf in expand(enter(node, step))]
-    return [key for node in nodes for key in node.get("properties", {})]
-
-
-def rough_text(path: Path) -> str:
-    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
-    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
-
-
-def words_under(path: Path, key_pattern: str) -> tuple[str, ...]:
-    """Return each word in the strings and lists whose key matches the pattern, once."""
-    member = rf"""\b(?:{key_pattern})["']?\s*:\s*(\[[^\]]*|["'][^"']*)"""
-    values = " ".join(re.findall(member, rough_text(path), re.IGNORECASE))
-    return tuple(dict.fromkeys(re.findall(r"[A-Za-z0-9][\w.+-]*", values, re.ASCII)))
+    return list(keys(schema, location))

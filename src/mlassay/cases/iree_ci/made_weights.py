@@ -31,7 +31,8 @@ def parameters_of(source: Path) -> list[TensorEntry]:
         if text[: len(_BYTECODE)] == _BYTECODE:
             raise BadFileError(f"{source} is bytecode, and weights are made only for MLIR text")
         mentions = _PARAMETER.findall(text)
-    for name, sizes, dtype in ([part.decode() for part in mention] for mention in mentions):
+    for mention in mentions:
+        name, sizes, dtype = (part.decode() for part in mention)
         if dtype not in DTYPES or dtype == "i1" or bit_width(DTYPES[dtype]) < 8:
             raise BadFileError(f"{source}: cannot make values of the type {dtype} for '{name}'")
         shape = tuple(map(int, sizes.split("x")[:-1]))

@@ -1,13 +1,13 @@
 """What `torch_models` and `sharktank_models` share: a test of modules that bring their own flags.
 
-Each lists flags for IREE's tools in one heap. Here they are sorted by who needs them: how to
+Each lists flags for IREE's tools in one list. Here they are sorted by who needs them: how to
 compile and where to run become the test's own config, what to run and how to judge it become its
 invocation, and the rest goes to the timer.
 """
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag, read_invocat
 from mlassay.cases.iree_ci.artifacts import artifact_directory, has_content, random_weights_copy
 from mlassay.cases.iree_ci.made_weights import random_weights, splat_weights
 from mlassay.cases.suite import Suite
+from mlassay.config.lists import ListName
 from mlassay.config.reading import did_you_mean, parse_json5, rough_text
 from mlassay.errors import BadFileError
 from mlassay.storage.cache import digest_of
@@ -31,6 +32,10 @@ _REPORT_FLAG = re.compile(
 )
 _FILE_NAME = re.compile(r"(?<=[=,])[^\s=,@{}()]+\.[A-Za-z]\w*")
 _NAMES_A_FILE = re.compile(r"[@*]|\+[^\d.]")
+# These tests take a few kilobytes. Larger files are results and data, and slow to search.
+_LARGEST_TEST = MIB
+_KEY = re.compile(r"""(\w+)["']?\s*:""")
+_FEWEST_KEYS = 2
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,10 @@ class ModelCase(Case):
     ) -> Invocation:
         def locate(name: str) -> Path:
             places = [external_directory(self.suite, self.folder), artifact_directory(self.suite)]
-            found = [place / name for place in places if (place / name).is_file()]
-            return files.locate(str(found[0]) if found else name)
+            for place in places:
+                if (place / name).is_file():
+                    return files.locate(str(place / name))
+            return files.locate(name)
 
         invocation = read_invocation([*config_flags, *self.invocation_flags], locate)
         weights = [source.load(files) for source in self.weights]
@@ -106,20 +113,30 @@ class RunFlags:
 def sort_run_flags(texts: Iterable[str], file: Path) -> RunFlags:
     """Also refuse whatever can be found wrong without the files that the flags name."""
     flags = RunFlags()
-    for flag in (parse_flag(text, str(file)) for text in texts if not _REPORT_FLAG.match(text)):
+    for text in texts:
+        if _REPORT_FLAG.match(text):
+            continue
+        flag = parse_flag(text, str(file))
         if flag.name in INVOCATION_FLAGS:
             _check_value(flag)
             flags.invocation.append(flag)
         elif hint := did_you_mean(flag.name, INVOCATION_FLAGS, cutoff=0.8):
             raise BadFileError(f"{file}: unknown flag --{flag.name}{hint}")
+        elif _TIMER_FLAG.fullmatch(flag.name):
+            flags.timer.append(flag.text)
         else:
-            (flags.timer if _TIMER_FLAG.fullmatch(flag.name) else flags.device).append(flag.text)
+            flags.device.append(flag.text)
     return flags
 
 
 def value_flag(name: str, value: str | None, file: str | None) -> str:
     """Spell an input or an expected output that has a literal or a type, a file, or both."""
-    return "=".join(filter(None, [f"--{name}", value, file and f"@{file}"]))
+    flag = f"--{name}"
+    if value:
+        flag += f"={value}"
+    if file:
+        flag += f"=@{file}"
+    return flag
 
 
 def external_directory(suite: Suite, folder: Path) -> Path:
@@ -141,14 +158,14 @@ def compile_flags(texts: Iterable[str], external: Path) -> tuple[str, ...]:
 def own_config(
     name: str,
     modules: Sequence[Module],
-    device_flags: Sequence[str] = (),
-    lists: Mapping[str, Any] | None = None,
+    device_flags: Sequence[str],
+    reasons: Mapping[ListName, str],
     variables: Mapping[str, str] | None = None,
 ) -> OwnConfig:
     """Return the config for these modules on this device, which `name` is extended by.
 
     The name does not depend on the compiler's flags, so that a test's history goes on when they
-    are edited.
+    are edited. `reasons` puts the test on the config's lists.
     """
     devices = [flag for flag in device_flags if flag.startswith("--device=")]
     others = [flag for flag in device_flags if flag not in devices]
@@ -156,13 +173,16 @@ def own_config(
     if others:
         parts.append(digest_of(sorted(others))[:4])
     first = modules[0].flags
-    settings = {
+    settings: dict[str, Any] = {
         "config_name": re.sub(r"[^\w+-]+", ".", ".".join(parts)),
         "iree_compile_flags": first,
         "iree_run_module_flags": tuple(device_flags),
         "module_compile_flags": {m.source: m.flags for m in modules if m.flags != first},
     }
-    return OwnConfig({**settings, **(lists or {})}, variables or {})
+    for list_name, reason in reasons.items():
+        # Intermittent, since an unexpected pass was not a failure in the old harnesses.
+        settings[list_name.value] = [{"case": "*", "reason": reason, "intermittent": True}]
+    return OwnConfig(settings, variables or {})
 
 
 def _check_value(flag: Flag) -> None:
@@ -177,28 +197,24 @@ def _check_value(flag: Flag) -> None:
         read_invocation([flag], no_file)
 
 
-# These tests take a few kilobytes. Larger files are results and data, and slow to search.
-_LARGEST_TEST = MIB
-_KEY = re.compile(r"""(\w+)["']?\s*:""")
-_FEWEST_KEYS = 2
-
-
-def files_with_keys(folder: Path, names: Sequence[str], keys: Iterable[str]) -> Iterator[Path]:
-    """Yield the JSON files that have two or more of a format's keys at their top level.
+def files_with_keys(folder: Path, names: Sequence[str], keys: Sequence[str]) -> list[Path]:
+    """Return the JSON files that have two or more of a format's keys at their top level.
 
     These formats have no marker of their own. Going by any two keys means that one misspelt key, or
     a slip in the syntax, makes a test an error and does not make it vanish.
     """
-    wanted = set(keys)
-    for path in (folder / name for name in sorted(names) if name.endswith(".json")):
-        small = path.is_file() and path.stat().st_size <= _LARGEST_TEST
-        is_candidate = small and path.name != CASE_FILE and not path.name.startswith(".")
-        if is_candidate and _has_keys(path, wanted):
-            yield path
+    found = []
+    for name in sorted(names):
+        if not name.endswith(".json") or name == CASE_FILE or name.startswith("."):
+            continue
+        path = folder / name
+        if path.is_file() and path.stat().st_size <= _LARGEST_TEST and _has_keys(path, set(keys)):
+            found.append(path)
+    return found
 
 
 def read_each(
-    files: Iterable[Path],
+    files: Sequence[Path],
     suite: Suite,
     read: Callable[[Path], Sequence[Case]],
     marks_of: Callable[[Path], tuple[str, ...]],
@@ -207,13 +223,13 @@ def read_each(
 
     `marks_of` gives such a test its marks, so that the `-m` which was to select it still does.
     """
-    files, cases = list(files), list[Case]()
+    if not files:
+        return []
     # An empty file has no keys to be known by, but among tests it is one that lost its text.
-    neighbours = sorted(files[0].parent.glob("[!.]*.json")) if files else []
-    for file in [
-        *files,
-        *(path for path in neighbours if path.is_file() and not has_content(path)),
-    ]:
+    neighbours = sorted(files[0].parent.glob("[!.]*.json"))
+    empty = [path for path in neighbours if path.is_file() and not has_content(path)]
+    cases: list[Case] = []
+    for file in [*files, *empty]:
         try:
             cases += read(file)
         except BadFileError as error:

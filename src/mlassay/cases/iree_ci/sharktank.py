@@ -46,12 +46,12 @@ _QUALITY_KEYS = ("mlir", "compile_only", "run_function", "threshold_args", "real
 _BENCHMARK_KEYS = ("function_run", "benchmark_flags", "device", "golden_dispatch", "golden_size")
 
 
-class _Source(Document):
+class _RemoteValue(Document):
     source: Url
     value: str | None = None
 
 
-class _Quality(Document):
+class _QualityFile(Document):
     mlir: Url
     compiler_flags: tuple[str, ...] = ()
     tuner_file: dict[str, str] = {}
@@ -62,8 +62,8 @@ class _Quality(Document):
     custom_real_weights_group: str | None = None
     device: str | None = None
     run_function: str | None = None
-    inputs: tuple[_Source, ...] = ()
-    outputs: tuple[_Source, ...] = ()
+    inputs: tuple[_RemoteValue, ...] = ()
+    outputs: tuple[_RemoteValue, ...] = ()
     threshold_args: tuple[str, ...] = ()
     compile_only: bool = False
     run_test_expecting_to_fail: bool = False
@@ -78,7 +78,7 @@ class _Quality(Document):
         return self
 
 
-class _Benchmark(Document):
+class _BenchmarkFile(Document):
     function_run: str
     device: str
     inputs: tuple[str, ...] = ()
@@ -103,19 +103,20 @@ class _Benchmark(Document):
     def _is_whole(self) -> Self:
         if (self.compilation_required or self.modules) and not self.mlir_file_name:
             raise ValueError("'compilation_required' and 'modules' need a 'mlir_file_name'")
-        for sku in self.golden_time_ms.keys() - self.golden_time_tolerance_multiplier.keys():
-            raise ValueError(f"golden_time_tolerance_multiplier has no entry for '{sku}'")
+        for sku in self.golden_time_ms:
+            if sku not in self.golden_time_tolerance_multiplier:
+                raise ValueError(f"golden_time_tolerance_multiplier has no entry for '{sku}'")
         return self
 
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
-    quality = list(files_with_keys(folder, files, _QUALITY_KEYS))
+    quality = files_with_keys(folder, files, _QUALITY_KEYS)
     if quality:  # Among these, a file with only a module's keys is a test that lacks the others.
-        quality = list(files_with_keys(folder, files, [*_QUALITY_KEYS, "compiler_flags"]))
+        quality = files_with_keys(folder, files, [*_QUALITY_KEYS, "compiler_flags"])
     timed = [f for f in files_with_keys(folder, files, _BENCHMARK_KEYS) if f not in quality]
 
     def read(file: Path) -> list[Case]:
-        reader = _TestReader(file, suite)
+        reader = _SharktankReader(file, suite)
         return [reader.benchmark()] if file in timed else reader.quality()
 
     def marks_of(file: Path) -> tuple[str, ...]:
@@ -130,12 +131,14 @@ class _Submodel:
 
     group: str
     """MODEL_SUBMODEL, by which benchmarks and the artifact folder know it."""
-    test: _Quality
+    test: _QualityFile
     module: Module
     weights: ModelWeights
 
 
-class _TestReader:
+class _SharktankReader:
+    """Turns one file into its cases, and collects the remote files that they name."""
+
     def __init__(self, file: Path, suite: Suite) -> None:
         self._file, self._suite = file, suite
         self._variables = {name: os.environ.get(name) or text for name, text in _DEFAULTS.items()}
@@ -147,31 +150,33 @@ class _TestReader:
     def quality(self) -> list[Case]:
         submodel = self._submodel(self._file)
         test, modules, beside = submodel.test, [submodel.module], []
+        reasons = self._expected_failures(test)
         if test.pipeline_mlir:
             source = self._fetched(test.pipeline_mlir, submodel.group, "pipeline")
             pipeline = Module("pipeline", source, self._flags(test.pipeline_compiler_flags))
             if test.add_pipeline_module:
                 modules.append(pipeline)
             else:
-                beside.append(self._case("_pipeline", [pipeline], self._lists(test)))
+                beside.append(self._case("_pipeline", [pipeline], reasons))
         if test.compile_only:
-            return [self._case("", modules, self._lists(test)), *beside]
-        values = [
-            value_flag(name, entry.value, self._fetched(entry.source, submodel.group))
-            for name, entries in (("input", test.inputs), ("expected_output", test.outputs))
-            for entry in entries
-        ]
+            return [self._case("", modules, reasons), *beside]
+        values = []
+        for name, entries in (("input", test.inputs), ("expected_output", test.outputs)):
+            for entry in entries:
+                file = self._fetched(entry.source, submodel.group)
+                values.append(value_flag(name, entry.value, file))
         call = [f"--device={test.device}", f"--function={test.run_function}"]
         flags = sort_run_flags([*call, *test.threshold_args, *values], self._file)
-        case = self._case("", modules, self._lists(test), flags, weights=(submodel.weights,))
+        case = self._case("", modules, reasons, flags, weights=(submodel.weights,))
         return [case, *beside]
 
     def benchmark(self) -> Case:
-        test = read_document(self._file, _Benchmark)
-        groups = test.modules or (() if test.compilation_required else (_group_of(self._file),))
+        test = read_document(self._file, _BenchmarkFile)
+        has_own_source = test.modules or test.compilation_required
+        groups = test.modules if has_own_source else (_group_of(self._file),)
         submodels = [self._submodel(self._quality_file(group)) for group in groups]
         modules = [submodel.module for submodel in submodels]
-        if test.modules or test.compilation_required:
+        if has_own_source:
             source = str(self._external / str(test.mlir_file_name))
             modules.append(Module("pipeline", source, self._flags(test.compile_flags)))
         texts = [f"--device={test.device}", f"--function={test.function_run}"]
@@ -180,18 +185,18 @@ class _TestReader:
             if (value := getattr(test, key)) is not None:
                 texts.append(f"--{key}={value}")
         flags = sort_run_flags([*texts, *test.benchmark_flags], self._file)
-        lists = {}
+        reasons = {}
         if self._chip in test.specific_chip_to_ignore:
-            lists[ListName.SKIP_COMPILE] = f"specific_chip_to_ignore has {self._chip}"
+            reasons[ListName.SKIP_COMPILE] = f"specific_chip_to_ignore has {self._chip}"
         case = self._case(
             "_benchmark",
             modules,
-            lists,
+            reasons,
             flags,
             weights=tuple(self._timed_weights(test, submodel) for submodel in submodels),
             timing=TimingRule("mean", tuple(flags.timer)),
             goldens=self._goldens(test),
-            warnings=self._unjudged(test),
+            warnings=self._missing_sku_warnings(test),
         )
         return replace(case, marks=("benchmark",))
 
@@ -208,11 +213,6 @@ class _TestReader:
         target = [self._chip, self._sku] if self._backend == "rocm" else []
         piped = "+pipeline" if modules[-1].name == "pipeline" else ""
         name = ".".join([file.parent.name, file.stem + piped, *target])
-        # The old harness did not try a test that it expected to fail, so a pass stays green.
-        lists = {
-            list_name.value: [{"case": "*", "reason": reason, "intermittent": True}]
-            for list_name, reason in reasons.items()
-        }
         device_flags = flags.device if flags else ()
         return ModelCase(
             self._suite,
@@ -223,14 +223,14 @@ class _TestReader:
             remote_files=self._remote.by_name,
             marks=("quality",),
             skip=None if chosen in file.name else f"BACKEND={chosen} leaves out {self._backend}",
-            own_config=own_config(name, modules, device_flags, lists, self._variables),
+            own_config=own_config(name, modules, device_flags, reasons, self._variables),
             compile_only=flags is None,
             invocation_flags=tuple(flags.invocation) if flags else (),
             **fields,
         )
 
     def _submodel(self, file: Path) -> _Submodel:
-        test, group = read_document(file, _Quality), _group_of(file)
+        test, group = read_document(file, _QualityFile), _group_of(file)
         flags = list(test.compiler_flags)
         if spec := test.tuner_file.get(self._sku):
             flags.append(f"--iree-codegen-transform-dialect-library={spec}")
@@ -245,40 +245,41 @@ class _TestReader:
         root = self._file.parent.parent.parent
         for file in sorted(root.glob(f"*/*/*_{glob.escape(self._backend)}.json")):
             named = _group_of(file) == group
-            if named and any(files_with_keys(file.parent, [file.name], _QUALITY_KEYS)):
+            if named and files_with_keys(file.parent, [file.name], _QUALITY_KEYS):
                 return file
         raise BadFileError(
             f"{self._file}: no quality test defines the module {group} for {self._backend}; "
             f"it belongs in {root / 'quality_tests'}, as MODEL/SUBMODEL_{self._backend}.json"
         )
 
-    def _timed_weights(self, test: _Benchmark, submodel: _Submodel) -> ModelWeights:
+    def _timed_weights(self, test: _BenchmarkFile, submodel: _Submodel) -> ModelWeights:
         """A file other than the quality test's has no URL, and must be in the artifact folder."""
         name, url = test.real_weights_file_name, submodel.test.real_weights
         if name in (None, file_name_of(url) if url else "fake_weights.irpa"):
             return submodel.weights
         return ArchiveWeights(_SCOPE, str(self._artifacts / submodel.group / str(name)))
 
-    def _goldens(self, test: _Benchmark) -> tuple[Golden, ...]:
+    def _goldens(self, test: _BenchmarkFile) -> tuple[Golden, ...]:
         factor = test.golden_time_tolerance_multiplier.get(self._sku, 1.0)
         rules = [
             (DISPATCHES, "golden_dispatch", 1.0),
             (SIZE, "golden_size", 1.0),
             (TIME, "golden_time_ms", factor),
         ]
-        return tuple(
-            Golden(metric, value, f"{key}.{self._sku} in {self._file.name}", factor)
-            for metric, key, factor in rules
-            if (value := getattr(test, key).get(self._sku))
-        )
+        goldens = []
+        for metric, key, factor in rules:
+            if value := getattr(test, key).get(self._sku):
+                origin = f"{key}.{self._sku} in {self._file.name}"
+                goldens.append(Golden(metric, value, origin, factor))
+        return tuple(goldens)
 
-    def _unjudged(self, test: _Benchmark) -> tuple[str, ...]:
+    def _missing_sku_warnings(self, test: _BenchmarkFile) -> tuple[str, ...]:
         skus = sorted({*test.golden_time_ms, *test.golden_dispatch, *test.golden_size})
         if not skus or self._sku in skus:
             return ()
         return (f"no golden value is for SKU={self._sku}; the test has {', '.join(skus)}",)
 
-    def _lists(self, test: _Quality) -> dict[ListName, str]:
+    def _expected_failures(self, test: _QualityFile) -> dict[ListName, str]:
         reasons = {}
         if self._chip in test.compile_chip_expecting_to_fail:
             reasons[ListName.COMPILE_FAILURES] = f"compile_chip_expecting_to_fail has {self._chip}"
@@ -291,8 +292,7 @@ class _TestReader:
         return compile_flags([*flags, *chip], self._external)
 
     def _fetched(self, url: str, group: str, stem: str | None = None) -> str:
-        name = file_name_of(url)
-        return self._remote.add(url, stem, copy=self._artifacts / group / name)
+        return self._remote.add(url, stem, copy=self._artifacts / group / file_name_of(url))
 
     @property
     def _artifacts(self) -> Path:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from mlassay.cases.case import Case
 from mlassay.cases.goldens import DEFAULT_TIME_FACTOR, Figure, Golden, Positive, TimingRule
-from mlassay.cases.iree_ci.artifacts import RemoteFiles, Url, by_manifest
+from mlassay.cases.iree_ci.artifacts import Url, by_manifest
 from mlassay.cases.iree_ci.model_case import (
     ArchiveWeights,
     ModelCase,
@@ -34,7 +34,7 @@ from mlassay.errors import BadFileError
 from mlassay.metrics import DISPATCHES, SIZE, TIME
 
 _KEYS = ("type", "markers", "modules", "run_args", "golden_dispatch_count", "golden_binary_size")
-# pytest would act on these markers behind the record's back, so they become entries of lists.
+# pytest would act on these markers without a record of it, so they become entries of lists.
 _MARKER_LISTS = {
     "skip": (ListName.SKIP_COMPILE,),
     "xfail": (ListName.COMPILE_FAILURES, ListName.RUN_FAILURES),
@@ -46,7 +46,7 @@ class _ModuleFile(Document):
     compiler_flags: tuple[str, ...] = ()
 
 
-class _Argument(Document):
+class _ValueEntry(Document):
     url: Url | None = None
     value: str | None = None
 
@@ -57,7 +57,7 @@ class _Argument(Document):
         return self
 
 
-class _Weights(Document):
+class _WeightsEntry(Document):
     type: Literal["url", "random"]
     scope: str
     url: Url | None = None
@@ -66,38 +66,39 @@ class _Weights(Document):
 
     @model_validator(mode="after")
     def _has_its_keys(self) -> Self:
-        for key in ("url",) if self.type == "url" else ("module", "seed"):
+        needed = {"url": ("url",), "random": ("module", "seed")}
+        for key in needed[self.type]:
             if getattr(self, key) is None:
                 raise ValueError(f"weights of the type '{self.type}' need the key '{key}'")
         return self
 
 
-class _Typed(BaseModel):
+class _TestType(BaseModel):
     type: Literal["quality", "benchmark", "compstat"]
 
 
-class _Test(Document):
+class _MarkedTest(Document):
     type: str
     markers: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]*$")], ...]
 
 
-class _Compstat(_Test):
+class _CompstatTest(_MarkedTest):
     module: str
     golden_dispatch_count: Figure | None = None
     golden_binary_size: Figure | None = None
 
 
-class _Quality(_Test):
+class _QualityTest(_MarkedTest):
     modules: Annotated[tuple[str, ...], Field(min_length=1)]
-    weights: tuple[_Weights, ...] = ()
-    inputs: tuple[_Argument, ...] = ()
-    outputs: tuple[_Argument, ...] = ()
+    weights: tuple[_WeightsEntry, ...] = ()
+    inputs: tuple[_ValueEntry, ...] = ()
+    outputs: tuple[_ValueEntry, ...] = ()
     """Files for the tool to write. They are dropped, as in flag files."""
-    expected_outputs: tuple[_Argument, ...] = ()
+    expected_outputs: tuple[_ValueEntry, ...] = ()
     run_args: tuple[str, ...] = ()
 
 
-class _Benchmark(_Quality):
+class _BenchmarkTest(_QualityTest):
     golden_time_ms: Positive | None = None
     tolerance_factor: Positive = DEFAULT_TIME_FACTOR
 
@@ -112,7 +113,9 @@ class _Benchmark(_Quality):
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     tests = files_with_keys(folder, files, _KEYS)
-    return read_each(tests, suite, lambda file: [_TestReader(file, suite).read()], _legible_marks)
+    return read_each(
+        tests, suite, lambda file: [_TorchModelReader(file, suite).read()], _legible_marks
+    )
 
 
 def _legible_marks(file: Path) -> tuple[str, ...]:
@@ -121,29 +124,30 @@ def _legible_marks(file: Path) -> tuple[str, ...]:
     return tuple(mark for mark in marks if mark not in _MARKER_LISTS)
 
 
-class _TestReader:
+class _TorchModelReader:
+    """Turns one file into its case, and collects the remote files that it names."""
+
     def __init__(self, file: Path, suite: Suite) -> None:
         self._file, self._suite = file, suite
-        self._remote: RemoteFiles = by_manifest(suite)
+        self._remote = by_manifest(suite)
 
     def read(self) -> Case:
-        match read_document(self._file, _Typed).type:
+        match read_document(self._file, _TestType).type:
             case "compstat":
-                return self._compstat(read_document(self._file, _Compstat))
+                return self._compstat(read_document(self._file, _CompstatTest))
             case "quality":
-                return self._run(read_document(self._file, _Quality))
+                return self._run(read_document(self._file, _QualityTest))
             case "benchmark":
-                return self._run(read_document(self._file, _Benchmark))
+                return self._run(read_document(self._file, _BenchmarkTest))
 
-    def _compstat(self, test: _Compstat) -> Case:
-        goldens = [
-            Golden(metric, value, f"{key} in {self._file.name}")
-            for metric, key in ((DISPATCHES, "golden_dispatch_count"), (SIZE, "golden_binary_size"))
-            if (value := getattr(test, key)) is not None
-        ]
+    def _compstat(self, test: _CompstatTest) -> Case:
+        goldens = []
+        for metric, key in ((DISPATCHES, "golden_dispatch_count"), (SIZE, "golden_binary_size")):
+            if (value := getattr(test, key)) is not None:
+                goldens.append(Golden(metric, value, f"{key} in {self._file.name}"))
         return self._case(test, [test.module], (), compile_only=True, goldens=tuple(goldens))
 
-    def _run(self, test: _Quality) -> Case:
+    def _run(self, test: _QualityTest) -> Case:
         values = [
             *(self._value_flag("input", argument) for argument in test.inputs),
             *(self._value_flag("expected_output", argument) for argument in test.expected_outputs),
@@ -153,7 +157,7 @@ class _TestReader:
             "invocation_flags": tuple(flags.invocation),
             "weights": tuple(map(self._weights, test.weights)),
         }
-        if isinstance(test, _Benchmark):
+        if isinstance(test, _BenchmarkTest):
             fields["timing"] = TimingRule("minimum", tuple(flags.timer))
             if test.golden_time_ms:
                 origin = f"golden_time_ms in {self._file.name}"
@@ -162,14 +166,12 @@ class _TestReader:
         return self._case(test, test.modules, flags.device, **fields)
 
     def _case(
-        self, test: _Test, names: Sequence[str], device_flags: Sequence[str], **fields: Any
+        self, test: _MarkedTest, names: Sequence[str], device_flags: Sequence[str], **fields: Any
     ) -> Case:
         file, modules = self._file, [self._module(name) for name in names]
-        lists = {
-            list_name.value: [{"case": "*", "reason": f"marked {marker}", "intermittent": True}]
-            for marker in test.markers
-            for list_name in _MARKER_LISTS.get(marker, ())
-        }
+        reasons: dict[ListName, str] = {}
+        for marker in test.markers:
+            reasons |= dict.fromkeys(_MARKER_LISTS.get(marker, ()), f"marked {marker}")
         stems = [modules[0].name.replace("modules/", ""), *(Path(m.name).name for m in modules[1:])]
         return ModelCase(
             self._suite,
@@ -179,7 +181,7 @@ class _TestReader:
             tuple(module.source for module in modules),
             remote_files=self._remote.by_name,
             marks=(test.type, *(marker for marker in test.markers if marker not in _MARKER_LISTS)),
-            own_config=own_config("+".join(stems), modules, device_flags, lists),
+            own_config=own_config("+".join(stems), modules, device_flags, reasons),
             **fields,
         )
 
@@ -196,17 +198,18 @@ class _TestReader:
         paths = [folder / f"{name.removesuffix('.json')}.json" for folder in folders]
         if found := next(filter(Path.is_file, paths), None):
             return found
-        near = [
-            file.stem for path in paths if path.parent.is_dir() for file in path.parent.iterdir()
-        ]
+        near = []
+        for path in paths:
+            near += [file.stem for file in path.parent.glob("*")]
         where = f"in {given}" if given else "above the test (see --module-directory)"
         hint = did_you_mean(Path(name).name, near)
         raise BadFileError(f"{self._file}: the module '{name}' is not defined {where}{hint}")
 
-    def _weights(self, weights: _Weights) -> ModelWeights:
+    def _weights(self, weights: _WeightsEntry) -> ModelWeights:
         if weights.type == "url":
             return ArchiveWeights(weights.scope, self._remote.add(str(weights.url)))
         return RandomWeights(weights.scope, self._module(str(weights.module)), weights.seed or 0)
 
-    def _value_flag(self, name: str, argument: _Argument) -> str:
-        return value_flag(name, argument.value, argument.url and self._remote.add(argument.url))
+    def _value_flag(self, name: str, argument: _ValueEntry) -> str:
+        file = self._remote.add(argument.url) if argument.url else None
+        return value_flag(name, argument.value, file)

@@ -59,11 +59,11 @@ class _Formula(Document):
         return values.astype(self.dtype)
 
 
-class _Input(Document):
+class _FormulaInput(Document):
     formula: _Formula = Field(alias="Formula")
 
 
-class _Output(Document):
+class _ReferenceFile(Document):
     url: Url | None = None
     value: str | None = None
     """A file in the test's folder, which counts if there is no URL."""
@@ -77,14 +77,14 @@ class _Output(Document):
 
 class _TestFile(Document):
     function_name: str = "main"
-    flat_args: tuple[_Input, ...] = ()
+    flat_args: tuple[_FormulaInput, ...] = ()
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     rtol: Bound = 1e-5
     atol: Bound = 1e-8
     equal_nan: bool = False
     mode: Literal["compare", "benchmark"] = "compare"
     file_name: str = "test.mlir"
-    expected_output: tuple[_Output, ...] | None = None
+    expected_output: tuple[_ReferenceFile, ...] | None = None
     # These two say where the old harness put its files.
     vmfb_name: Any = None
     azure_blob: Any = None
@@ -138,8 +138,10 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     except BadFileError as error:
         return [Case(suite, folder, file, problem=str(error))]
     timed = test.mode == "benchmark"
-    outputs = () if timed else test.expected_output or ()
-    names = [remote.add(output.url) if output.url else str(output.value) for output in outputs]
+    names = []
+    if test.expected_output and not timed:
+        for output in test.expected_output:
+            names.append(remote.add(output.url) if output.url else str(output.value))
     case = TorchOpCase(
         suite,
         folder,
