@@ -15,10 +15,9 @@ from diffusers import StableDiffusionXLPipeline
 
 from mlassay.cases.builder import read_case
 from mlassay.recipes.sdxl.architectures import TINY, construct
-from mlassay.recipes.sdxl.catalog import RECIPES
+from mlassay.recipes.sdxl.catalog import PROMPT_TOKENS, RECIPES
 from mlassay.recipes.sdxl.denoising import STEPS, euler_scheduler
 from mlassay.recipes.sdxl.evaluation import arguments
-from mlassay.recipes.sdxl.model_recipes import PROMPT_TOKENS
 from mlassay.records import Extent, FailureKind, Outcome
 
 ENCODER = "tiny/prompt_encoder"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlassay.recipes.sdxl.architectures import TINY
-from mlassay.recipes.sdxl.model_recipes import model_recipes
+from mlassay.recipes.sdxl.catalog import model_recipes
 from mlassay.recipes.sdxl.remake import remake_case
 
 

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from mlassay.cases.case_file import InputSpec
 from mlassay.recipes.sdxl.architectures import BATCH, FULL, skeleton
-from mlassay.recipes.sdxl.model_recipes import TIMESTEP, time_ids
-from mlassay.recipes.sdxl.networks import Network
-from mlassay.recipes.sdxl.recipes import NetworkRecipe, Recipe, seeded_input
+from mlassay.recipes.sdxl.networks import SdxlNetwork
+from mlassay.recipes.sdxl.recipes import TIMESTEP, NetworkRecipe, Recipe, seeded_input, time_ids
 
 
-class Layer(Network):
+class Layer(SdxlNetwork):
     """One layer of the UNet, whose parameters keep their keys in the checkpoint."""
 
     def __init__(self, path: str) -> None:
@@ -29,7 +28,7 @@ class Layer(Network):
         return self.layer(*inputs)
 
 
-class TimeEmbedding(Network):
+class TimeEmbedding(SdxlNetwork):
     """The sum of the timestep's embedding and that of the pooled text and the image sizes."""
 
     def __init__(self) -> None:
@@ -116,7 +115,7 @@ def block_recipes() -> list[Recipe]:
 def _block(
     name: str,
     description: str,
-    network: Callable[[], Network],
+    network: Callable[[], SdxlNetwork],
     *inputs: InputSpec,
     fused_norms: bool = False,
 ) -> NetworkRecipe:

@@ -9,7 +9,7 @@ from mlassay.cases.case_file import Parameter
 from mlassay.cases.values import made_input
 from mlassay.numerics.element_types import Tensor
 from mlassay.recipes.sdxl.int8_simulation import Int8Products
-from mlassay.recipes.sdxl.networks import Network
+from mlassay.recipes.sdxl.networks import SdxlNetwork
 from mlassay.recipes.sdxl.precision_modes import OnlyF64, WideAccumulation
 from mlassay.recipes.sdxl.recipes import NetworkRecipe, Recipe
 from mlassay.recipes.sdxl.references import WIDER, Evaluation
@@ -44,7 +44,7 @@ def run_as_int8(recipe: Recipe, weights: Weights) -> list[Tensor]:
     return [output.contiguous().numpy() for output in outputs]
 
 
-def load_network(recipe: NetworkRecipe, weights: Weights, precision: str) -> Network:
+def load_network(recipe: NetworkRecipe, weights: Weights, precision: str) -> SdxlNetwork:
     network = recipe.skeleton()
     by_key = {
         (scope, parameter.name): parameter

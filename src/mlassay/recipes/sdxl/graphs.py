@@ -9,13 +9,13 @@ from iree.turbine import aot
 from torch import Tensor, nn
 
 from mlassay.adding.torch_to_mlir import mlir_text, with_iree_operators
-from mlassay.recipes.sdxl.networks import Network
+from mlassay.recipes.sdxl.networks import SdxlNetwork
 
 _aten = torch.ops.aten
 
 
 def network_graph(
-    network: Network, arguments: Sequence[Tensor], module_name: str, fused_norms: bool = False
+    network: SdxlNetwork, arguments: Sequence[Tensor], module_name: str, fused_norms: bool = False
 ) -> bytes:
     """The network as the function `main`, loading each parameter by scope and checkpoint key."""
     for scope, key, layer, name in network.scoped_parameters():

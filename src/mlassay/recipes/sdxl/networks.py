@@ -15,7 +15,7 @@ from mlassay.recipes.sdxl.architectures import (
 )
 
 
-class Network(nn.Module):
+class SdxlNetwork(nn.Module):
     """A function whose children are checkpoint components, each named after its scope."""
 
     self_attention_gain = 1.0
@@ -29,7 +29,7 @@ class Network(nn.Module):
                     yield scope, checkpoint_key(scope, f"{path}.{name}"), layer, name
 
 
-class PromptEncoder(Network):
+class PromptEncoder(SdxlNetwork):
     """Both tokenizers' ids to the UNet's context and pooled embedding."""
 
     def __init__(self, size: Size) -> None:
@@ -49,7 +49,7 @@ class PromptEncoder(Network):
         return context, second.text_embeds
 
 
-class Unet(Network):
+class Unet(SdxlNetwork):
     """One prediction of the noise in a batch of latents."""
 
     def __init__(self, size: Size) -> None:
@@ -64,7 +64,7 @@ class Unet(Network):
         return noise
 
 
-class VaeDecoder(Network):
+class VaeDecoder(SdxlNetwork):
     """Latents to an image. It is not clamped, since a clamp would hide wrong values."""
 
     def __init__(self, size: Size) -> None:

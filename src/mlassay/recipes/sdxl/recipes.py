@@ -1,4 +1,4 @@
-"""What it takes to make one case."""
+"""A recipe says how to make one case: its inputs, its graph and its reference in PyTorch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from mlassay.cases.case_file import InputSpec, SeededInput
 from mlassay.numerics.element_types import Shape
-from mlassay.recipes.sdxl.networks import Network
+from mlassay.recipes.sdxl.architectures import BATCH, Size
+from mlassay.recipes.sdxl.networks import SdxlNetwork
 
 # Uniform values on ±√3 have a variance of one.
 UNIT_SPREAD = round(math.sqrt(3), 3)
 
-Load = Callable[["NetworkRecipe"], Network]
+Load = Callable[["NetworkRecipe"], SdxlNetwork]
 """Returns a recipe's network, holding the weights and the precision of the current run."""
 
 
@@ -59,7 +60,7 @@ class Recipe(ABC):
 class NetworkRecipe(Recipe):
     """A case that is one exported network."""
 
-    skeleton: Callable[[], Network]
+    skeleton: Callable[[], SdxlNetwork]
     fused_norms: bool = False
     """Leave group and layer norms as single operators, for the compiler to take apart."""
     only_onnx: bool = False
@@ -69,7 +70,9 @@ class NetworkRecipe(Recipe):
     def forms(self) -> tuple[str, ...]:
         if self.only_onnx:
             return ("onnx",)
-        return ("mlir",) if self.group == "blocks" or self.quantized else ("mlir", "onnx")
+        if self.group == "blocks" or self.quantized:
+            return ("mlir",)
+        return ("mlir", "onnx")
 
     def compute(self, load: Load, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = load(self)(*inputs)
@@ -86,7 +89,10 @@ class LinkedRecipe(Recipe):
     """Takes a `Load`, then the inputs."""
 
     def link_order(self) -> list[Recipe]:
-        return [*(recipe for callee in self.calls for recipe in callee.link_order()), self]
+        order = []
+        for callee in self.calls:
+            order += callee.link_order()
+        return [*order, self]
 
     def compute(self, load: Load, *inputs: Tensor) -> tuple[Tensor, ...]:
         return (self.reference(load, *inputs),)
@@ -99,3 +105,12 @@ def seeded_input(name: str, shape: Shape, dtype: str = "f16", center: float = 0.
 
 def fixed_input(name: str, shape: Shape, dtype: str, values: Sequence[float]) -> InputSpec:
     return InputSpec(name=name, shape=shape, dtype=dtype, values=tuple(values))
+
+
+def time_ids(size: Size, precision: str = "f16") -> InputSpec:
+    """The original size, the crop's corner and the target size, for each prompt."""
+    side = size.image_side
+    return fixed_input("time_ids", (BATCH, 6), precision, [side, side, 0, 0, side, side] * BATCH)
+
+
+TIMESTEP = fixed_input("timestep", (1,), "f32", [667])

@@ -10,7 +10,7 @@ from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.recipes.sdxl.architectures import VAE_SCALING_FACTOR
 from mlassay.recipes.sdxl.int8_layers import LARGEST_LEVEL, Int8Layer
-from mlassay.recipes.sdxl.networks import Network
+from mlassay.recipes.sdxl.networks import SdxlNetwork
 from mlassay.recipes.sdxl.recipes import UNIT_SPREAD
 
 SEED = 0
@@ -26,7 +26,7 @@ _GAINS = {
 }
 
 
-def parameters_by_scope(network: Network, precision: str) -> dict[str, tuple[Parameter, ...]]:
+def parameters_by_scope(network: SdxlNetwork, precision: str) -> dict[str, tuple[Parameter, ...]]:
     found = defaultdict(list)
     for scope, key, layer, name in network.scoped_parameters():
         values = getattr(layer, name)
