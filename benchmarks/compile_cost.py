@@ -15,7 +15,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from mlassay.backends.iree import kernel_facts, pass_times
+from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, split_pass_times
+from mlassay.backends.iree.kernels import read_statistics, statistics_flags, with_code_facts
 from mlassay.backends.iree.tools import COMPILER, find_tool
 from mlassay.cli.main import main as mlassay
 from mlassay.machine.facts import bundle_root
@@ -75,11 +76,11 @@ def overhead_row(case: Path, folder: Path, pairs: int) -> Row:
         return run_tool(Command(plain, case)).cpu_seconds
 
     def with_facts() -> float:
-        argv = [*plain, *kernel_facts.statistics_flags(statistics), *pass_times.FLAGS]
+        argv = [*plain, *statistics_flags(statistics), *PASS_TIME_FLAGS]
         done, started = run_tool(Command(argv, case)), time.process_time()
-        pass_times.split_report(done.stderr, done.cpu_seconds)
-        kernels = kernel_facts.read_statistics(statistics.read_text()).kernels
-        kernel_facts.with_code_facts(kernels, module)
+        split_pass_times(done.stderr, done.cpu_seconds)
+        kernels = read_statistics(statistics.read_text()).kernels
+        with_code_facts(kernels, module)
         return done.cpu_seconds + time.process_time() - started
 
     ratios = []

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from mlassay.backends.iree.onnx_import import import_onnx
+from mlassay.backends.iree.compiler import import_onnx
 from mlassay.backends.iree.tools import find_tool
 from mlassay.cases.case import Case
 from mlassay.cases.suite import read_suite

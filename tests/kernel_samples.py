@@ -1,6 +1,6 @@
 """Real matmuls to compile, and made-up kernels for tests that need no compiler."""
 
-from mlassay.backends.iree.kernel_facts import kernel_named
+from mlassay.backends.iree.kernels import kernel_named
 from mlassay.metrics import kernel_figures
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]

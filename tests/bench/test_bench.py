@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from mlassay.backends.iree.backend import IreeBackend
-from mlassay.backends.iree.timing import Report
+from mlassay.backends.iree.timing import BenchmarkReport
 from mlassay.backends.iree.tools import find_tool
 from mlassay.bench.results import read_run
 from mlassay.records import Outcome
@@ -193,6 +193,6 @@ def test_each_row_is_read_in_its_own_unit():
         for unit in ("ns", "us", "ms", "s")
     ]
     rows += [rows[2] | {"run_type": "aggregate"}, rows[1] | {"name": "BM_main/conv", "calls": 1}]
-    report = Report.model_validate_json(json.dumps({"benchmarks": rows}))
+    report = BenchmarkReport.model_validate_json(json.dumps({"benchmarks": rows}))
     assert report.latencies_ms == [2e-6, 2e-3, 2, 2000]
     assert report.kernels_ms == {"conv": 2e-3}

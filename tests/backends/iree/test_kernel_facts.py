@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_samples import matmuls
-from mlassay.backends.amdgpu.code_objects import kernel_facts
-from mlassay.backends.amdgpu.occupancy import occupancy
-from mlassay.backends.iree.kernel_facts import kernel_named, read_statistics, statistics_flags
-from mlassay.backends.iree.pass_times import FLAGS, split_report
+from mlassay.backends.amdgpu import kernel_facts, occupancy
+from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, split_pass_times
+from mlassay.backends.iree.kernels import kernel_named, read_statistics, statistics_flags
 from mlassay.backends.iree.tools import find_tool
 
 HALF, BRAIN, BYTE, SINGLE = ("f16", "f32"), ("bf16", "f32"), ("i8", "i32"), ("f32", "f32")
@@ -55,8 +54,8 @@ def test_the_facts_are_those_of_the_compilers_own_assembly(tmp_path, chip, types
 def test_collecting_facts_changes_neither_the_module_nor_the_messages(tmp_path):
     (tmp_path / "model.mlir").write_text(matmuls(HALF))
     plain, messages = compile_for("gfx90a", tmp_path)
-    module, stderr = compile_for("gfx90a", tmp_path, *statistics_flags("s.csv"), *FLAGS)
-    rest, passes = split_report(stderr, 100)
+    module, stderr = compile_for("gfx90a", tmp_path, *statistics_flags("s.csv"), *PASS_TIME_FLAGS)
+    rest, passes = split_pass_times(stderr, 100)
     assert (module, rest) == (plain, messages)
     assert not [name for name in passes if "Pipeline" in name or name == "Total"]
     facts = read_statistics((tmp_path / "s.csv").read_text())
@@ -67,7 +66,7 @@ def test_passes_that_a_busy_host_stretched_are_scaled_to_the_cpu_time():
     rows = [(8, "root"), (6, "SlowPass"), (7, "'func.func' Pipeline"), (2, "CSE"), (8, "Total")]
     report = "".join(f"   {s:.4f} ( 1.0%)    1.0000 ( 1.0%)  {name}\n" for s, name in rows)
     stderr = f"warning\n===--===\n   ... Execution time report ...\n===--===\n{report}"
-    assert split_report(stderr, 4) == ("warning\n", {"SlowPass": 3, "CSE": 1})
+    assert split_pass_times(stderr, 4) == ("warning\n", {"SlowPass": 3, "CSE": 1})
 
 
 def test_what_runs_only_at_loading_is_not_launched_per_call():

@@ -4,34 +4,53 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS, Backend, Reproducer, Timing, Toolchains
-from mlassay.backends.iree import probe, reproducing, resident, rocprof, tools
-from mlassay.backends.iree.compile_flags import ResolvedFlags, resolve_flags, retirement_notes
-from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler
+from mlassay.backends.iree import reproducing, resident, tools
+from mlassay.backends.iree.compile_flags import (
+    ResolvedFlags,
+    demotion_warnings,
+    keeping_f64,
+    resolve_flags,
+    retirement_notes,
+)
+from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler, import_onnx
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
-from mlassay.backends.iree.devices import describe_device, device_uri, driver_of, run_environment
-from mlassay.backends.iree.f64 import demotion_warnings, keeping_f64
-from mlassay.backends.iree.onnx_import import import_onnx
 from mlassay.backends.iree.runtime import Runtime
-from mlassay.backends.iree.timing import TIMER, measure, time_once
+from mlassay.backends.iree.timing import ROCPROF_OPTION, TIMER, find_profiler, measure, time_once
+from mlassay.backends.iree.tools import describe_device, device_uri, driver_of, run_environment
 from mlassay.backends.job import Job, Program
-from mlassay.cases.case import Case, Invocation
+from mlassay.cases.case import Argument, Case, Invocation
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
 from mlassay.config.configs import Config
-from mlassay.errors import BadFileError, UnfitError
+from mlassay.errors import BadFileError, NoDeviceError, UnfitError
+from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
+from mlassay.numerics.tolerance import Tolerance
 from mlassay.options import Option, full_path
 from mlassay.records import Stack, Stage
 from mlassay.storage.cache import Cache, digest_of
 
 _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test this build of IREE")
 
+_PROBE_SOURCE = Path(__file__).with_name("probe.mlir")
+_PROBE_INPUT = np.array([1, -2, 3, -4], np.float32)
+_SQUARES = Reference(
+    "squares", _PROBE_INPUT.shape, _PROBE_INPUT.dtype, _PROBE_INPUT**2, Tolerance()
+)
+
 
 class IreeBackend(Backend):
+    """Works out each case's flags, and hands the work to `Compiler`, `Runtime` and `timing`.
+
+    With a bundle, programs are loaded from it and no compiler is looked for.
+    """
+
     section = IreeOptions
-    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION, rocprof.OPTION)
+    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION, ROCPROF_OPTION)
     build_option = _BIN_DIR
     release_packages = ("iree-base-compiler", "iree-base-runtime")
     has_bundles = True
@@ -45,12 +64,7 @@ class IreeBackend(Backend):
         flags = [parse_flag(text, str(config.path)) for text in texts]
         self.invocation_flags = [flag for flag in flags if flag.name in INVOCATION_FLAGS]
         self._device_flags = [flag.text for flag in flags if flag.name not in INVOCATION_FLAGS]
-        for text in (text for x in self._settings.case_flags for text in x.iree_run_module_flags):
-            if parse_flag(text, str(config.path)).name in (*INVOCATION_FLAGS, "device"):
-                raise BadFileError(
-                    f"{config.path}: case_flags cannot hold {text}; a config has one device, "
-                    "and inputs and thresholds belong to the case"
-                )
+        self._check_case_flags()
         uri = device_uri(self._device_flags)
         self.gpu = None if uri.startswith("local") else uri
         self._run_environment = run_environment(uri, self._environment)
@@ -70,13 +84,14 @@ class IreeBackend(Backend):
         folders = list(dict.fromkeys(case.folder for case in cases))
         for module in self._settings.module_compile_flags:
             self._probe_compile(job, self._compile_flags([], folders, module))
-        if run and self.toolchains.value_of(rocprof.OPTION):
-            rocprof.find_profiler()
-        for extras in [*([extra] for extra in self._settings.case_flags), []]:
+        if run and self.toolchains.value_of(ROCPROF_OPTION):
+            find_profiler()
+        each_alone = [[extra] for extra in self._settings.case_flags]
+        for extras in [*each_alone, []]:
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
                 # A resident that is already there would not show whether the device still opens.
-                probe.run(job, program, replace(self.runtime(extras), uses_resident=False))
+                _probe_run(job, program, replace(self.runtime(extras), uses_resident=False))
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
             stack.device, stack.driver = describe_device(tool, uri, self._run_environment)
@@ -86,7 +101,10 @@ class IreeBackend(Backend):
         case = job.case
         flags = self._case_compile_flags(case)
         job.compile_flags = flags[0].flags
-        if missing := [line for of_module in flags for line in self._missing_files(of_module)]:
+        missing = []
+        for module_flags in flags:
+            missing += self._missing_files(module_flags)
+        if missing:
             raise BadFileError("\n".join(dict.fromkeys(missing)))
         sources = [job.files.locate(name) for name in case.modules or [str(case.onnx)]]
         time_kernels = bool(self.toolchains.value_of(TIME_KERNELS))
@@ -113,7 +131,7 @@ class IreeBackend(Backend):
     ) -> Timing:
         timer = self._timer(job.case)
         job.run_flags = [*timer.flags, *invocation.run_flags, *flags]
-        with_rocprof = bool(self.toolchains.value_of(rocprof.OPTION))
+        with_rocprof = bool(self.toolchains.value_of(ROCPROF_OPTION))
         return time_once(timer, job, program, invocation, flags, with_rocprof=with_rocprof)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
@@ -134,9 +152,20 @@ class IreeBackend(Backend):
         return tools.find_tool(name, self._bin_dir)
 
     def runtime(self, extras: Sequence[CaseFlags]) -> Runtime:
-        flags = [*self._device_flags, *(f for extra in extras for f in extra.iree_run_module_flags)]
+        flags = list(self._device_flags)
+        for extra in extras:
+            flags += extra.iree_run_module_flags
         tool = self.tool(tools.RUNTIME)
         return Runtime(tool, flags, self._run_environment, self._poisons, self._uses_resident)
+
+    def _check_case_flags(self) -> None:
+        for extra in self._settings.case_flags:
+            for text in extra.iree_run_module_flags:
+                if parse_flag(text, str(self.config.path)).name in (*INVOCATION_FLAGS, "device"):
+                    raise BadFileError(
+                        f"{self.config.path}: case_flags cannot hold {text}; a config has one "
+                        "device, and inputs and thresholds belong to the case"
+                    )
 
     def _timer(self, case: Case) -> Runtime:
         return replace(self.runtime(self._settings.flags_for(case)), tool=self.tool(TIMER))
@@ -212,7 +241,8 @@ class IreeBackend(Backend):
         flags = list(settings.module_compile_flags.get(module, settings.iree_compile_flags))
         if settings.tuning_spec:
             flags.append(f"--iree-codegen-tuning-spec-path={settings.tuning_spec}")
-        flags += [flag for extra in extras for flag in extra.iree_compile_flags]
+        for extra in extras:
+            flags += extra.iree_compile_flags
         return resolve_flags(flags, [self.config.path.parent, *folders])
 
     def _missing_files(self, flags: ResolvedFlags) -> list[str]:
@@ -226,7 +256,7 @@ class IreeBackend(Backend):
         job.enter(Stage.COMPILE)
         problems = self._missing_files(flags)
         try:
-            program = self._program(job, [probe.SOURCE], [flags])
+            program = self._program(job, [_PROBE_SOURCE], [flags])
         except StageError as error:
             failure = error.failure
             problems += [
@@ -239,3 +269,24 @@ class IreeBackend(Backend):
         if problems:
             raise UnfitError("\n".join(problems))
         return program
+
+
+def _probe_run(job: Job, program: Program, runtime: Runtime) -> None:
+    """Try the device on the trivial module."""
+    job.enter(Stage.RUN)
+    uri = device_uri(runtime.flags)
+    try:
+        (result,) = runtime.run(
+            job, program, Invocation("main", (Argument("x", _PROBE_INPUT),), (_SQUARES,))
+        )
+    except StageError as error:
+        failure = error.failure
+        if "FLAGS ERROR" in failure.details:
+            raise UnfitError(f"iree-run-module rejects a flag: {failure.cause}") from error
+        raise NoDeviceError(
+            f"a trivial module does not run on the device '{uri}': {failure.cause}\n"
+            f"{failure.details}"
+        ) from error
+    assert result is not None
+    if not (verdict := compare(result, _SQUARES)).matches:
+        raise NoDeviceError(f"the device '{uri}' gets a trivial module wrong: {verdict.details}")

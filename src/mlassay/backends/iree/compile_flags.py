@@ -1,13 +1,17 @@
-"""A config's compiler flags: the files that they name, and the flags that IREE has retired."""
+"""A config's compiler flags: the files that they name, retired flags, and keeping f64.
+
+IREE computes f64 as f32 unless it is told not to, so a case gets either the flag or a warning.
+"""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.machine.facts import cpu_identity
 from mlassay.storage.cache import Cache
 from mlassay.storage.files import read_text
@@ -19,10 +23,13 @@ RETIRED = {
     "--iree-codegen-gpu-native-math-precision": "it has no successor; remove it",
 }
 
-# The old harness ran flags through a shell that had this variable, by default the case's folder.
+# IREE's harness ran flags through a shell that had this variable, by default the case's folder.
 _PATH_VARIABLE = "IREE_TEST_PATH_EXTENSION"
 _NAMES_AN_OUTPUT = re.compile(r"-(dump|export|output|log|print|reproducer|splat-param\w*)\b|^-o$")
 _INPUT_FILE = re.compile(r"[^\s=,@{}()]+\.(?:mlirbc|mlir|bc|irpa|safetensors|gguf)(?![\w.])")
+
+_DEMOTION = "--iree-input-demote-f64-to-f32"
+_F64_TENSOR = re.compile(rb"f64>(?<=[x<,]f64>)")
 
 
 @dataclass(frozen=True)
@@ -65,18 +72,16 @@ class ResolvedFlags:
         return [path for path in found if path not in self.files]
 
     @contextmanager
-    def workplace(self, source: Path, folder: Path) -> Iterator[None]:
-        """Make `folder` read as the source's own, so that what flags write stays out of that.
+    def working_folder(self, source: Path, folder: Path) -> Iterator[None]:
+        """Fill `folder` with links to the source's folder, so that dumps stay out of the case.
 
         Afterwards it holds only what was written, or is gone if that was nothing.
         """
-        outputs = {
-            Path(word).parts[0]
-            for flag in self.flags
-            if _NAMES_AN_OUTPUT.search(_name_of(flag))
-            for word in _words_of(flag)
-            if Path(word).parts
-        }
+        outputs: set[str] = set()
+        for flag in self.flags:
+            if _NAMES_AN_OUTPUT.search(_name_of(flag)):
+                for word in _words_of(flag):
+                    outputs.update(Path(word).parts[:1])
         neighbours = [p for p in source.parent.iterdir() if p == source or p.name not in outputs]
         folder.mkdir(parents=True, exist_ok=True)
         for path in neighbours:
@@ -103,11 +108,12 @@ def resolve_flags(flags: Iterable[str], folders: Sequence[Path]) -> ResolvedFlag
 
 def retirement_notes(flags: Iterable[str], diagnostics: str) -> list[str]:
     """Name the successor of each flag that the compiler rejected."""
-    return [
-        f"{name} is retired: {RETIRED[name].format(value=value)}"
-        for name, _, value in (flag.partition("=") for flag in flags)
-        if name in RETIRED and f"argument '{name}" in diagnostics
-    ]
+    notes = []
+    for flag in flags:
+        name, _, value = flag.partition("=")
+        if name in RETIRED and f"argument '{name}" in diagnostics:
+            notes.append(f"{name} is retired: {RETIRED[name].format(value=value)}")
+    return notes
 
 
 def _name_of(flag: str) -> str:
@@ -117,8 +123,7 @@ def _name_of(flag: str) -> str:
 def _words_of(flag: str) -> list[str]:
     """Split a flag's value at each level of syntax, since a path may hold a space or a comma."""
     value = flag.removeprefix(_name_of(flag)).lstrip("=@")
-    splits = (re.split(separators, value) for separators in ("[=,]", r"""[\s=,@:;{}()"']"""))
-    words = [value, *(word for split in splits for word in split)]
+    words = [value, *re.split("[=,]", value), *re.split(r"""[\s=,@:;{}()"']""", value)]
     return list(dict.fromkeys(filter(None, (word.strip("\"'") for word in words))))
 
 
@@ -127,7 +132,10 @@ def _resolve(flag: str, previous: str, folders: Sequence[Path], files: list[Path
     name, equals, value = flag.partition("@" if flag.startswith("@") else "=")
     if not flag.startswith(("-", "@")):  # The value of the flag before it.
         name, equals, value = "", "", flag
-    if _NAMES_AN_OUTPUT.search(name if equals else _name_of(flag) or previous):
+    option = name
+    if not equals:
+        option = _name_of(flag) or previous
+    if _NAMES_AN_OUTPUT.search(option):
         return flag
 
     def find(text: str) -> Path | None:
@@ -143,3 +151,25 @@ def _resolve(flag: str, previous: str, folders: Sequence[Path], files: list[Path
     if equals == "@" or (re.search(r"[./]", value) and find(value)):
         return f"{name}{equals}{full_path(value)}"
     return f"{name}{equals}{_INPUT_FILE.sub(lambda named: full_path(named[0]), value)}"
+
+
+def keeping_f64(flags: ResolvedFlags, case: Case) -> ResolvedFlags:
+    """Keep f64 for a case that declares it, unless the config has made its own choice."""
+    if _sets_demotion(flags) or "f64" not in {case.precision, *case.element_types}:
+        return flags
+    return replace(flags, flags=[*flags.flags, f"{_DEMOTION}=false"])
+
+
+def demotion_warnings(sources: Iterable[Path], flags: ResolvedFlags) -> list[str]:
+    """Name each source, if it is text, whose f64 tensors IREE demotes by default."""
+    if _sets_demotion(flags):
+        return []
+    return [
+        f"IREE computes the f64 tensors of {source.name} in f32; {_DEMOTION}=false keeps them"
+        for source in sources
+        if source.suffix == ".mlir" and _F64_TENSOR.search(source.read_bytes())
+    ]
+
+
+def _sets_demotion(flags: ResolvedFlags) -> bool:
+    return any(flag.partition("=")[0] == _DEMOTION for flag in flags.flags)

@@ -1,22 +1,28 @@
-"""Compiling a case's sources with `iree-compile`, each one once."""
+"""Compiling a case's sources with `iree-compile`, after importing them if they are ONNX."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from mlassay.backends.iree import kernel_benchmarks, pass_times
 from mlassay.backends.iree.compile_flags import ResolvedFlags
-from mlassay.backends.iree.diagnostics import compiler_errors
-from mlassay.backends.iree.kernel_facts import (
+from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, compiler_errors, split_pass_times
+from mlassay.backends.iree.kernels import (
     ModuleFacts,
+    benchmark_dump_flags,
+    merge_benchmarks,
     read_statistics,
     statistics_flags,
     with_code_facts,
 )
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
+from mlassay.errors import UnfitError
 from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stage
 from mlassay.storage.cache import CacheEntry
@@ -30,8 +36,21 @@ _FACTS_FILE = "facts.v1.json"
 _NO_THREADS = "--mlir-disable-threading"
 _LARGEST_UNTHREADED = 16 * 1024
 
+_IMPORTER = "iree.compiler.tools.import_onnx"
+_PRELOAD = ("onnx", f"{_IMPORTER}.importer_externalization_overrides")
+_IMPORTED_FILE = "model.mlir"
+# IREE lowers the operators of this opset and later ones, and upgrades older models on request.
+_OLDEST_OPSET = 17
+UPGRADE = f"--opset-version={_OLDEST_OPSET}"
+
 
 class Compiler:
+    """One build of `iree-compile`, under one config's environment.
+
+    A module is cached under the build, the source's name and content, and the flags, with each
+    file that they name by its content. Its kernels' facts are read once and kept beside it.
+    """
+
     def __init__(self, tool: Path, build: Build, environment: Mapping[str, str]) -> None:
         self._tool, self._environment = tool, environment
         inherited = {
@@ -73,7 +92,7 @@ class Compiler:
     def _compile_module(self, job: Job, source: Path, flags: ResolvedFlags) -> CacheEntry:
         def build(folder: Path) -> None:
             module, statistics = folder / MODULE_FILE, folder / "statistics.csv"
-            reports = [*statistics_flags(statistics), *pass_times.FLAGS]
+            reports = [*statistics_flags(statistics), *PASS_TIME_FLAGS]
             self._run(job, source, flags, module, reports)
             (folder / _FACTS_FILE).write_text(
                 _read_facts(job, module, statistics).model_dump_json()
@@ -88,8 +107,8 @@ class Compiler:
     ) -> CacheEntry:
         def build(folder: Path) -> None:
             dumped = job.folder / f"benchmarks-{folder.stem}"
-            self._run(job, source, flags, Path(os.devnull), kernel_benchmarks.dump_flags(dumped))
-            for merged in kernel_benchmarks.merge(dumped, facts.kernels):
+            self._run(job, source, flags, Path(os.devnull), benchmark_dump_flags(dumped))
+            for merged in merge_benchmarks(dumped, facts.kernels):
                 self._run(job, merged, flags, folder / f"{merged.stem}.vmfb", [])
 
         # This is not the case's compile: it adds nothing to its cost, and no list excuses it.
@@ -120,9 +139,9 @@ class Compiler:
         shown = self._command(source, flags, "-o", os.devnull)
         kept = output.name == MODULE_FILE
         dumps = output.with_name(DUMPS_FOLDER) if kept else job.folder / DUMPS_FOLDER / output.name
-        with flags.workplace(source, dumps):
+        with flags.working_folder(source, dumps):
             done = job.run_tool("iree-compile", replace(command, cwd=dumps), shown)
-        stderr, job.steps[-1].passes = pass_times.split_report(done.stderr, done.cpu_seconds)
+        stderr, job.steps[-1].passes = split_pass_times(done.stderr, done.cpu_seconds)
         errors = compiler_errors(stderr)
         if done.exit_code and errors:
             raise job.fail(FailureKind.DIAGNOSTIC, *errors)
@@ -150,3 +169,65 @@ def _read_facts(job: Job, module: Path, statistics: Path) -> ModuleFacts:
     except ValueError as error:
         job.warnings.append(f"the kernels' facts cannot be read from the module: {error}")
     return facts
+
+
+def import_onnx(job: Job, model: Path, bin_dir: Path | None = None) -> Path:
+    """Import the case's model. Weights that lie in a file of their own stay there, as parameters.
+
+    The importer then never holds them, and has no need for its temporary files beside the model.
+    """
+    model, options = importer_input(job, model)
+    # An unpacked wheel brings its own importer, which is then part of what is under test.
+    wheels = sorted(bin_dir.glob("iree_base_compiler-*.dist-info")) if bin_dir else []
+    environment = {"PYTHONPATH": str(bin_dir)} if wheels else {}
+
+    def command(output: Path, *flags: str) -> Command:
+        arguments = [str(model), *flags, *options, "-o", str(output)]
+        return Command.python_module(_IMPORTER, arguments, _PRELOAD, environment=environment)
+
+    def build(folder: Path) -> None:
+        output = folder / _IMPORTED_FILE
+        done = job.run_tool("iree-import-onnx", command(output, UPGRADE), shown)
+        if done.exit_code and "version_converter" in done.stderr:
+            # The upgrade is our request, so its failure says nothing of the compiler.
+            done = job.run_tool("iree-import-onnx", command(output), command(Path("/dev/null")))
+        if done.exit_code:
+            raise job.fail(*_import_error(done.stderr), done.stderr)
+
+    shown = command(Path("/dev/null"), UPGRADE)
+    key = [_IMPORTER, _importer_versions(), _OLDEST_OPSET, job.cache.file_digest(model), *options]
+    key += [job.cache.file_digest(wheel / "RECORD") for wheel in wheels]
+    return job.compile_once(key, build, shown).folder / _IMPORTED_FILE
+
+
+def importer_input(job: Job, model: Path) -> tuple[Path, list[str]]:
+    """Return the graph that the importer reads, and the options that it needs for it."""
+    assembled = job.onnx_model()
+    if not assembled.weights:
+        return assembled.bare_graph or model, []
+    return assembled.bare_graph or model, [
+        "--externalize-params",
+        "--no-save-params",
+        f"--params-scope={assembled.weights.scope}",
+        f"--externalize-inputs-threshold={assembled.input_count}",
+        f"--num-elements-threshold={sys.maxsize}",
+    ]
+
+
+def _import_error(stderr: str) -> tuple[FailureKind, str]:
+    if "unrecognized arguments" in stderr:
+        cause = "this iree-import-onnx is too old for the options that the case needs"
+        return FailureKind.CASE, cause
+    raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception)\b.*)", stderr, re.MULTILINE)
+    cause = f"iree-import-onnx: {raised[-1] if raised else 'failed'}"
+    if re.search(r"\b(Import|ModuleNotFound|Decode)Error", cause):
+        return FailureKind.CASE, cause
+    return FailureKind.DIAGNOSTIC, cause
+
+
+@cache
+def _importer_versions() -> list[str]:
+    try:
+        return [version("iree-base-compiler"), version("onnx")]
+    except PackageNotFoundError as error:
+        raise UnfitError(f"ONNX cases need the Python package {error.name}") from error

@@ -1,6 +1,7 @@
 """IREE's keys in a config. They lie at its top level, as in the files that users already have."""
 
 from collections.abc import Collection, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -25,6 +26,11 @@ class CaseFlags(Document):
     iree_run_module_flags: tuple[str, ...] = ()
     """Added to the config's run flags."""
 
+    def applies_to(self, case: Case) -> bool:
+        if self.suite not in (None, case.suite.name):
+            return False
+        return any(names_path(*pair) for pair in product(self.cases, case.paths))
+
 
 class IreeOptions(Section):
     iree_compile_flags: tuple[str, ...]
@@ -42,20 +48,18 @@ class IreeOptions(Section):
     flag_lists: ClassVar[tuple[str, ...]] = ("iree_compile_flags", "iree_run_module_flags")
 
     def flags_for(self, case: Case) -> list[CaseFlags]:
-        return [
-            extra
-            for extra in self.case_flags
-            if extra.suite in (None, case.suite.name)
-            and any(names_path(pattern, path) for pattern in extra.cases for path in case.paths)
-        ]
+        return [extra for extra in self.case_flags if extra.applies_to(case)]
 
     def problems(self, folder: Path) -> Iterator[str]:
         if self.tuning_spec and not (folder / self.tuning_spec).is_file():
             yield f"the tuning spec {self.tuning_spec} is missing"
 
     def case_patterns(self, suites: Collection[str]) -> set[str]:
-        extras = [extra for extra in self.case_flags if extra.suite in (None, *suites)]
-        return {pattern for extra in extras for pattern in extra.cases}
+        patterns: set[str] = set()
+        for extra in self.case_flags:
+            if extra.suite in (None, *suites):
+                patterns.update(extra.cases)
+        return patterns
 
     def for_case(self, case: Case, folder: Path) -> Self:
         compile_flags, run_flags = list(self.iree_compile_flags), list(self.iree_run_module_flags)
@@ -63,9 +67,9 @@ class IreeOptions(Section):
             compile_flags += extra.iree_compile_flags
             run_flags += extra.iree_run_module_flags
         resolved = resolve_flags(compile_flags, [folder, case.folder])
-        spec: dict[str, Any] = (
-            {"tuning_spec": str(folder / self.tuning_spec)} if self.tuning_spec else {}
-        )
+        spec: dict[str, Any] = {}
+        if self.tuning_spec:
+            spec["tuning_spec"] = str(folder / self.tuning_spec)
         if self.module_compile_flags:
             spec["module_compile_flags"] = self.module_compile_flags
         return type(self)(

@@ -1,4 +1,4 @@
-"""Reading what IREE's tools print when they fail. Their exit codes tell little."""
+"""Reading what IREE's tools print: errors, since exit codes tell little, and time by pass."""
 
 import re
 
@@ -15,6 +15,20 @@ _CASE_FAULT = re.compile(
     r"|--function= must be specified|no parameter found|no (parameter )?provider registered"
     r"|loading parameter file|parsing parameter|shape dimension \d+ mismatch|outputs specified but"
 )
+
+PASS_TIME_FLAGS = ("--mlir-timing", "--mlir-timing-display=list")
+
+_PASS_REPORT = re.compile(
+    r"^===-+===\n +\.\.\. Execution time report \.\.\.\n.*?%\)  Total\n", re.MULTILINE | re.DOTALL
+)
+# The first column is the sum over all threads.
+_PASS_ROW = re.compile(r"^ *(\d+\.\d+) \(.*%\)  (.+)$", re.MULTILINE)
+# Totals, analyses, and what only runs other passes.
+_NOT_A_PASS = re.compile(
+    r"^(root|Total|Rest)$|^\(A\)|Pipeline|AllExecutables|ExecutableVariants|FixedPointIterator"
+)
+_MOST_PASSES = 20
+_SHORTEST_PASS_SECONDS = 0.05
 
 
 def compiler_errors(stderr: str) -> tuple[str, str] | None:
@@ -59,3 +73,24 @@ def _generalise(message: str) -> str:
     message = re.sub(r"<.*?>(?=['\s),]|$)", "<…>", message)
     message = re.sub(r"\b0x[0-9a-f]{6,}\b|(?<![\w.])\d{3,}\b", "N", message)
     return f"{message} ({operator[1]})" if operator and operator[1] not in message else message
+
+
+def split_pass_times(stderr: str, cpu_seconds: float) -> tuple[str, dict[str, float]]:
+    """Return the compiler's other messages, and the seconds of its slowest passes.
+
+    The report holds elapsed times, which a busy host stretches. They are scaled down to add up
+    to no more than the compiler's CPU time.
+    """
+    passes = []
+    for report in _PASS_REPORT.findall(stderr):
+        for seconds, name in _PASS_ROW.findall(report):
+            if not _NOT_A_PASS.search(name):
+                passes.append((float(seconds), name))
+    total = sum(seconds for seconds, _ in passes)
+    scale = cpu_seconds / total if total > cpu_seconds else 1
+    kept = {
+        name: round(scale * seconds, 2)
+        for seconds, name in sorted(passes, reverse=True)[:_MOST_PASSES]
+        if scale * seconds >= _SHORTEST_PASS_SECONDS
+    }
+    return _PASS_REPORT.sub("", stderr), kept

@@ -1,4 +1,4 @@
-"""Spelling a test as calls of IREE's own commands, on files in a reproducer's folder."""
+"""Writing a test as calls of IREE's own commands, on files in a reproducer's folder."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,13 @@ from pathlib import Path
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
 from mlassay.backends.iree.compile_flags import ResolvedFlags
-from mlassay.backends.iree.onnx_import import UPGRADE, import_onnx, importer_input
-from mlassay.backends.iree.runtime import invocation_arguments, result_name, weights_file
+from mlassay.backends.iree.compiler import UPGRADE, import_onnx, importer_input
+from mlassay.backends.iree.runtime import (
+    invocation_arguments,
+    output_flag,
+    result_name,
+    weights_file,
+)
 from mlassay.backends.iree.tools import COMPILER, RUNTIME
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation, Weights
@@ -20,7 +25,7 @@ _NAMES_A_FILE = re.compile(r"(--flagfile=|--input=(?:[^=]*=)?[@+*])(/.*)", re.DO
 
 
 def add_requirements(reproducer: Reproducer, compiler: Path) -> None:
-    """Go by the wheel: its tools call a release by the name of the candidate that it was."""
+    """Use the wheel's version, since its tools report the release candidate's."""
     site = [str(folder) for folder in compiler.parents[3:4]]
     for wheel in distributions(name="iree-base-compiler", path=site):
         reproducer.requirements += [
@@ -77,13 +82,10 @@ def add_run(
         return replace(weights, source=Path(reproducer.add(file, name, weights=True)))
 
     def with_copy(argument: str) -> str:
-        found = _NAMES_A_FILE.fullmatch(argument)
-        file = Path(found[2]) if found else None
-        return (
-            f"{found[1]}{reproducer.add(file, f'inputs/{file.name}')}"
-            if found and file
-            else argument
-        )
+        if not (found := _NAMES_A_FILE.fullmatch(argument)):
+            return argument
+        file = Path(found[2])
+        return found[1] + reproducer.add(file, f"inputs/{file.name}")
 
     local = replace(
         invocation,
@@ -96,6 +98,6 @@ def add_run(
         f"{OUTPUT_FOLDER}/{result_name(index, reference)}" if reference else None
         for index, reference in enumerate(invocation.references)
     ]
-    outputs = [f"--output={f'@{name}' if name else ''}" for name in reproducer.results]
+    outputs = map(output_flag, reproducer.results)
     arguments = map(with_copy, invocation_arguments(job, program, local))
     reproducer.command(Stage.RUN, [RUNTIME, *device_flags, *arguments, *outputs])

@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mlassay.backends.iree.devices import device_uri, driver_of
 from mlassay.backends.iree.diagnostics import has_status, runtime_error
 from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, Buffer, Call
+from mlassay.backends.iree.tools import device_uri, driver_of
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
 from mlassay.cases.flag_values import ValueReader

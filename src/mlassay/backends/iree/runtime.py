@@ -9,9 +9,11 @@ import numpy as np
 
 from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
-from mlassay.backends.iree.splats import splat_archive
+from mlassay.backends.iree.tools import find_tool
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Invocation, Weights
+from mlassay.cases.case_file import Parameter, ParameterManifest, splat_value
+from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import (
     DTYPES,
@@ -19,20 +21,26 @@ from mlassay.numerics.element_types import (
     byte_count,
     describe,
     from_bytes,
+    is_integer,
     to_bytes,
     type_name,
 )
-from mlassay.process.running import Command, Completed
+from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import FailureKind
+from mlassay.storage.cache import Cache
 
 _NO_ELEMENTS = "--output_max_element_count=0"
 _PRINTED_TYPE = re.compile(r"^result\[(\d+)\]: hal\.buffer_view\n((?:\d+x)*)(\w+)=", re.MULTILINE)
 # Linux refuses a longer argument, so a long inline value goes through a flag file.
 _ARGUMENT_LIMIT = 100_000
 
+_SPLAT_ARCHIVE = "splats.irpa"
+
 
 @dataclass(frozen=True)
 class Runtime:
+    """One of IREE's run tools, with the flags that select its device."""
+
     tool: Path
     flags: Sequence[str]
     environment: Mapping[str, str]
@@ -76,15 +84,14 @@ class Runtime:
             printed = self._call(job, [*arguments, _NO_ELEMENTS]).stdout
         for path in filter(None, paths):
             path.unlink(missing_ok=True)
-        self._call(job, [*arguments, *(f"--output={f'@{p}' if p else ''}" for p in paths)])
-        return [
-            _with_sign(_read_result(job, path, index, printed), reference)
-            if path and reference
-            else None
-            for index, (path, reference) in enumerate(
-                zip(paths, invocation.references, strict=True)
-            )
-        ]
+        self._call(job, [*arguments, *map(output_flag, paths)])
+        results: list[Tensor | None] = []
+        for index, reference in enumerate(invocation.references):
+            if reference and (file := paths[index]):
+                results.append(_with_sign(_read_result(job, file, index, printed), reference))
+            else:
+                results.append(None)
+        return results
 
     def _command(self, job: Job, arguments: list[str]) -> Command:
         return Command([str(self.tool), *self.flags, *arguments], job.case.folder, self.environment)
@@ -115,6 +122,11 @@ def weights_file(job: Job, weights: Weights) -> Path:
 def result_name(index: int, reference: Reference) -> str:
     """The tool writes .npy files only for numpy's own types."""
     return f"result_{index}.{'npy' if reference.dtype.isbuiltin == 1 else 'bin'}"
+
+
+def output_flag(file: Path | str | None) -> str:
+    """Without a file, the result is dropped."""
+    return f"--output=@{file}" if file else "--output="
 
 
 def _parameters_flag(job: Job, weights: Weights) -> str:
@@ -150,3 +162,25 @@ def _with_sign(result: Tensor, reference: Reference) -> Tensor:
     """IREE's integers have no sign, so an unsigned result comes back looking signed."""
     signless = type_name(reference.dtype) == f"u{type_name(result.dtype)}"
     return result.view(reference.dtype) if signless else result
+
+
+def splat_archive(manifest: ParameterManifest, cache: Cache) -> Path:
+    """Return weights with one value for each parameter, which take no room on disk."""
+
+    def build(folder: Path) -> None:
+        (folder / "flags.txt").write_text("".join(map(_splat_flag, manifest.parameters)))
+        tool = find_tool("iree-create-parameters", None)
+        done = run_tool(
+            Command([str(tool), "--flagfile=flags.txt", f"--output={_SPLAT_ARCHIVE}"], folder)
+        )
+        if done.exit_code:
+            raise UnfitError(f"iree-create-parameters failed: {done.stderr.strip()}")
+
+    return cache.entry("weights", ["splats", manifest.model_dump()], build).folder / _SPLAT_ARCHIVE
+
+
+def _splat_flag(parameter: Parameter) -> str:
+    dtype = DTYPES[parameter.dtype]
+    value = splat_value(parameter)
+    text = f"{int(value)}" if is_integer(dtype) else f"{value:g}"
+    return f"--splat={parameter.name}={describe(parameter.shape or (1,), dtype)}={text}\n"

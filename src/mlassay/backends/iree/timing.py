@@ -1,7 +1,12 @@
-"""Timing a compiled program with `iree-benchmark-module`."""
+"""Timing a compiled program with `iree-benchmark-module`.
 
+On request it runs under rocprofv3, against which `torch_ops` sets its golden times on some GPUs.
+"""
+
+import json
 import math
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,12 +17,14 @@ from pydantic import BaseModel, ValidationError
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
-from mlassay.backends.iree import rocprof
 from mlassay.backends.iree.diagnostics import runtime_error
-from mlassay.backends.iree.kernel_benchmarks import kernel_of
+from mlassay.backends.iree.kernels import kernel_of
 from mlassay.backends.iree.runtime import Runtime, invocation_arguments
 from mlassay.backends.job import Job, Program
+from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation
+from mlassay.errors import UnfitError
+from mlassay.options import Option
 from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
@@ -33,8 +40,17 @@ _PILOT_FILE = "pilot.json"
 _EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
 _EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
 
+PROFILER = "rocprofv3"
+ROCPROF_OPTION = Option(
+    "--benchmark-with-rocprofv3",
+    action="store_true",
+    help="hold golden times against the shortest kernel in rocprofv3's trace",
+)
+_TRACE = "trace"
+_NS_PER_MS = 1e6
 
-class _Measurement(BaseModel):
+
+class _BenchmarkRow(BaseModel):
     name: str
     run_type: str
     real_time: float
@@ -44,10 +60,10 @@ class _Measurement(BaseModel):
     error_occurred: bool = False
 
 
-class Report(BaseModel):
+class BenchmarkReport(BaseModel):
     """What the tool writes, in Google Benchmark's format."""
 
-    benchmarks: list[_Measurement]
+    benchmarks: list[_BenchmarkRow]
 
     @property
     def latencies_ms(self) -> list[float]:
@@ -67,7 +83,7 @@ class Report(BaseModel):
             times[row.name].append(ms)
         return {function: median(repetitions) for function, repetitions in times.items()}
 
-    def _times(self) -> list[tuple[_Measurement, float]]:
+    def _times(self) -> list[tuple[_BenchmarkRow, float]]:
         rows = [r for r in self.benchmarks if r.run_type == "iteration" and not r.error_occurred]
         return [(row, row.real_time * _MS_PER_UNIT[row.time_unit]) for row in rows]
 
@@ -112,8 +128,8 @@ def time_once(
     function = invocation.function or _only_function(timer, job, program)
     arguments = invocation_arguments(job, program, replace(invocation, function=function))
     if with_rocprof:
-        _run(timer, job, arguments, flags, rocprof.launcher(job))
-        return Timing(rocprof.PROFILER, (rocprof.shortest_kernel_ms(job),))
+        _run(timer, job, arguments, flags, _profiler_launcher(job))
+        return Timing(PROFILER, (_shortest_kernel_ms(job),))
     return Timing(TIMER, tuple(_run(timer, job, arguments, flags).latencies_ms))
 
 
@@ -175,7 +191,7 @@ def _run(
     arguments: Sequence[str],
     flags: Sequence[str],
     launcher: Sequence[str] = (),
-) -> Report:
+) -> BenchmarkReport:
     path = job.folder / "times.json"
     path.unlink(missing_ok=True)
     shown = Command(
@@ -189,11 +205,36 @@ def _run(
         kind, cause = runtime_error(done)
         raise job.fail(kind, cause.replace("iree-run-module", TIMER), done.stderr)
     try:
-        report = Report.model_validate_json(path.read_bytes())
+        report = BenchmarkReport.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):
-        report = Report(benchmarks=[])
+        report = BenchmarkReport(benchmarks=[])
     if min(report.latencies_ms, default=0) <= 0:
         raise job.fail(
             FailureKind.DIAGNOSTIC, f"{TIMER} exited with 0, but gave no time", done.stderr
         )
     return report
+
+
+def find_profiler() -> str:
+    rocm = rocm_folder() / "bin"
+    if found := shutil.which(PROFILER) or shutil.which(PROFILER, path=rocm):
+        return found
+    raise UnfitError(f"{ROCPROF_OPTION.flag}: {PROFILER} is neither on PATH nor in {rocm}")
+
+
+def _profiler_launcher(job: Job) -> Sequence[str]:
+    """Return the words that go before the timer's command."""
+    output = ["--output-file", str(job.folder / _TRACE), "--output-format", "json"]
+    return [find_profiler(), "--kernel-trace", "--stats", *output, "--"]
+
+
+def _shortest_kernel_ms(job: Job) -> float:
+    """Return the shortest dispatch in the trace. That suits a program of one kernel only."""
+    try:
+        trace = json.loads((job.folder / f"{_TRACE}_results.json").read_bytes())
+        shortest = float(trace["rocprofiler-sdk-tool"][0]["summary"][0]["stats"]["min"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UnfitError(f"{PROFILER} captured no kernel on this machine: {error!r}") from error
+    if not shortest > 0:
+        raise UnfitError(f"{PROFILER} gave a kernel time of {shortest} ns")
+    return shortest / _NS_PER_MS

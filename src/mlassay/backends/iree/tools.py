@@ -1,15 +1,17 @@
-"""Finding IREE's binaries, and telling one build of them from another."""
+"""Finding IREE's binaries, and identifying their build and the device that they run on."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from mlassay.backends.faults import OUTSIDE_SIGNALS
+from mlassay.backends.rocm import chosen_rocm, rocm_folder
 from mlassay.errors import UnfitError
+from mlassay.machine.facts import cpu_identity
 from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache
 
@@ -27,6 +29,9 @@ _COMPILER_PARTS = (
 # glibc's loader prints these with LD_DEBUG=libs, also for the processes that a wrapper starts.
 _LOADED_FILE = re.compile(r"^\s*\d+:\s+(?:calling init|initialize program): (/.+)$", re.MULTILINE)
 _SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/bin", "/usr/bin")
+
+_HIP_LIBRARY = "libamdhip64.so"
+_HIP_SEARCH_VARIABLE = "IREE_HIP_DYLIB_PATH"
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,10 @@ def find_tool(name: str, bin_dir: Path | None) -> Path:
         remedy = f"--iree-bin-dir {bin_dir} has no {name}"
     else:
         package = find_spec("iree")
-        roots = package.submodule_search_locations or [] if package else []
-        folders = [Path(root, folder) for root in roots for folder in _WHEEL_FOLDERS]
+        folders = []
+        if package and package.submodule_search_locations:
+            for root in package.submodule_search_locations:
+                folders += [Path(root, folder) for folder in _WHEEL_FOLDERS]
         wheel = "iree-base-compiler" if name == COMPILER else "iree-base-runtime"
         remedy = f"{name} is not installed: run 'pip install {wheel}', or give --iree-bin-dir"
     for folder in folders:
@@ -69,8 +76,9 @@ def compiler_build(
         raise UnfitError(f"{compiler} --version was stopped before it could answer")
     found = re.search(r"IREE compiler version (\d\S*)(?: @ (\w+))?", done.stdout)
     folder = compiler.resolve().parent
-    parts = [path for pattern in _COMPILER_PARTS for path in sorted(folder.glob(pattern))]
-    own = [compiler, *parts]
+    own = [compiler]
+    for pattern in _COMPILER_PARTS:
+        own += sorted(folder.glob(pattern))
     loaded = {Path(name).resolve() for name in _LOADED_FILE.findall(done.stderr)}
     others = loaded - {path.resolve() for path in own}
     system = {path for path in others if any(map(path.is_relative_to, _SYSTEM_FOLDERS))}
@@ -96,3 +104,52 @@ def runtime_build(runtime: Path, store: Cache) -> Build:
         commit[1] if commit else None,
         (store.file_digest(runtime),),
     )
+
+
+def device_uri(flags: Sequence[str]) -> str:
+    uris = [flag.removeprefix("--device=") for flag in flags if flag.startswith("--device=")]
+    return uris[0] if uris else "local-task"
+
+
+def driver_of(uri: str) -> str:
+    return re.split(r"[:?]", uri)[0]
+
+
+def run_environment(uri: str, settings: Mapping[str, str]) -> dict[str, str]:
+    """Add where ROCm has HIP. By itself, IREE only asks the loader for the unversioned name."""
+    environment = {**os.environ, **settings}
+    if driver_of(uri) != "hip" or environment.get(_HIP_SEARCH_VARIABLE):
+        return dict(settings)
+    in_rocm = sorted(rocm_folder(environment).glob(f"lib/{_HIP_LIBRARY}*"))
+    if not in_rocm:
+        return dict(settings)
+    places = [f"file:{_HIP_LIBRARY}", f"file:{in_rocm[0]}"]
+    if chosen_rocm(environment):  # The user's choice goes before the loader's.
+        places.reverse()
+    return {**settings, _HIP_SEARCH_VARIABLE: ";".join(places)}
+
+
+def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> tuple[str, str]:
+    driver, _, which = uri.partition("://")
+    if driver.startswith("local"):
+        return cpu_identity()[0], driver
+    dump = run_tool(Command([str(runtime), f"--dump_devices={driver}"], None, environment), 60)
+    devices = re.findall(r"^# --device=(\S+)\n#\s+(.+)$", dump.stdout, re.MULTILINE)
+    chosen = [
+        name
+        for index, (address, name) in enumerate(devices)
+        if address == uri or str(index) == (which or "0")
+    ]
+    versions = [
+        f"{name} {file.read_text().strip()}"
+        for name, file in _version_files(driver, {**os.environ, **environment}).items()
+        if file.exists()
+    ]
+    return chosen[0].strip() if chosen else uri, ", ".join([driver, *versions])
+
+
+def _version_files(driver: str, environment: Mapping[str, str]) -> dict[str, Path]:
+    if driver == "hip":
+        rocm = rocm_folder(environment) / ".info/version"
+        return {"amdgpu": Path("/sys/module/amdgpu/version"), "ROCm": rocm}
+    return {"nvidia": Path("/sys/module/nvidia/version")} if driver == "cuda" else {}

@@ -1,9 +1,13 @@
-"""A module's kernels: their names and launches from the compiler's statistics, then their code."""
+"""A module's kernels: what is known of them, and the benchmarks that launch each one alone.
+
+Names and launches come from the compiler's statistics, and the rest from the machine code.
+"""
 
 import csv
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -24,6 +28,12 @@ _MATRIX_OPERATIONS = {
     MatrixOperation.CONVOLUTION: re.compile(r"(?<!depthwise_)conv(_|$)"),
     MatrixOperation.ATTENTION: re.compile(r"attention"),
 }
+
+_MEMORY_LIMIT = 4 << 30
+"""For the buffers of one merged module, which are all allocated as it loads."""
+_EXPORT = re.compile(r'hal\.executable\.export public @"?([^\s"]+)')
+_BUFFER_SIZE = re.compile(r"hal\.allocator\.allocate.*\{%c(\d+)")
+_DEVICE = re.compile(r"^ *util\.global .*= #hal\.device\..*\n", re.MULTILINE)
 
 
 class ModuleFacts(BaseModel):
@@ -59,7 +69,7 @@ def with_code_facts(kernels: list[Kernel], module: Path) -> list[Kernel]:
     """Add what the module's AMD code objects say. For any other target there are none."""
     if b"amdhsa.kernels" not in (binary := module.read_bytes()):
         return kernels
-    from mlassay.backends.amdgpu.code_objects import kernel_facts  # pyelftools is slow to import.
+    from mlassay.backends.amdgpu import kernel_facts  # pyelftools is slow to import.
 
     facts = kernel_facts(binary)
     return [kernel.model_copy(update=facts.get(kernel.name)) for kernel in kernels]
@@ -94,3 +104,50 @@ def _flops(kind: MatrixOperation, shape: tuple[int | None, ...]) -> int | None:
     # The name does not say which loops those are, but they are neighbours and usually equal.
     head_sizes = [one for one, other in pairwise(shape) if one and one == other]
     return 4 * iterations // head_sizes[-1] if head_sizes else None
+
+
+def benchmark_dump_flags(folder: Path) -> list[str]:
+    """The benchmarks are written before code is generated, so the compile can stop there."""
+    return [
+        f"--iree-hal-dump-executable-benchmarks-to={folder}",
+        "--compile-to=executable-configurations",
+    ]
+
+
+def merge_benchmarks(folder: Path, kernels: Sequence[Kernel]) -> Iterator[Path]:
+    """Join the dumped benchmarks of the kernels that a call launches into a few modules.
+
+    Opening a GPU takes a process far longer than timing a kernel does.
+    """
+    launched = {kernel.name for kernel in kernels if kernel.launches}
+    texts = [path.read_text() for path in sorted(folder.glob("*.mlir"))]
+    wanted = [text for text in texts if launched.intersection(_EXPORT.findall(text))]
+    for number, group in enumerate(_within_memory_limit(wanted)):
+        devices = dict.fromkeys(_DEVICE.findall("".join(group)))
+        bodies = [_DEVICE.sub("", _module_body(text)) for text in group]
+        path = folder / f"kernels_{number}.mlir"
+        path.write_text("".join(["module {\n", *devices, *bodies, "}\n"]))
+        yield path
+
+
+def kernel_of(function: str, names: Iterable[str]) -> str | None:
+    """A benchmark's function is named after its executable, its kernel and its workload."""
+    return max((name for name in names if name in function), key=len, default=None)
+
+
+def _within_memory_limit(texts: Iterable[str]) -> list[list[str]]:
+    groups: list[list[str]] = []
+    room = 0
+    for text in texts:
+        needed = sum(map(int, _BUFFER_SIZE.findall(text)))
+        if not groups or needed > room:
+            groups.append([])
+            room = _MEMORY_LIMIT
+        groups[-1].append(text)
+        room -= needed
+    return groups
+
+
+def _module_body(module: str) -> str:
+    """Return what lies between the module's first line and its last."""
+    return "".join(module.strip().splitlines(keepends=True)[1:-1])

@@ -1,1 +1,0 @@
-"""Reading compiled AMD GPU code, whichever compiler made it."""
