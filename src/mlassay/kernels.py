@@ -89,27 +89,27 @@ class KernelPair:
 def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPair]:
     """Pair the kernels of two programs by what they compute. Each is in exactly one pair.
 
-    The strictest likeness goes first, and each later one pairs what is left. Kernels that are
+    The strictest criterion goes first, and each later one pairs what is left. Kernels that are
     equally alike, such as one matmul with two different epilogues, pair in program order.
     """
-    likenesses: list[Callable[[Kernel], Hashable]] = [
+    criteria: list[Callable[[Kernel], Hashable]] = [
         lambda kernel: repr(kernel.facts),
-        # Of two twins, the one that spilled before must not be taken to have begun spilling.
-        lambda kernel: (_computation(kernel), _troubles(kernel), kernel.launches),
-        lambda kernel: (_computation(kernel), _troubles(kernel)),
+        # Of two equal kernels, one that already spilled must not seem to have begun spilling.
+        lambda kernel: (_computation(kernel), _defects(kernel), kernel.launches),
+        lambda kernel: (_computation(kernel), _defects(kernel)),
         _computation,
-        lambda kernel: (_work(kernel), _troubles(kernel), kernel.launches),
-        lambda kernel: (_work(kernel), _troubles(kernel)),
+        lambda kernel: (_work(kernel), _defects(kernel), kernel.launches),
+        lambda kernel: (_work(kernel), _defects(kernel)),
         _work,
     ]
     unpaired = dict(enumerate(old))
     partners: dict[int, Kernel] = {}
-    for likeness in likenesses:
+    for criterion in criteria:
         waiting = defaultdict(list)
         for index, kernel in unpaired.items():
-            waiting[likeness(kernel)].append(index)
+            waiting[criterion(kernel)].append(index)
         for index, kernel in enumerate(new):
-            if index not in partners and (alike := waiting[likeness(kernel)]):
+            if index not in partners and (alike := waiting[criterion(kernel)]):
                 partners[index] = unpaired.pop(alike.pop(0))
     pairs = [KernelPair(partners.get(index), kernel) for index, kernel in enumerate(new)]
     return pairs + [KernelPair(kernel, None) for kernel in unpaired.values()]
@@ -119,7 +119,7 @@ def _computation(kernel: Kernel) -> Hashable:
     return kernel.operation, kernel.shape, kernel.types
 
 
-def _troubles(kernel: Kernel) -> Hashable:
+def _defects(kernel: Kernel) -> Hashable:
     return bool(kernel.vector_spills), kernel.lacks_matrix_cores
 
 

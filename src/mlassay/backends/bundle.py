@@ -47,6 +47,8 @@ class _Compiled(BaseModel):
 
 
 class Bundle:
+    """A bundle's folder. A writer calls `begin` and then `save`; a reader `index` and `load`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -33,7 +33,7 @@ from mlassay.storage.cache import Cache, CacheEntry, digest_of
 
 _NOTES_FILE = "notes.json"
 # A starved machine can cause any of these. It cannot make a program give wrong numbers.
-_NEEDS_A_FIT_MACHINE = (FailureKind.DIAGNOSTIC, FailureKind.CRASH, FailureKind.TIMEOUT)
+_MAY_BE_THE_MACHINES = (FailureKind.DIAGNOSTIC, FailureKind.CRASH, FailureKind.TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,13 @@ class _Notes(BaseModel):
 
 @dataclass
 class Job:
+    """What the pipeline hands a back end for one attempt at one test.
+
+    The pipeline makes it, and moves it from stage to stage with `enter`. The back end starts every
+    tool through `run_tool`, caches through `compile_once`, and raises what `fail` returns. The
+    steps, warnings and flags that it leaves here go into the test's record.
+    """
+
     label: str
     case: Case
     cache: Cache
@@ -187,9 +194,9 @@ class Job:
     def fail(self, kind: FailureKind, cause: str, details: str = "") -> StageError:
         """Return the error for a failure of the tool that ran last.
 
-        If the machine is no longer fit, the fault is the machine's, and is never cached or listed.
+        If the machine lacks disk or memory, it is a machine fault, which is never cached or listed.
         """
-        if kind in _NEEDS_A_FIT_MACHINE:
+        if kind in _MAY_BE_THE_MACHINES:
             folders = [cache.root for cache in (self.cache, self.compile_cache)]
             if trouble := machine_trouble(filter(Path.exists, folders), self._tool_environment):
                 kind, cause, details = FailureKind.MACHINE, trouble, f"{cause}\n{details}"

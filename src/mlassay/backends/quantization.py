@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -20,7 +21,7 @@ from pydantic import Field, model_validator
 
 from mlassay.backends.faults import stage_error
 from mlassay.backends.job import Job
-from mlassay.backends.workers.config import Name, WorkerOptions
+from mlassay.backends.workers.client import NonEmpty, WorkerOptions
 from mlassay.backends.workers.serving import Json
 from mlassay.cases.calibration import Calibration, Sample, calibration_samples
 from mlassay.cases.case import Case
@@ -32,7 +33,7 @@ from mlassay.records import FailureKind, Stage, Step
 _ANY_CASE = "*"
 _BY_CASE = ("float_nodes", "max_relative_l2")
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 
 _QUANTIZED = re.compile(r"[Qq]uantize|^Q(Linear|Gemm|Attention)|Integer|NBits")
 _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
@@ -41,10 +42,10 @@ _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 class QuantizingOptions(WorkerOptions):
     calibration: Calibration = Calibration()
     """How the ranges for int8 are found."""
-    float_nodes: dict[Name, tuple[Name, ...]] = {}
+    float_nodes: dict[NonEmpty, tuple[NonEmpty, ...]] = {}
     """By a case's name or glob, the nodes that are not quantized to int8. A node without a name
     goes by its result's, and an unknown name is an error. For ONNX Runtime only."""
-    max_relative_l2: dict[Name, Annotated[float, Field(gt=0, lt=1)]] = {}
+    max_relative_l2: dict[NonEmpty, Annotated[float, Field(gt=0, lt=1)]] = {}
     """By a case's name or glob, the error allowed to each floating-point output, in place of the
     case's tolerance. It bounds only the whole output, and the record says so."""
 
@@ -71,10 +72,10 @@ class QuantizingOptions(WorkerOptions):
         return self
 
     def float_nodes_of(self, case: Case) -> list[str]:
-        return sorted({name for names in _naming(self.float_nodes, case) for name in names})
+        return sorted(set(chain.from_iterable(_values_for(self.float_nodes, case))))
 
     def error_bound(self, case: Case) -> float | None:
-        return min(_naming(self.max_relative_l2, case), default=None)
+        return min(_values_for(self.max_relative_l2, case), default=None)
 
     def case_patterns(self, suites: Collection[str]) -> set[str]:
         return {*self.float_nodes, *self.max_relative_l2}
@@ -111,7 +112,7 @@ class QuantizingOptions(WorkerOptions):
         return self.model_validate(settings)
 
 
-def _naming(by_pattern: Mapping[str, Value], case: Case) -> list[Value]:
+def _values_for(by_pattern: Mapping[str, T], case: Case) -> list[T]:
     return [
         value
         for pattern, value in by_pattern.items()

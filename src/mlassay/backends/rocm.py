@@ -30,7 +30,9 @@ def rocm_folder(environment: Mapping[str, str] = os.environ) -> Path:
 
 def load_library(folders: Sequence[str], sonames: Sequence[str]) -> ctypes.CDLL:
     """Load the library from the first of the folders that has it, or else by the loader's path."""
-    found = [path for folder in folders for path in sorted(Path(folder).glob(f"{sonames[0]}*"))]
+    found: list[Path] = []
+    for folder in folders:
+        found += sorted(Path(folder).glob(f"{sonames[0]}*"))
     problems = []
     for name in found[:1] or sonames:
         try:

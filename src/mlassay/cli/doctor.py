@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{'config':{width}}  compile  run")
     all_run = True
     for path in paths:
-        compiles, runs, note = _examine(path, workspace)
+        compiles, runs, note = _probe(path, workspace)
         all_run &= runs
         marks = f"{'yes' if compiles else 'no':7}  {'yes' if runs else 'no':3}"
         print(f"{path.stem:{width}}  {marks}  {note}", flush=True)
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all_run or not args.config_files else 4
 
 
-def _examine(path: Path, workspace: Workspace) -> tuple[bool, bool, str]:
+def _probe(path: Path, workspace: Workspace) -> tuple[bool, bool, str]:
     try:
         stack = Target(load_config(path), workspace).probe(run=True)
     except MlassayError as error:

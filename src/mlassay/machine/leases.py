@@ -23,6 +23,14 @@ _POLL_SECONDS = 0.02
 
 
 class Leases:
+    """File locks in a folder that all jobs on the host share, so a dead holder frees its own.
+
+    - `host` is held shared by each compile and run, and alone by a benchmark.
+    - `gate` is held while waiting for `host`.
+    - `open-devices` is held shared by each resident that has a device open.
+    - `device-NAME` is held by the one test that uses that device.
+    """
+
     _has_whole_host = False
     """Kept for the process, whose own shared leases would otherwise wait for it."""
 

@@ -50,7 +50,11 @@ class Refusal:
 
 
 class Resident:
-    """One process's connection to a resident."""
+    """One process's connection to a resident.
+
+    The first `ask` connects, and starts the resident if nobody has. If the device cannot be
+    opened, every later `ask` fails the same way. The resident ends after the last `hang_up`.
+    """
 
     def __init__(self, address: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         self._address, self._argv, self._environment = address, argv, environment

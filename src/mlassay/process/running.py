@@ -72,7 +72,9 @@ class Completed:
     def signal_name(self) -> str | None:
         """Name the fatal signal, also if a shell (128 + n) or a wrapper (256 - n) relayed it."""
         code = self.exit_code
-        number = -code if code < 0 else min(code - 128, 256 - code) if code < 255 else 0
+        if code == 255:  # Many tools' plain failure, though it could be a relayed SIGHUP.
+            return None
+        number = -code if code < 0 else min(code - 128, 256 - code)
         return signal.Signals(number).name if 0 < number < 32 else None
 
 
@@ -95,13 +97,13 @@ def run_tool(command: Command, timeout: float | None = None) -> Completed:
         started, watch = time.monotonic(), _Watch(child, streams)
         try:
             watch.until(None if timeout is None else started + timeout)
-            seconds, timed_out = time.monotonic() - started, watch.ending is None
+            seconds, timed_out = time.monotonic() - started, watch.status is None
         finally:
-            ending = watch.end_tree(mark)
+            status = watch.end_tree(mark)
     stdout, stderr = (stream.text() for stream in streams)
     memory = watch.peak_memory()
     return Completed(
-        ending.exit_code, stdout, stderr, seconds, memory, timed_out, ending.cpu_seconds
+        status.exit_code, stdout, stderr, seconds, memory, timed_out, status.cpu_seconds
     )
 
 
@@ -133,12 +135,12 @@ class _Spawned:
         self.pid = self._process.pid
 
     def poll(self) -> ExitStatus | None:
-        pid, status, usage = os.wait4(self.pid, os.WNOHANG)
+        pid, raw_status, usage = os.wait4(self.pid, os.WNOHANG)
         if not pid:
             return None
-        ending = ExitStatus.of(status, usage)
-        self._process.returncode = ending.exit_code
-        return ending
+        status = ExitStatus.of(raw_status, usage)
+        self._process.returncode = status.exit_code
+        return status
 
 
 class _Stream:
@@ -165,8 +167,10 @@ class _Stream:
 
 
 class _Watch:
+    """Reads a running tool's streams `until` it ends or is late; `end_tree` must follow."""
+
     def __init__(self, child: Child, streams: tuple[_Stream, ...]) -> None:
-        self.ending: ExitStatus | None = None
+        self.status: ExitStatus | None = None
         self._child = child
         self._sampled_peak: int | None = None
         self._selector = selectors.PollSelector()
@@ -175,17 +179,17 @@ class _Watch:
 
     def until(self, deadline: float | None) -> None:
         pause = 0.0001
-        while self.ending is None and (deadline is None or time.monotonic() < deadline):
+        while self.status is None and (deadline is None or time.monotonic() < deadline):
             if not self._selector.get_map():  # Its streams closed, so it is usually about to end.
                 time.sleep(pause)
                 pause = min(2 * pause, _POLL_SECONDS)
             elif not self._read(_POLL_SECONDS):
                 self._sample_memory()
-            self.ending = self._child.poll()
+            self.status = self._child.poll()
 
     def end_tree(self, mark: str) -> ExitStatus:
         """Kill what is left of the tool, read what it still wrote, and return how it ended."""
-        suspect = self.ending is None or self.ending.exit_code < 0
+        suspect = self.status is None or self.status.exit_code < 0
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)
         drained_by = time.monotonic() + _POLL_SECONDS
@@ -193,16 +197,16 @@ class _Watch:
             self._read(0.01)
         if suspect or self._selector.get_map():
             _kill_marked(mark)
-        while self.ending is None:
+        while self.status is None:
             time.sleep(0.001)
-            self.ending = self._child.poll()
-        return self.ending
+            self.status = self._child.poll()
+        return self.status
 
     def peak_memory(self) -> int | None:
         # A child's ru_maxrss starts at its parent's, so it tells nothing of a smaller child.
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        if self.ending is not None and self.ending.max_rss > own:
-            return self.ending.max_rss * _MAXRSS_UNIT
+        if self.status is not None and self.status.max_rss > own:
+            return self.status.max_rss * _MAXRSS_UNIT
         return self._sampled_peak
 
     def _read(self, timeout: float) -> bool:

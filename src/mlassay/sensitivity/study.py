@@ -9,7 +9,7 @@ from pathlib import Path
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
 from mlassay.backends.quantization import QuantizingOptions, is_quantized
-from mlassay.backends.workers.tensors import checked_inputs
+from mlassay.backends.workers.client import checked_inputs
 from mlassay.cases.case import Case
 from mlassay.config.configs import Config, config_model
 from mlassay.errors import UnfitError

@@ -19,7 +19,7 @@ REF = MigraphxOptions(target="ref")
 # Debian has no Python module. This one has its calls, and notes that it was imported.
 MODULE = """
 import pathlib
-from mlassay.backends.migraphx.c_binding import CBinding
+from mlassay.backends.migraphx.bindings import CBinding
 pathlib.Path(__file__).with_name("imported").touch()
 _binding = CBinding({folders})
 def __getattr__(name):

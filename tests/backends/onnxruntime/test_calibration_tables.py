@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.quantization import calibrate, write_calibration_table
 
-from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
+from mlassay.backends.onnxruntime.int8 import TABLE_FILES, read_table
 from mlassay.errors import BadFileError
 
 names = st.text("ab01_/.: ", max_size=12).map(lambda middle: f"t{middle}0")

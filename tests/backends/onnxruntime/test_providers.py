@@ -3,7 +3,7 @@
 import pytest
 
 from backends.onnx_support import embedding_case, write_section
-from mlassay.backends.onnxruntime.calibration_tables import read_table
+from mlassay.backends.onnxruntime.int8 import read_table
 from mlassay.backends.onnxruntime.providers import session_settings
 from mlassay.backends.onnxruntime.sessions import provider_settings
 from mlassay.config.configs import load_config

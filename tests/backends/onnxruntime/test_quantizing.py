@@ -19,7 +19,7 @@ from backends.onnx_support import (
     write_onnx_case,
     write_section,
 )
-from mlassay.backends.onnxruntime.calibration_tables import TABLE_FILES, read_table
+from mlassay.backends.onnxruntime.int8 import TABLE_FILES, read_table
 from mlassay.backends.quantization import accepts
 from mlassay.backends.workers.serving import Log
 from mlassay.cases.calibration import Calibration, calibration_samples

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlassay.backends import quantization
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import IR_FOLDER, Backend, Int8Plan, Reproducer, Timing, Toolchains
@@ -13,31 +15,32 @@ from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
-from mlassay.backends.migraphx.layouts import read_result, widened
 from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
-from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE
+from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE, TYPE_NAMES
 from mlassay.backends.rocm import DEFAULT_FOLDER
 from mlassay.backends.workers import probing
-from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.client import Worker, checked_inputs, store_samples, write_inputs
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import checked_inputs, store_samples, write_inputs
 from mlassay.cases.case import Case, Invocation, OnnxModel
 from mlassay.config.configs import Config
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
-from mlassay.numerics.element_types import Tensor
+from mlassay.numerics.element_types import DTYPES, Shape, Tensor, type_name
 from mlassay.options import Option, full_path
 from mlassay.records import FailureKind, Stack, Stage, Step
 from mlassay.storage.cache import digest_of
 
-_MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings", "c_binding"))
+_MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings"))
 _ROOT = Option(
     "--migraphx-root", type=full_path, metavar="DIR", help="test this install of MIGraphX"
 )
 _ONNX_OPERATORS = {"convolution": ("Conv",), "dot": ("Gemm", "MatMul")}
 _NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROCm ships it."
+
+_OUR_NAMES = {theirs: ours for ours, theirs in TYPE_NAMES.items()}
+_WIDENED = {"i4": np.int8, "ui4": np.uint8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +53,16 @@ class MigraphxProgram(Program):
 
 
 class MigraphxBackend(Backend):
+    """One worker process compiles and saves a program, and another loads and runs it."""
+
     section = MigraphxOptions
     options = (_ROOT,)
     build_option = _ROOT
 
     def __init__(self, config: Config, toolchains: Toolchains) -> None:
         super().__init__(config, toolchains)
-        self._options, self._environment = (
-            config.section(MigraphxOptions),
-            config.settings.environment,
-        )
+        self._options = config.section(MigraphxOptions)
+        self._environment = config.settings.environment
         self._base, self._given_root = config.path.parent, toolchains.value_of(_ROOT)
         self.precision = self._options.precision
         self.compiles_on_gpu = self._options.target == "gpu"
@@ -96,7 +99,7 @@ class MigraphxBackend(Backend):
         settings = self._settings(self._input_dims(job.case, outline))
         job.compile_flags = options.as_flags()
         if job.case.precision == options.float_precision:
-            # What such a model keeps in f32, such as its norms, its tolerance counts on.
+            # Its tolerance assumes that what it keeps in f32, such as its norms, stays so.
             settings["float_precision"] = None
             name = f"none: {job.case.precision} already"
             job.steps.append(Step(stage=Stage.QUANTIZE, name=name, seconds=0))
@@ -118,7 +121,7 @@ class MigraphxBackend(Backend):
                     f"'input_dims' compiles '{name}' for {list(dims)}, "
                     f"but the case gives {list(values[name].shape)}"
                 )
-        inputs = write_inputs(job, {name: widened(value) for name, value in values.items()})
+        inputs = write_inputs(job, {name: _widened(value) for name, value in values.items()})
         results = self._results(job, program, inputs)
         if len(results) != len(outputs):
             cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
@@ -126,7 +129,7 @@ class MigraphxBackend(Backend):
         # MIGraphX keeps the order of the graph's outputs, but not their names.
         by_name = dict(zip(outputs, results, strict=True))
         return [
-            read_result(by_name[reference.name], reference.shape) if reference else None
+            _read_result(by_name[reference.name], reference.shape) if reference else None
             for reference in invocation.references
         ]
 
@@ -156,10 +159,8 @@ class MigraphxBackend(Backend):
         )
         if reproducer.dump_ir:  # MIGraphX prints the program after each pass.
             stage, line = reproducer.commands[0]
-            reproducer.commands[0] = (
-                stage,
-                f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt",
-            )
+            traced = f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"
+            reproducer.commands[0] = stage, traced
         if invocation and job.requests[-1][0] == "run":
             outputs = read_outline(job.onnx_model().path).outputs
             reproducer.results = [
@@ -168,11 +169,11 @@ class MigraphxBackend(Backend):
             ]
 
     def int8_plan(self, job: Job) -> Int8Plan:
-        options = self._options
-        return Int8Plan(
-            samples=quantization.int8_samples(job, options.calibration, self._base),
-            operators=[name for kind in options.int8_operators for name in _ONNX_OPERATORS[kind]],
-        )
+        operators: list[str] = []
+        for kind in self._options.int8_operators:
+            operators += _ONNX_OPERATORS[kind]
+        samples = quantization.int8_samples(job, self._options.calibration, self._base)
+        return Int8Plan(samples=samples, operators=operators)
 
     @cached_property
     def installation(self) -> Installation:
@@ -244,7 +245,8 @@ class MigraphxBackend(Backend):
         options, found = self._options, self._describe(job)
         request = settings | {"model": str(model.path), "samples": samples and str(samples)}
         stack = [found[key] for key in ("binding", "libraries", "gpu", "environment", "worker")]
-        device = [options.target, options.offload_copy, options.target == "cpu" and cpu_identity()]
+        cpu = cpu_identity() if options.target == "cpu" else None
+        device = [options.target, options.offload_copy, cpu]
         key = [stack, device, settings, model.digest, samples and samples.parent.name]
         entry, reply = self.worker.call_once(
             job, "compile", request, key, on_gpu=self.compiles_on_gpu
@@ -257,3 +259,16 @@ class MigraphxBackend(Backend):
             compile_request=request,
             **reply,
         )
+
+
+def _widened(value: Tensor) -> Tensor:
+    """MIGraphX holds each 4-bit integer in a byte."""
+    return value.astype(_WIDENED.get(type_name(value.dtype), value.dtype), copy=False)
+
+
+def _read_result(result: Json, expected: Shape) -> Tensor:
+    """MIGraphX's results may have any strides, and a scalar has the shape [1]."""
+    dtype, lens = DTYPES[_OUR_NAMES[result["type"]]], result["lens"]
+    strides = [stride * dtype.itemsize for stride in result["strides"]]
+    tensor: Tensor = np.ndarray(lens, dtype, Path(result["file"]).read_bytes(), strides=strides)
+    return tensor.copy().reshape(() if (expected, lens) == ((), [1]) else lens)

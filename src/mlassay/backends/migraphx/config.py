@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from mlassay.backends.quantization import QuantizingOptions
-from mlassay.backends.workers.config import Name
+from mlassay.backends.workers.client import NonEmpty
 
 
 class MigraphxOptions(QuantizingOptions):
@@ -25,7 +25,7 @@ class MigraphxOptions(QuantizingOptions):
     )
     """The operators to quantize. MIGraphX 2.14 refuses just one of the two, which stops the run at
     its start."""
-    float_operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("all",)
+    float_operators: Annotated[tuple[NonEmpty, ...], Field(min_length=1)] = ("all",)
     """MIGraphX's names of the operators to lower to fp16 or bf16."""
     exhaustive_tune: bool = False
     """MIGraphX's compile option of that name: try more variants of each kernel."""
@@ -39,7 +39,7 @@ class MigraphxOptions(QuantizingOptions):
     binding: Literal["auto", "python", "c"] = "auto"
     """`python` uses `import migraphx`, and `c` uses `libmigraphx_c`. `auto` tries them in that
     order."""
-    root: Name | None = None
+    root: NonEmpty | None = None
     """The install or build to use, relative to this file. `--migraphx-root` overrides it. Under a
     launcher it is `/opt/rocm` by default."""
 
@@ -72,7 +72,9 @@ class MigraphxOptions(QuantizingOptions):
 
     @property
     def float_precision(self) -> str | None:
-        return "f16" if self.fp16 else "bf16" if self.bf16 else None
+        if self.fp16:
+            return "f16"
+        return "bf16" if self.bf16 else None
 
     @property
     def precision(self) -> str | None:

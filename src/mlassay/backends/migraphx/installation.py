@@ -28,9 +28,11 @@ class Installation:
 
     @property
     def c_library(self) -> Path | None:
-        folders = self.library_folders if self.visible else []
-        found = (path for folder in folders for path in sorted(folder.glob("libmigraphx_c.so*")))
-        return next(found, None)
+        if self.visible:
+            for folder in self.library_folders:
+                if found := sorted(folder.glob("libmigraphx_c.so*")):
+                    return found[0]
+        return None
 
     @property
     def loader(self) -> tuple[str, ...]:
@@ -50,7 +52,9 @@ def unpacked_root() -> Path:
 
 def find_installation(options: MigraphxOptions, given: Path | None, base: Path) -> Installation:
     """`given` is --migraphx-root, and `base` the config's folder."""
-    chosen = given or (base / Path(options.root).expanduser() if options.root else None)
+    chosen = given
+    if not chosen and options.root:
+        chosen = base / Path(options.root).expanduser()
     rocm = rocm_folder()
     if options.launcher:
         return Installation(chosen or rocm, pinned=chosen is not None, visible=False)

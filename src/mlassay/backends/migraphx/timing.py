@@ -35,14 +35,12 @@ def parse_report(text: str) -> Timing | None:
 
 def fill_flags(invocation: Invocation, parameters: Collection[str]) -> list[str]:
     """The driver makes up its inputs, and a random token id would index outside its table."""
-    return [
-        flag
-        for argument in invocation.arguments
-        if argument.name in parameters
-        and not isinstance(value := argument.value, str)
-        and is_integer(value.dtype)
-        for flag in ("--fill1" if value.any() else "--fill0", argument.name)
-    ]
+    flags = []
+    for argument in invocation.arguments:
+        value = argument.value
+        if argument.name in parameters and not isinstance(value, str) and is_integer(value.dtype):
+            flags += ["--fill1" if value.any() else "--fill0", argument.name]
+    return flags
 
 
 @dataclass

@@ -61,12 +61,12 @@ def evaluate(migraphx: Any, program: Any, request: Json) -> list[Json]:
     arguments = _arguments(migraphx, shapes, request["inputs"], Path())
     if request["target"] == "gpu" and not request["offload_copy"]:
         # Such a program also takes the memory for its results as parameters.
-        on_gpu = {
-            name: migraphx.to_gpu(arguments[name])
-            if name in arguments
-            else migraphx.allocate_gpu(shape)
-            for name, shape in shapes.items()
-        }
+        on_gpu = {}
+        for name, shape in shapes.items():
+            if name in arguments:
+                on_gpu[name] = migraphx.to_gpu(arguments[name])
+            else:
+                on_gpu[name] = migraphx.allocate_gpu(shape)
         results = program.run(on_gpu)
         migraphx.gpu_sync()
         results = [migraphx.from_gpu(result) for result in results]
@@ -129,7 +129,9 @@ def _instructions(program: Any) -> list[tuple[str, str]]:
 
 def _arguments(migraphx: Any, shapes: Json, tensors: list[Json], base: Path) -> Json:
     arguments = {}
-    for tensor in (tensor for tensor in tensors if tensor["name"] in shapes):
+    for tensor in tensors:
+        if tensor["name"] not in shapes:
+            continue
         shape, data = shapes[tensor["name"]], (base / tensor["file"]).read_bytes()
         # MIGraphX has no rank 0: a scalar has the shape [1].
         given = TYPE_NAMES.get(tensor["type"]), tensor["shape"] or [1], len(data)

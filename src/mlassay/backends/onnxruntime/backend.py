@@ -13,12 +13,11 @@ from mlassay.backends.job import Job, Program
 from mlassay.backends.onnxruntime import providers
 from mlassay.backends.onnxruntime.config import CPU_PROVIDER, MIGRAPHX_PROVIDER, OnnxRuntimeOptions
 from mlassay.backends.onnxruntime.diagnostics import cause_of
-from mlassay.backends.onnxruntime.int8 import Int8, Source
+from mlassay.backends.onnxruntime.int8 import Int8Preparation, SessionSource
 from mlassay.backends.workers import probing
-from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.client import Worker, checked_inputs, write_inputs
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import checked_inputs, write_inputs
 from mlassay.cases.calibration import CASE_PLACEHOLDER
 from mlassay.cases.case import Case, Invocation
 from mlassay.config.configs import Config
@@ -29,11 +28,12 @@ from mlassay.records import Stack, Stage
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around InferenceSession.run"
-_MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "sessions", "quantizer"))
+_SESSIONS, _QUANTIZER = f"{__package__}.sessions", f"{__package__}.quantizer"
+_MODULES = (f"{__package__}.worker", _SESSIONS, _QUANTIZER)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Session(Program):
+class SessionProgram(Program):
     """ONNX Runtime keeps no compiled form, apart from what a provider caches."""
 
     outline: Outline
@@ -42,6 +42,8 @@ class Session(Program):
 
 
 class OnnxRuntimeBackend(Backend):
+    """To compile is to make a session once, and see where its nodes go. Each run makes another."""
+
     section = OnnxRuntimeOptions
 
     def __init__(self, config: Config, toolchains: Toolchains) -> None:
@@ -53,8 +55,9 @@ class OnnxRuntimeBackend(Backend):
         self.compiles_on_gpu = self.gpu is not None
         self._description: Json | None = None
         # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
-        preloaded = _MODULES[1 : 3 if options.int8 else 2]
-        preload = preloaded if options.providers == (CPU_PROVIDER,) else ()
+        preload: tuple[str, ...] = ()
+        if options.providers == (CPU_PROVIDER,):
+            preload = (_SESSIONS, _QUANTIZER) if options.int8 else (_SESSIONS,)
         placed = providers.with_provider_python(options)
         self._worker = Worker("ONNX Runtime", _MODULES, placed, environment, cause_of, preload)
 
@@ -77,8 +80,7 @@ class OnnxRuntimeBackend(Backend):
             self._without_quantizing().probe(job, cases, run=True)
         session = self._compile_probe(job)
         if run:
-            used = next((name for name in options.providers if name in session.nodes), None)
-            used = used or CPU_PROVIDER
+            used = next((name for name in options.providers if name in session.nodes), CPU_PROVIDER)
             stack.device, stack.driver = devices.get(used, (f"the device of {used}", used))
             stack.runtime_version, stack.runtime_commit = version, commit
             stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
@@ -94,7 +96,7 @@ class OnnxRuntimeBackend(Backend):
         model = job.onnx_model()
         outline = read_outline(model.path)
         job.compile_flags = self._options.as_flags()
-        source = Source(model, outline.data_files)
+        source = SessionSource(model, outline.data_files)
         if self.precision == "int8":
             source = self._int8(job).prepare(job, model, outline)
         if self._options.provider_quantizes:
@@ -133,7 +135,7 @@ class OnnxRuntimeBackend(Backend):
     def _call(
         self, job: Job, action: str, program: Program, invocation: Invocation, **more: object
     ) -> Json:
-        assert isinstance(program, Session)
+        assert isinstance(program, SessionProgram)
         inputs = write_inputs(job, checked_inputs(job, invocation, program.outline))
         return self._worker.call(job, action, program.request | more | {"inputs": inputs})
 
@@ -150,8 +152,8 @@ class OnnxRuntimeBackend(Backend):
         plain._options = providers.without_own_quantizer(self._options)
         return plain
 
-    def _int8(self, job: Job) -> Int8:
-        return Int8(self._options, self._base, self._worker, self._describe(job))
+    def _int8(self, job: Job) -> Int8Preparation:
+        return Int8Preparation(self._options, self._base, self._worker, self._describe(job))
 
     def _uint8_by_int8(self, job: Job) -> str:
         """Find out whether the CPU's fast integer kernels saturate, as on x86 without VNNI.
@@ -178,9 +180,9 @@ class OnnxRuntimeBackend(Backend):
         product = _read_result(self._worker.call(job, "run", request)["y"])
         return "exact" if (product == 8 * 255 * 127).all() else "saturating"
 
-    def _compile_probe(self, job: Job) -> Session:
+    def _compile_probe(self, job: Job) -> SessionProgram:
         model = probing.probe_model(job)
-        options, outline, source = self._options, read_outline(model.path), Source(model, ())
+        options, outline, source = self._options, read_outline(model.path), SessionSource(model, ())
         # A user's table, or another choice of operators, says nothing of the trivial model.
         if options.table and CASE_PLACEHOLDER not in options.table:
             self._int8(job).read_table(self._base / options.table)
@@ -188,7 +190,7 @@ class OnnxRuntimeBackend(Backend):
             source = self._int8(job).quantize(job, model, outline, probing.PROBE_SAMPLES)
         return self._compile(job, source, outline)
 
-    def _compile(self, job: Job, source: Source, outline: Outline) -> Session:
+    def _compile(self, job: Job, source: SessionSource, outline: Outline) -> SessionProgram:
         options, model = self._options, source.model
         table = source.table if options.provider_quantizes else None
         request = {"model": str(model.path), "session": providers.session_settings(options, table)}
@@ -201,7 +203,7 @@ class OnnxRuntimeBackend(Backend):
             job, "compile", request, key, on_gpu=self.compiles_on_gpu
         )
         providers.check_placement(job, options, reply["nodes"])
-        return Session(
+        return SessionProgram(
             (model.path, *source.data_files),
             (digest,),
             outline=outline,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from mlassay.backends.quantization import QuantizingOptions
-from mlassay.backends.workers.config import Name
+from mlassay.backends.workers.client import NonEmpty
 from mlassay.config.reading import Document, did_you_mean
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -20,7 +20,7 @@ Setting = bool | int | float | str
 class StaticInt8(Document):
     """Static quantization to a model with QuantizeLinear and DequantizeLinear nodes."""
 
-    operators: Annotated[tuple[Name, ...], Field(min_length=1)] = ("Conv", "Gemm", "MatMul")
+    operators: Annotated[tuple[NonEmpty, ...], Field(min_length=1)] = ("Conv", "Gemm", "MatMul")
     """The operators to quantize."""
     activations: Literal["int8", "uint8"] = "int8"
     """Their type. Weights are always symmetric int8."""
@@ -28,18 +28,18 @@ class StaticInt8(Document):
     """Activations have no zero point. Weights never have one."""
     per_channel: bool = False
     """Give each channel of a weight a scale of its own."""
-    table: Name | None = None
+    table: NonEmpty | None = None
     """Ranges to use instead of calibrating, relative to the config; `{case}` is the case's name."""
 
 
 class OnnxRuntimeOptions(QuantizingOptions):
     """Where ONNX Runtime runs a model, and how it is quantized first."""
 
-    providers: Annotated[tuple[Name, ...], Field(min_length=1)]
+    providers: Annotated[tuple[NonEmpty, ...], Field(min_length=1)]
     """In order of preference. If one is absent, the run exits with 4 before any test."""
     provider_options: dict[str, dict[str, Setting]] = {}
     """By provider, options that are passed on as they are."""
-    allow_cpu_fallback: bool | tuple[Name, ...] = False
+    allow_cpu_fallback: bool | tuple[NonEmpty, ...] = False
     """Whether nodes may run on the CPU in place of those providers, or which operators may."""
     graph_optimization: Literal["none", "basic", "extended", "all"] = "all"
     """ONNX Runtime's level of graph optimization."""
@@ -49,7 +49,7 @@ class OnnxRuntimeOptions(QuantizingOptions):
     """For `SessionOptions.add_session_config_entry`. `session.x64quantprecision` defaults to 1."""
     int8: StaticInt8 | None = None
     """Quantize each model to int8 first. `{}` takes the defaults."""
-    write_tables_to: Name | None = None
+    write_tables_to: NonEmpty | None = None
     """A folder, relative to this file, that gets each case's calibration tables."""
 
     @model_validator(mode="after")
@@ -110,7 +110,9 @@ class OnnxRuntimeOptions(QuantizingOptions):
     @property
     def table(self) -> str | None:
         """The user's calibration table, for whichever of the two quantizes."""
-        return self.int8.table if self.int8 else str(self.migraphx.get(TABLE_OPTION, "")) or None
+        if self.int8:
+            return self.int8.table
+        return str(self.migraphx.get(TABLE_OPTION, "")) or None
 
     @property
     def calibrates(self) -> bool:
@@ -120,7 +122,9 @@ class OnnxRuntimeOptions(QuantizingOptions):
     def precision(self) -> str | None:
         if self.int8 or self.provider_quantizes:
             return "int8"
-        return "f16" if self._enables("fp16") else "bf16" if self._enables("bf16") else None
+        if self._enables("fp16"):
+            return "f16"
+        return "bf16" if self._enables("bf16") else None
 
     def is_on(self, migraphx_option: str) -> bool:
         return str(self.migraphx.get(migraphx_option)).lower() in ("1", "true")

@@ -1,36 +1,53 @@
-"""Getting a case ready for int8: a quantized model, or a table for the MIGraphX provider."""
+"""Getting a case ready for int8: a quantized model, or a table for the MIGraphX provider.
+
+A calibration table holds, for each tensor, the largest magnitude that it takes.
+"""
 
 import json
+import math
 import shutil
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from mlassay.backends import quantization
 from mlassay.backends.interface import Int8Plan
 from mlassay.backends.job import Job
-from mlassay.backends.onnxruntime.calibration_tables import (
-    TABLE_FILES,
-    CalibrationTable,
-    TableFormat,
-    read_table,
-)
 from mlassay.backends.onnxruntime.config import NATIVE_TABLE_OPTION, OnnxRuntimeOptions, StaticInt8
 from mlassay.backends.onnxruntime.worker import QUANTIZED_FILE, RANGES_FILE
-from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.client import Worker, store_samples
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import store_samples
 from mlassay.cases.calibration import CASE_PLACEHOLDER, Sample
 from mlassay.cases.case import OnnxModel
 from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_outline import Outline
 from mlassay.records import Stage
 from mlassay.storage.cache import CacheEntry, digest_of
+from mlassay.storage.files import read_bytes
+
+TABLE_FILES = ("calibration.flatbuffers", "calibration.cache", "calibration.json")
+"""What ONNX Runtime writes. The MIGraphX provider reads the first."""
+_INT8_LIMIT = 127
+
+
+class TableFormat(StrEnum):
+    FLATBUFFERS = "ONNX Runtime's flatbuffers"
+    TEXT = "ONNX Runtime's text"
+    JSON = "ONNX Runtime's JSON"
+    TENSORRT = "TensorRT's"
 
 
 @dataclass(frozen=True)
-class Source:
+class CalibrationTable:
+    format: TableFormat
+    limits: dict[str, float]
+
+
+@dataclass(frozen=True)
+class SessionSource:
     """What a session is made from."""
 
     model: OnnxModel
@@ -39,7 +56,9 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Int8:
+class Int8Preparation:
+    """Calibrates a model or reads a table, then quantizes. Each step is cached alone."""
+
     options: OnnxRuntimeOptions
     base: Path
     """The config's folder."""
@@ -47,11 +66,11 @@ class Int8:
     stack: Any
     """Identifies the quantizer in cache keys."""
 
-    def prepare(self, job: Job, model: OnnxModel, outline: Outline) -> Source:
+    def prepare(self, job: Job, model: OnnxModel, outline: Outline) -> SessionSource:
         options = self.options
         if quantization.is_quantized(outline):
             quantization.note_already_quantized(job)
-            return Source(model, outline.data_files)
+            return SessionSource(model, outline.data_files)
         if options.provider_quantizes:
             job.warnings.append("the provider quantizes out of sight, so that is not checked")
         float_nodes = options.float_nodes_of(job.case)
@@ -65,7 +84,7 @@ class Int8:
         table = self.read_table(path)
         if options.int8:
             return self.quantize(job, model, outline, table, float_nodes)
-        return Source(model, outline.data_files, path)
+        return SessionSource(model, outline.data_files, path)
 
     def read_table(self, path: Path) -> CalibrationTable:
         table, native = read_table(path), self.options.is_on(NATIVE_TABLE_OPTION)
@@ -105,7 +124,7 @@ class Int8:
         outline: Outline,
         given: list[Sample] | CalibrationTable,
         float_nodes: Sequence[str] = (),
-    ) -> Source:
+    ) -> SessionSource:
         table = None
         if isinstance(given, CalibrationTable):
             ranges = _store_ranges(job, given)
@@ -113,7 +132,7 @@ class Int8:
             ranges = self._calibrate(job, model, outline, given)
             table = ranges.folder / TABLE_FILES[0]
         if self.options.int8 is None:
-            return Source(model, outline.data_files, table)
+            return SessionSource(model, outline.data_files, table)
         settings = self._settings(outline) | {
             "int8": self.options.int8.model_dump(),
             "float_nodes": list(float_nodes),
@@ -125,7 +144,7 @@ class Int8:
         names = [name for name in sorted(entry.digests) if name.startswith(QUANTIZED_FILE)]
         digest = digest_of([entry.digests[name] for name in names])
         data_files = tuple(entry.folder / name for name in names[1:])
-        return Source(OnnxModel(entry.folder / QUANTIZED_FILE, digest), data_files, table)
+        return SessionSource(OnnxModel(entry.folder / QUANTIZED_FILE, digest), data_files, table)
 
     def _calibrate(
         self, job: Job, model: OnnxModel, outline: Outline, samples: list[Sample]
@@ -154,7 +173,7 @@ class Int8:
     def _table_path(self, job: Job, table: str) -> Path:
         return self.base / table.replace(CASE_PLACEHOLDER, job.case.name)
 
-    def _export_tables(self, job: Job, source: Source) -> None:
+    def _export_tables(self, job: Job, source: SessionSource) -> None:
         if self.options.write_tables_to and source.table:
             folder = self.base / self.options.write_tables_to / job.case.name.lstrip("/")
             folder.mkdir(parents=True, exist_ok=True)
@@ -168,3 +187,57 @@ def _store_ranges(job: Job, table: CalibrationTable) -> CacheEntry:
         (folder / RANGES_FILE).write_text(json.dumps(ranges))
 
     return job.cache.entry("calibration", ["mlassay_ranges_v2", table.limits], build)
+
+
+def read_table(path: Path) -> CalibrationTable:
+    data = read_bytes(path)
+    try:
+        table = _parse_table(data)
+    except (ValueError, TypeError, LookupError, AttributeError, struct.error) as error:
+        raise BadFileError(
+            f"{path} is not a calibration table of ONNX Runtime or TensorRT: {error}"
+        ) from error
+    if not table.limits:
+        raise BadFileError(f"{path} is a calibration table with no tensor in it")
+    for name, limit in table.limits.items():
+        if not 0 <= limit < math.inf:
+            raise BadFileError(f"{path} gives '{name}' the magnitude {limit}")
+    return table
+
+
+def _parse_table(data: bytes) -> CalibrationTable:
+    if b"\0" in data:
+        return CalibrationTable(TableFormat.FLATBUFFERS, _flatbuffers_limits(data))
+    text = data.decode("utf-8-sig")
+    lines = [line for line in text.replace("\r\n", "\n").split("\n") if line.strip()]
+    if text.startswith("TRT-"):
+        # Each value is the scale, as the bits of an f32. A name may itself hold colons.
+        pairs = [line.rsplit(":", 1) for line in lines[1:]]
+        return CalibrationTable(
+            TableFormat.TENSORRT, {name: _INT8_LIMIT * _f32(bits) for name, bits in pairs}
+        )
+    if text.lstrip().startswith("{"):
+        ends = json.loads(text)["data"]
+        limits = {
+            name: max(map(_magnitude, (e["lowest"], e["highest"]))) for name, e in ends.items()
+        }
+        return CalibrationTable(TableFormat.JSON, limits)
+    pairs = [line.rsplit(None, 1) for line in lines]
+    return CalibrationTable(TableFormat.TEXT, {name: float(limit) for name, limit in pairs})
+
+
+def _flatbuffers_limits(data: bytes) -> dict[str, float]:
+    from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
+
+    table = TrtTable.GetRootAs(data, 0)
+    entries = map(table.Dict, range(table.DictLength()))
+    return {entry.Key().decode(): float(entry.Value()) for entry in entries}
+
+
+def _f32(bits: str) -> float:
+    return float(struct.unpack("<f", struct.pack("<I", int(bits, 16)))[0])
+
+
+def _magnitude(end: dict[str, float | list[float]]) -> float:
+    values = end["data"]
+    return max(map(abs, values if isinstance(values, list) else [values]))

@@ -93,7 +93,9 @@ def blaming_own_quantizer(options: OnnxRuntimeOptions) -> Iterator[None]:
 
 def refuse_absent_providers(options: OnnxRuntimeOptions, found: Json) -> None:
     """ONNX Runtime would only warn, and run on the CPU."""
-    for name in (name for name in options.providers if name not in found["providers"]):
+    for name in options.providers:
+        if name in found["providers"]:
+            continue
         hint = did_you_mean(name, found["providers"], cutoff=0.93)
         if name == MIGRAPHX_PROVIDER:
             hint = ". Run 'make onnxruntime-migraphx'; that package needs ROCm 7 and an AMD GPU"
@@ -117,8 +119,10 @@ def check_placement(job: Job, options: OnnxRuntimeOptions, nodes: Json) -> None:
     """Fail on nodes that fell back to the CPU, or where the config allows them, list them."""
     if options.providers[0] == CPU_PROVIDER or not (fallen := nodes.get(CPU_PROVIDER)):
         return
-    allowed = options.allow_cpu_fallback
-    refused = [node for node in fallen if allowed is not True and node[0] not in (allowed or ())]
+    refused = []
+    if options.allow_cpu_fallback is not True:
+        allowed = options.allow_cpu_fallback or ()
+        refused = [node for node in fallen if node[0] not in allowed]
     if refused:
         operators = ", ".join(sorted({operator for operator, _ in refused}))
         raise stage_error(
@@ -129,11 +133,10 @@ def check_placement(job: Job, options: OnnxRuntimeOptions, nodes: Json) -> None:
             job.last_command,
         )
     listed = ", ".join(map(_node, fallen[:_NODES_WARNED_OF]))
-    rest = sorted({operator for operator, _ in fallen[_NODES_WARNED_OF:]})
-    job.warnings.append(
-        f"{len(fallen)} of {sum(map(len, nodes.values()))} nodes run on the CPU: {listed}"
-        + (f", and more of {', '.join(rest)}" if rest else "")
-    )
+    if rest := sorted({operator for operator, _ in fallen[_NODES_WARNED_OF:]}):
+        listed += f", and more of {', '.join(rest)}"
+    total = sum(map(len, nodes.values()))
+    job.warnings.append(f"{len(fallen)} of {total} nodes run on the CPU: {listed}")
 
 
 def _node(node: list[str]) -> str:

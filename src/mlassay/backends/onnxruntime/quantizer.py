@@ -130,12 +130,10 @@ def _calibrator(request: Json, scratch: Path) -> Any:
     method = request["method"]
     if method == "min_max":
         return calibrators.MinMaxCalibrater(*arguments, **options)
-    kind = (
-        calibrators.PercentileCalibrater
-        if method == "percentile"
-        else calibrators.EntropyCalibrater
-    )
-    calibrator = kind(*arguments, **options)
+    if method == "percentile":
+        calibrator = calibrators.PercentileCalibrater(*arguments, **options)
+    else:
+        calibrator = calibrators.EntropyCalibrater(*arguments, **options)
     calibrator.collector = _Histograms(
         method,
         symmetric=method == "percentile",

@@ -22,10 +22,11 @@ def _describe(request: Json, _log: Log) -> Json:
     libraries = sorted(Path(ort.__file__).parent.glob("capi/*.so*"))
     rocm = rocm_folder() / "lib"
     on_gpu = request["gpu_index"] is not None
-    libraries += sorted(rocm.glob("libmigraphx_c.so*")) if on_gpu else []
+    if on_gpu:
+        libraries += sorted(rocm.glob("libmigraphx_c.so*"))
     return {
         "version": ort.__version__,
-        "commit": commit and commit[1],
+        "commit": commit[1] if commit else None,
         "providers": ort.get_available_providers(),
         "libraries": [(path.resolve().name, path.stat().st_size) for path in libraries],
         "gpu": find_gpu([str(rocm)], request["gpu_index"]) if on_gpu else {},

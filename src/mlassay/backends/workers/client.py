@@ -1,5 +1,6 @@
-"""The harness's end: starting a worker, and turning its log into steps, a reply or a failure."""
+"""The harness's end of a worker: its config keys, starting it, its inputs, and reading its log."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,16 +12,26 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
-from mlassay.backends.workers.config import WorkerOptions
 from mlassay.backends.workers.serving import Json
-from mlassay.errors import UnfitError
+from mlassay.cases.calibration import Sample
+from mlassay.cases.case import Invocation
+from mlassay.config.configs import Section
+from mlassay.config.reading import did_you_mean
+from mlassay.errors import BadFileError, UnfitError
+from mlassay.graphs.onnx_outline import Outline
 from mlassay.machine.gpus import Gpu
+from mlassay.numerics.element_types import Tensor, to_bytes, type_name
 from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry
+
+NonEmpty = Annotated[str, Field(min_length=1)]
 
 _SHARED_MODULES = ("mlassay.backends.workers.serving", "mlassay.backends.rocm")
 _ARCHIVE_FILE = "worker.pyz"
@@ -30,9 +41,34 @@ _LOG_FILE = "worker.jsonl"
 _POLL_SECONDS = 1.0
 _SETTING = re.compile("MIGRAPHX_|MIOPEN_|ORT_")
 
+SAMPLES_FILE = "samples.json"
+
+
+class WorkerOptions(Section):
+    chip: Annotated[str, Field(pattern=r"^gfx[0-9a-f]+$")] | None = None
+    """The AMD GPU that the config is for, such as `gfx90a`. On another GPU, or with none, the run
+    exits with 4. Naming it needs ROCm 6 or later."""
+    python: NonEmpty | None = None
+    """The interpreter that runs the stack: 3.10 or later. By default it is mlassay's own, or
+    `python3` under a launcher."""
+    launcher: tuple[NonEmpty, ...] = ()
+    """Goes before every command: a container or a chroot that sees the cache and the cases."""
+
+    def as_flags(self) -> list[str]:
+        """Spell what the config sets as `key=value`, for the record."""
+        settings = self.model_dump(mode="json", exclude_unset=True)
+        return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
 
 @dataclass(frozen=True)
 class Worker:
+    """How to start one stack's worker. Each call is a fresh process that does one action.
+
+    The request goes on its command line, and tensors in files. The process logs each phase, and
+    last its reply or its error. Under another Python or a launcher, it runs from a zip archive of
+    `modules` alone. Their content is part of what `describe` returns, and so of every cache key.
+    """
+
     stack: str
     modules: tuple[str, ...]
     """Those of ours that it imports, starting with the one that has `main`."""
@@ -146,10 +182,12 @@ class Worker:
             names = {Path(*name.split(".")): path for name, path in self.sources().items()}
             with zipfile.ZipFile(folder / _ARCHIVE_FILE, "w", strict_timestamps=False) as archive:
                 archive.writestr("__main__.py", f"from {self.modules[0]} import main\nmain()\n")
-                for package in {parent for name in names for parent in name.parents[:-1]}:
-                    archive.writestr(f"{package}/__init__.py", "")
+                packages: set[Path] = set()
                 for name, path in names.items():
                     archive.write(path, f"{name}.py")
+                    packages.update(name.parents[:-1])
+                for package in packages:
+                    archive.writestr(f"{package}/__init__.py", "")
 
         return cache.entry("workers", self._digests(cache), build).folder / _ARCHIVE_FILE
 
@@ -194,3 +232,52 @@ def _reporting_phases(job: Job, log: Path) -> Iterator[None]:
         yield
     finally:
         ended.set()
+
+
+def checked_inputs(job: Job, invocation: Invocation, outline: Outline) -> Sample:
+    """Return the inputs, after checking them against the model, so that no stack is blamed."""
+    values = {arg.name: arg.value for arg in invocation.arguments if not isinstance(arg.value, str)}
+    outline.check_inputs(values, str(job.case.file))
+    for reference in filter(None, invocation.references):
+        if reference.name not in outline.outputs:
+            raise BadFileError(
+                f"{job.case.file} expects the output '{reference.name}', which the model lacks"
+                f"{did_you_mean(reference.name, outline.outputs)}"
+            )
+    return values
+
+
+def write_inputs(job: Job, values: Sample) -> list[Json]:
+    written = _write_tensors(values, job.folder, "input")
+    return [entry | {"file": str(job.folder / entry["file"])} for entry in written]
+
+
+def store_samples(job: Job, samples: Sequence[Sample], outline: Outline) -> Path:
+    """Return a file that lists the samples' files. Its folder is named for their content."""
+
+    def build(folder: Path) -> None:
+        listed = [
+            _write_tensors(sample, folder, f"sample_{index}")
+            for index, sample in enumerate(samples)
+        ]
+        (folder / SAMPLES_FILE).write_text(json.dumps(listed))
+
+    key = []
+    for sample in samples:
+        outline.check_inputs(sample, f"the calibration sample for {job.case.name}")
+        for name, value in sample.items():
+            digest = hashlib.sha256(to_bytes(value)).hexdigest()
+            key.append((name, value.shape, type_name(value.dtype), digest))
+    return job.cache.entry("calibration", ["mlassay_samples_v1", key], build).folder / SAMPLES_FILE
+
+
+def _write_tensors(values: Mapping[str, Tensor], folder: Path, stem: str) -> list[Json]:
+    from onnx.helper import np_dtype_to_tensor_dtype
+
+    entries = []
+    for index, (name, value) in enumerate(values.items()):
+        file = f"{stem}_{index}.bin"
+        (folder / file).write_bytes(to_bytes(value))
+        types = {"type": type_name(value.dtype), "onnx_type": np_dtype_to_tensor_dtype(value.dtype)}
+        entries.append({"name": name, "file": file, "shape": value.shape, **types})
+    return entries

@@ -57,9 +57,9 @@ def check_probe_result(results: list[Tensor | None], device: str | None) -> None
 def gpu_and_driver(gpu: Json, chip: str | None) -> tuple[str, str]:
     """Name the GPU that a worker found, if it is the one that the config is for."""
     if "absent" in gpu:
+        wanted = f"AMD GPU ({chip})" if chip else "AMD GPU"
         raise NoDeviceError(
-            f"no AMD GPU{f' ({chip})' if chip else ''} is present: {gpu['absent']}. "
-            "This config needs it even to compile."
+            f"no {wanted} is present: {gpu['absent']}. This config needs it even to compile."
         )
     if chip not in (None, gpu["chip"]):
         raise NoDeviceError(

@@ -11,9 +11,8 @@ from typing import Any
 
 from mlassay.backends.interface import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.job import Job
-from mlassay.backends.workers.client import Worker
+from mlassay.backends.workers.client import SAMPLES_FILE, Worker
 from mlassay.backends.workers.serving import Json
-from mlassay.backends.workers.tensors import SAMPLES_FILE
 from mlassay.graphs.onnx_outline import read_outline
 from mlassay.records import Stage
 
