@@ -9,8 +9,9 @@ import re
 from collections import Counter
 
 from mlassay.cli import common
-from mlassay.report.wording import size_text
 from mlassay.storage.cache import Cache, inventory, prune
+from mlassay.text.markdown import Table
+from mlassay.text.wording import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +32,13 @@ def run(args: argparse.Namespace) -> int:
         print(f"removed {len(removed):,} items, {size_text(sum(item.size for item in removed))}")
     items = inventory(cache)
     print(args.cache_dir)
+    rows = []
     for kind, count in sorted(Counter(item.kind for item in items).items()):
         size = sum(item.size for item in items if item.kind == kind)
-        print(f"  {kind:12}{count:7,}{size_text(size):>12}")
+        rows.append([kind, f"{count:,}", size_text(size)])
     total = sum(item.size for item in items)
-    print(f"  {'total':12}{len(items):7,}{size_text(total):>12}")
+    rows.append(["total", f"{len(items):,}", size_text(total)])
+    print(Table(["kind", "items", "size"], rows, right=[1, 2]).aligned(indent="  "))
     if args.action == "prune" and total > args.max_size:
         print("The rest may be in use by a running job.")
     return 0

@@ -51,13 +51,14 @@ def run(args: argparse.Namespace) -> int:
     suites = [path for path in args.paths if _holds_cases(path)]
     named = [path for path in args.paths if path not in suites]
     named += map(find_config, args.config_files or ())
-    configs = named or ([] if suites else bundled_configs())
+    configs = named if named or suites else bundled_configs()
     roots = suites or [bundle_root() / "suites"]
     cases = find_cases(
         roots, Cache(args.cache_dir), unrequested=True, directories=directories_in(args)
     )
     problems = [case.problem for case in cases if case.problem]
-    problems += [] if cases else [f"{', '.join(map(str, roots))}: no cases found"]
+    if not cases:
+        problems.append(f"{', '.join(map(str, roots))}: no cases found")
     for path in configs:
         problems += check_config(path, cases, suites_given=bool(suites))
     if args.probe:

@@ -19,7 +19,7 @@ def run(arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         return _print_help()
     _replace_earlier_results(arguments)
-    from mlassay.plugin.launch import run_pytest
+    from mlassay.plugin.hooks import run_pytest
 
     return run_pytest(arguments)
 
@@ -53,7 +53,7 @@ def own_options() -> argparse.ArgumentParser:
 
 
 def _print_help() -> int:
-    from mlassay.plugin.launch import print_pytest_help
+    from mlassay.plugin.hooks import print_pytest_help
 
     print(own_options().format_help(), "The options of pytest:\n", sep="\n", flush=True)
     return print_pytest_help()

@@ -29,8 +29,9 @@ def targets_for(
 ) -> list[Target]:
     """Return a target for each config that some case needs, and for each case's own config."""
     own = list(filter(None, map(own_config_of, cases)))
-    given = [] if cases and len(own) == len(cases) else configs
-    return [Target(config, workspace) for config in (*given, *own)]
+    if cases and len(own) == len(cases):
+        configs = []
+    return [Target(config, workspace) for config in (*configs, *own)]
 
 
 def probe_all(targets: Sequence[Target], cases: Sequence[Case]) -> None:
@@ -87,13 +88,17 @@ def check_lists(
 
     def whole_suites(with_bundled: bool) -> Iterator[Case]:
         yield from cases
-        for root in [*suites, *([bundle_root() / "suites"] if with_bundled else [])]:
+        roots = list(suites)
+        if with_bundled:
+            roots.append(bundle_root() / "suites")
+        for root in roots:
             yield from cases_under(root, finder, workspace.cache, unrequested=True)
 
     warnings = []
-    for target in (target for target in targets if target.config.own is None):
-        ours = target.config.path.parent == bundle_root() / "configs" or strict
-        warnings += stale_entries(target.config, whole_suites(ours), names)
+    for target in targets:
+        if target.config.own is None:
+            is_bundled = target.config.path.parent == bundle_root() / "configs"
+            warnings += stale_entries(target.config, whole_suites(is_bundled or strict), names)
     if strict and warnings:
         raise UnfitError(
             "\n".join([*warnings, "Remove them, or allow them with --no-strict-checks."])

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-PLUGIN = "mlassay.plugin.hooks"
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -17,4 +15,4 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     in_checkout = (checkout / "src" / "mlassay").is_dir() and Path.cwd().is_relative_to(checkout)
     ini = early_config.inipath
     if in_checkout and not (ini and ini.resolve().is_relative_to(checkout)):
-        early_config.pluginmanager.import_plugin(PLUGIN)
+        early_config.pluginmanager.import_plugin("mlassay.plugin.hooks")

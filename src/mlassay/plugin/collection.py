@@ -1,8 +1,11 @@
-"""Turning case folders into pytest's collection tree."""
+"""Turning case folders into pytest's tree: a `CaseFolder`, its `CaseSource`s, their `CaseItem`s.
+
+`CaseItem.runtest` is where a test enters the pipeline.
+"""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +17,72 @@ from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.cases.suite import SUITE_FILE
 from mlassay.cases.walk import can_enter, scan_folder
 from mlassay.pipeline.target import Target
-from mlassay.plugin.items import CaseItem, makes_records
+from mlassay.plugin import patches
 from mlassay.plugin.run_state import RunState
+from mlassay.records import Outcome, Record
+from mlassay.text.wording import failure_text
+
+# pytest and its plugins would skip, excuse or repeat a test with one of these, whatever its record.
+_MARKS_THAT_ACT = frozenset(
+    {"skip", "skipif", "xfail", "flaky", "timeout", "filterwarnings", "parametrize", "usefixtures"}
+)
+
+RECORDS = pytest.StashKey[list[Record]]()
+"""What an item has tested: a case's item has one record, and a user of `assay` any number."""
+
+
+class RedTestError(Exception):
+    """Carries a message that is complete without a traceback."""
+
+
+def makes_records(item: pytest.Item) -> bool:
+    return isinstance(item, CaseItem) or "assay" in getattr(item, "fixturenames", ())
+
+
+def conclude(item: pytest.Item, records: Sequence[Record]) -> None:
+    """Keep the records for the summary, and end the item as the worst of them ended."""
+    item.stash.setdefault(RECORDS, []).extend(records)
+    for record in records:
+        record.test_id = item.nodeid
+        item.user_properties += [("outcome", record.outcome.value), ("extent", record.extent.value)]
+    if red := [record for record in records if not record.outcome.green]:
+        raise RedTestError("\n\n".join(map(failure_text, red)))
+    for record in records:
+        if record.outcome is Outcome.EXPECTED_FAILURE:
+            pytest.xfail(record.reason)
+    if all(record.outcome is Outcome.SKIPPED for record in records):
+        raise patches.skip_at_item(records[0].reason)
+
+
+class CaseItem(pytest.Item):
+    """A test: one case under one config."""
+
+    def __init__(self, *, case: Case, target: Target, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.case, self.target = case, target
+        for mark in case.marks:
+            if mark not in _MARKS_THAT_ACT:
+                self.add_marker(mark)
+        # The name that the old harness gave this test, for `-k` in existing scripts.
+        self.extra_keyword_matches.add(f"{target.config.name}_{case.variant or 'test'}")
+
+    def runtest(self) -> None:
+        record = self.target.test(self.case)
+        for mark in self.case.marks:
+            if mark in _MARKS_THAT_ACT:
+                record.warnings.append(
+                    f"the mark '{mark}' has no effect: only a config's lists skip or excuse a test"
+                )
+        conclude(self, [record])
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, RedTestError | pytest.xfail.Exception):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        name = "/".join(filter(None, [self.case.name, self.case.variant]))
+        return self.path, 0, f"{name} [{self.target.config.name}]"
 
 
 class CaseSource(pytest.File):
@@ -66,6 +133,8 @@ class CaseFolder(pytest.Directory):
 
 
 class Collection:
+    """The hooks that steer pytest to the folders in which the walk found cases."""
+
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._marks: set[str] = set()
@@ -74,8 +143,9 @@ class Collection:
     @cached_property
     def _leading_to_cases(self) -> set[Path]:
         folders = set(self._state.cases_by_folder)
-        parents = {folder.parent for folder in folders}
-        return folders | parents | {above for parent in parents for above in parent.parents}
+        for parent in {folder.parent for folder in folders}:
+            folders.update([parent, *parent.parents])
+        return folders
 
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
         if collection_path in self._leading_to_cases:
@@ -93,9 +163,10 @@ class Collection:
             return None
         config, (files, subfolders) = parent.config, scan_folder(path)
         others = sorted(name for name in files if name.endswith(".py")) + subfolders
-        for mark in {mark for case in cases for mark in case.marks} - self._marks:
-            self._marks.add(mark)
-            config.addinivalue_line("markers", f"{mark}: given by a case")
+        for case in cases:
+            for mark in set(case.marks) - self._marks:
+                self._marks.add(mark)
+                config.addinivalue_line("markers", f"{mark}: given by a case")
         node_id = _folder_id(path, config)
         return CaseFolder.from_parent(
             parent, path=path, nodeid=node_id, cases=cases, others=others, state=self._state
@@ -106,7 +177,7 @@ class Collection:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
         if self._state.workspace.options.retries:
-            # The pipeline retries: it knows which faults can pass, and renews the deadline.
+            # The pipeline retries: it knows which faults are transient, and renews the deadline.
             for item in filter(makes_records, items):
                 item.add_marker(pytest.mark.flaky(condition=False))
         if OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
@@ -127,7 +198,8 @@ def tests_by_id(state: RunState, config: pytest.Config) -> dict[str, tuple[Case,
     for folder, cases in state.cases_by_folder.items():
         for case in cases:
             file_id = _file_id(_folder_id(folder, config), _source_file(folder, case))
-            tests |= {f"{file_id}::{_label(case, t)}": (case, t) for t in state.targets_of(case)}
+            for target in state.targets_of(case):
+                tests[f"{file_id}::{_label(case, target)}"] = case, target
     return tests
 
 
@@ -148,8 +220,8 @@ def _source_file(folder: Path, case: Case) -> Path:
 
 
 def _label(case: Case, target: Target) -> str:
-    name = case.folder.name if case.suite.settings.generator else case.variant or "test"
-    return f"{name}[{target.config.name}]"
+    name = case.folder.name if case.suite.settings.generator else case.variant
+    return f"{name or 'test'}[{target.config.name}]"
 
 
 def _is_ignored(path: Path, config: pytest.Config) -> bool:

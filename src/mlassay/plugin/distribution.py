@@ -1,29 +1,48 @@
-"""Spreading tests over workers and over the jobs of a matrix."""
+"""Spreading tests over the shards of a CI matrix, and starting the longest first on workers."""
 
-from dataclasses import astuple
-from typing import Any
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, Self
 
 import pytest
 
-from mlassay.pipeline.scheduling import Durations, assign_shards, expected_seconds
+from mlassay.cases.case import Case
 from mlassay.plugin import patches
-from mlassay.plugin.items import CaseItem
-from mlassay.records import Shard
+from mlassay.plugin.collection import CaseItem
+from mlassay.records import Shard, Stage, read_results
 from mlassay.storage.cache import digest_of
 
 _SHARD_KEY = "mlassay_shard"
 _DURATIONS_KEY = "mlassay_durations"
+# Roughly what IREE gets through in a second. It only has to rank tests that have no known time.
+_SOURCE_BYTES_PER_SECOND = 10_000
+
+_Test = tuple[Case, str]
+"""A case and a config's name."""
+_Group = tuple[str, str]
+"""A case's and a config's name: the tests that share a compile, whatever their weights."""
 
 
 class Distribution:
+    """The hooks that keep this job's shard and order its tests.
+
+    Under xdist only the workers collect. The controller hands them the earlier run's times, and
+    learns of the shard from them when they end.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._in_worker = hasattr(config, "workerinput")
         # A worker must not read the file: it may be the results file, which is replaced by now.
-        handed = getattr(config, "workerinput", {}).get(_DURATIONS_KEY)
-        self._durations = (
-            Durations(*handed) if handed else Durations.read(config.option.durations_file)
-        )
+        if handed := getattr(config, "workerinput", {}).get(_DURATIONS_KEY):
+            self._durations = Durations(*handed)
+        else:
+            self._durations = Durations.read(config.option.durations_file)
         self.shard: Shard | None = None
         if self._in_worker:
             patches.keep_retry_plugin_offline(config)
@@ -68,3 +87,65 @@ class Distribution:
         items[:] = [item for item in items if item not in others]
         self._config.hook.pytest_deselected(items=list(others))
         return [item for item in ours if item not in others]
+
+
+@dataclass(frozen=True)
+class Durations:
+    compile_seconds: dict[_Group, float]
+    run_seconds: dict[tuple[_Group, str], float]
+
+    @classmethod
+    def read(cls, results_file: Path | None) -> Self:
+        """Take the times from an earlier run's results. A cached compile has its original time."""
+        durations = cls({}, {})
+        if results_file is None:
+            return durations
+        for record in read_results(results_file).records:
+            if record.steps:
+                group, total = (record.case, record.config), sum(s.seconds for s in record.steps)
+                building = (Stage.QUANTIZE, Stage.COMPILE)
+                compiling = sum(step.seconds for step in record.steps if step.stage in building)
+                durations.compile_seconds[group] = compiling
+                durations.run_seconds[group, record.variant] = total - compiling
+        return durations
+
+
+def assign_shards(tests: Sequence[_Test], count: int, durations: Durations) -> list[int]:
+    """Return each test's shard, from 1. It depends on names and times only, not on the machine."""
+    groups = [(case.name, config) for case, config in tests]
+    if not durations.compile_seconds:
+        return [zlib.crc32("::".join(group).encode()) % count + 1 for group in groups]
+    typical = median(durations.compile_seconds.values())
+    seconds = {group: durations.compile_seconds.get(group, typical) for group in groups}
+    variants = [case.variant for case, _ in tests]
+    # Sorted, since a sum of floats depends on its order, and every shard must get the same one.
+    for group, variant in sorted(zip(groups, variants, strict=True)):
+        seconds[group] += durations.run_seconds.get((group, variant), 0.0)
+    loads, shard_of = [0.0] * count, {}
+    for group in sorted(seconds, key=lambda group: (-seconds[group], group)):
+        lightest = loads.index(min(loads))
+        loads[lightest] += seconds[group]
+        shard_of[group] = lightest + 1
+    return [shard_of[group] for group in groups]
+
+
+def expected_seconds(tests: Sequence[_Test], durations: Durations) -> list[float]:
+    """Charge each module to one test, so that those which reuse it start late and need not wait."""
+    seconds = [0.0] * len(tests)
+    claimed: dict[str, set[Path]] = defaultdict(set)
+    for index in sorted(range(len(tests)), key=lambda index: len(tests[index][0].modules)):
+        case, config = tests[index]
+        group = case.name, config
+        sources = {(case.folder / name).resolve() for name in case.modules or [case.onnx or ""]}
+        seconds[index] = durations.run_seconds.get((group, case.variant), 0.0)
+        if not sources & claimed[config]:
+            guess = sum(map(_size, sources)) / _SOURCE_BYTES_PER_SECOND
+            seconds[index] += durations.compile_seconds.get(group, guess)
+        claimed[config] |= sources
+    return seconds
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0

@@ -15,7 +15,7 @@ from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.suite import Suite
 from mlassay.pipeline.preflight import probe_all
 from mlassay.pipeline.target import Target
-from mlassay.plugin.items import RedTestError, conclude
+from mlassay.plugin.collection import RedTestError, conclude
 from mlassay.plugin.run_state import STATE
 from mlassay.records import Record
 

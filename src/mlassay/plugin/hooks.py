@@ -1,6 +1,10 @@
-"""The plugin's entry: options, and the objects that hold a run's state."""
+"""The plugin's hooks, in the order in which pytest calls them.
+
+PYTEST_DONT_REWRITE: it has no assertions, and may be imported before pytest asks for it.
+"""
 
 import gc
+import os
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,23 +13,19 @@ from typing import Any
 import pytest
 
 from mlassay.cases.case import Case
-from mlassay.cases.walk import locate
 from mlassay.ci.log_stream import without_commands
 from mlassay.ci.runner import identify_job
 from mlassay.errors import MlassayError
 from mlassay.history.garbage import gc_paused
-from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target
-from mlassay.plugin import fixture, iree_workflows, patches
-from mlassay.plugin.collection import Collection, tests_by_id
+from mlassay.plugin import fixture, patches
+from mlassay.plugin.collection import RECORDS, CaseItem, Collection, makes_records, tests_by_id
 from mlassay.plugin.distribution import Distribution
-from mlassay.plugin.items import RECORDS, CaseItem, makes_records
-from mlassay.plugin.options import add_options, run_options
-from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, is_guest, refuse
+from mlassay.plugin.options import add_options, set_defaults
+from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, refuse
 from mlassay.plugin.run_state import STATE, RunState
 from mlassay.process.signals import signals_as_interrupts
 from mlassay.records import Outcome
-from mlassay.storage.cache import digest_of
 from mlassay.storage.files import printable
 
 _REPORTING = pytest.StashKey[Reporting]()
@@ -37,6 +37,20 @@ _STATUS = {
     Outcome.UNEXPECTED_PASS: ("failed", "X", "UNEXPECTED PASS"),
     Outcome.FLAKY: ("passed", "R", "FLAKY"),
 }
+# Cases have no use for the plugins that our libraries bring along.
+_UNUSED_PLUGINS = ("anyio", "huggingface_hub", "hypothesispytest", "unraisableexception")
+
+
+def run_pytest(arguments: Sequence[str]) -> int:
+    """`mlassay run`: pytest with this plugin on, and the folder's own pytest set-up off."""
+    ours = ["-p", __name__, "--noconftest", "-c", os.devnull, "--rootdir", str(Path.cwd())]
+    # A suite's folder may hold its old harness and other scripts, which are not ours to import.
+    ours += ["--cases-only", "--assert=plain", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
+    return int(pytest.main([*ours, *arguments]))
+
+
+def print_pytest_help() -> int:
+    return int(pytest.main(["--help", "--noconftest", "-c", os.devnull, "-pno:mlassay_checkout"]))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,10 +60,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     """Set the defaults that must be in place before any other plugin reads them."""
-    if not (config.option.help or config.option.version or is_guest(config)):
-        _default_to_bundled_suites(config)
-        iree_workflows.apply(config)
-        _keep_pytests_cache_out_of_suites(config)
+    set_defaults(config)
     return (yield)
 
 
@@ -76,19 +87,36 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Runs before xdist starts its workers, so that an unfit run gives one message."""
-    if reporting := session.config.stash.get(_REPORTING, None):
-        patches.make_terminal_a_log(session.config)
-        try:
-            reporting.begin()
-            session.config.stash[STATE].check_fitness()
-        except (MlassayError, OSError) as error:
-            session.config.stash[STATE].workspace.close(keep=True)
-            raise refuse(session.config, error) from error
-        except KeyboardInterrupt:
-            reporting.finish("The run was interrupted.")
-            raise
-    else:
-        session.config.stash[STATE].check_own_machine()
+    config = session.config
+    state, reporting = config.stash[STATE], config.stash.get(_REPORTING, None)
+    if reporting is None:  # An xdist worker.
+        state.check_own_machine()
+        return
+    patches.make_terminal_a_log(config)
+    try:
+        reporting.begin()
+        state.check_fitness()
+    except (MlassayError, OSError) as error:
+        state.workspace.close(keep=True)
+        raise refuse(config, error) from error
+    except KeyboardInterrupt:
+        reporting.finish("The run was interrupted.")
+        raise
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.config.stash[STATE].hand_to_worker(node.workerinput)
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    lines = []
+    for target in config.stash[STATE].targets:
+        if stack := target.stack:
+            compiler = f"{stack.backend} {stack.compiler_version or '(local build)'}"
+            device = stack.device or "compile only"
+            lines.append(f"config: {target.config.name}, {compiler}, {device}")
+    return lines
 
 
 @pytest.hookimpl(wrapper=True)
@@ -120,20 +148,6 @@ def _check_selected(config: pytest.Config, tests: list[tuple[Case, Target]]) -> 
         raise pytest.UsageError(without_commands(state.refusal)) from error
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
-    node.config.stash[STATE].hand_to_worker(node.workerinput)
-
-
-def pytest_report_header(config: pytest.Config) -> list[str]:
-    return [
-        f"config: {target.config.name}, {stack.backend} {stack.compiler_version or '(local build)'}"
-        f", {stack.device or 'compile only'}"
-        for target in config.stash[STATE].targets
-        if (stack := target.stack)
-    ]
-
-
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
     """The pipeline keeps the deadline: it can kill a tool's whole tree, and name the stage."""
@@ -160,24 +174,3 @@ def pytest_runtest_makereport(
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
     outcome = getattr(report, _OUTCOME_ATTRIBUTE, None)
     return _STATUS.get(Outcome(outcome)) if outcome else None
-
-
-def _default_to_bundled_suites(config: pytest.Config) -> None:
-    """Outside the checkout, no path means the bundled suites, and `suites/sdxl` one of them."""
-    if config.args_source is pytest.Config.ArgsSource.INVOCATION_DIR:
-        cwd = config.invocation_params.dir
-        if config.option.cases_only or not cwd.is_relative_to(bundle_root() / "suites"):
-            config.args[:] = [str(bundle_root() / "suites")]
-    for index, argument in enumerate(config.args):
-        path, colons, test = argument.partition("::")
-        if not Path(path).exists() and locate(path).exists():
-            config.args[index] = f"{locate(path)}{colons}{test}"
-
-
-def _keep_pytests_cache_out_of_suites(config: pytest.Config) -> None:
-    """pytest keeps what --lf needs in its root folder, which may be a user's suite."""
-    if not config.pluginmanager.has_plugin("cacheprovider") or config.rootpath == bundle_root():
-        return
-    if config.getini("cache_dir") == ".pytest_cache":
-        folder = run_options(config).cache_dir / "pytest" / digest_of(str(config.rootpath))[:16]
-        patches.set_cache_folder(config, folder)

@@ -1,17 +1,22 @@
-"""The options that only a pytest session has, and those that come from other plugins."""
+"""A pytest session's options: our own, their defaults, and those that other plugins declare."""
 
 import argparse
+import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from pytest_timeout import get_env_settings
 
+from mlassay.cases.walk import locate
 from mlassay.errors import MlassayError
+from mlassay.machine.facts import bundle_root
 from mlassay.options import Option, full_path
 from mlassay.pipeline import options
 from mlassay.pipeline.options import RunOptions
-from mlassay.plugin import iree_workflows
+from mlassay.plugin import patches
+from mlassay.storage.cache import digest_of
 
 _MOST_SHARDS = 256  # The most jobs that an Actions matrix may have.
 
@@ -38,7 +43,20 @@ SESSION_OPTIONS = (
         metavar="FILE",
         help="an earlier --results-file, by whose times shards are balanced and tests ordered",
     ),
-    *iree_workflows.OPTIONS,
+    # The three by which IREE's workflows name their tests and summaries.
+    Option(
+        "--test-file-directory",
+        type=full_path,
+        metavar="DIR",
+        help="run the tests here; a PATH outside it is taken for the old harness, and ignored",
+    ),
+    Option(
+        "--job-summary-path",
+        type=full_path,
+        metavar="DIR",
+        help="write the summary and the results here, as job_summary.md and job_summary.json",
+    ),
+    Option("--cache-modules", action="store_true", help="has no effect: modules are always cached"),
     Option("--cases-only", action="store_true", help=argparse.SUPPRESS),
 )
 
@@ -49,6 +67,18 @@ def add_options(parser: pytest.Parser) -> None:
     options.add_run_options(add, leave_out=("--timeout", "--retries"))
     for option in SESSION_OPTIONS:
         option.add_to(add)
+
+
+def is_guest(config: pytest.Config) -> bool:
+    """Tell whether another project loaded the plugin for the fixture, beside tests of its own."""
+    return config.pluginmanager.has_plugin("mlassay.plugin") and not config.option.cases_only
+
+
+def set_defaults(config: pytest.Config) -> None:
+    if not (config.option.help or config.option.version or is_guest(config)):
+        _default_to_bundled_suites(config)
+        _translate_iree_options(config)
+        _keep_pytests_cache_out_of_suites(config)
 
 
 def run_options(config: pytest.Config) -> RunOptions:
@@ -71,3 +101,38 @@ def _retry_setting(config: pytest.Config, name: str) -> float:
         return 0
     value = getattr(config.option, name)
     return float(config.getini(name) if value is None else value)
+
+
+def _default_to_bundled_suites(config: pytest.Config) -> None:
+    """Outside the checkout, no path means the bundled suites, and `suites/sdxl` one of them."""
+    if config.args_source is pytest.Config.ArgsSource.INVOCATION_DIR:
+        cwd = config.invocation_params.dir
+        if config.option.cases_only or not cwd.is_relative_to(bundle_root() / "suites"):
+            config.args[:] = [str(bundle_root() / "suites")]
+    for index, argument in enumerate(config.args):
+        path, colons, test = argument.partition("::")
+        if not Path(path).exists() and locate(path).exists():
+            config.args[index] = f"{locate(path)}{colons}{test}"
+
+
+def _translate_iree_options(config: pytest.Config) -> None:
+    """Express the options of IREE's workflows in terms of our own."""
+    given = config.option
+    summaries: Path | None = given.job_summary_path
+    if tests := given.test_file_directory:
+        inside = [path for path in config.args if full_path(path).is_relative_to(tests)]
+        config.args[:] = inside or [str(tests)]
+        if not summaries and (variable := os.environ.get("JOB_SUMMARY_PATH")):
+            summaries = full_path(variable)
+    if summaries:
+        given.summary_file = given.summary_file or summaries / "job_summary.md"
+        given.results_file = given.results_file or summaries / "job_summary.json"
+
+
+def _keep_pytests_cache_out_of_suites(config: pytest.Config) -> None:
+    """pytest keeps what --lf needs in its root folder, which may be a user's suite."""
+    if not config.pluginmanager.has_plugin("cacheprovider") or config.rootpath == bundle_root():
+        return
+    if config.getini("cache_dir") == ".pytest_cache":
+        folder = run_options(config).cache_dir / "pytest" / digest_of(str(config.rootpath))[:16]
+        patches.set_cache_folder(config, folder)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -64,17 +65,19 @@ def send_full_paths(config: pytest.Config) -> None:
     from xdist import workermanage
 
     def in_full(argument: str) -> str:
-        option, equals, value = (
-            argument.rpartition("=") if argument[:2] == "--" else ("", "", argument)
-        )
+        option, equals, value = "", "", argument
+        if argument.startswith("--"):
+            option, equals, value = argument.rpartition("=")
         exists = value and os.path.exists(value.partition("::")[0])  # noqa: PTH110
         return f"{option}{equals}{Path.cwd() / value}" if exists else argument
 
     def rewrite(_roots: object, arguments: list[str]) -> list[str]:
-        pairs = zip(["", *arguments], arguments, strict=False)
-        given = [text if before in ("-k", "-m") else in_full(text) for before, text in pairs]
-        by_default = config.args_source is not pytest.Config.ArgsSource.ARGS
-        return [*map(in_full, config.args if by_default else []), *given]
+        rewritten: list[str] = []
+        if config.args_source is not pytest.Config.ArgsSource.ARGS:  # No path was given.
+            rewritten += map(in_full, config.args)
+        for before, text in pairwise(["", *arguments]):
+            rewritten.append(text if before in ("-k", "-m") else in_full(text))
+        return rewritten
 
     if _may_patch("pytest-xdist", workermanage, "make_reltoroot", "--tx"):
         workermanage.make_reltoroot = rewrite

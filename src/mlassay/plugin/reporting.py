@@ -12,10 +12,12 @@ from mlassay.cases.case import Case
 from mlassay.ci.log_stream import without_commands
 from mlassay.ci.step_summary import publish_summary
 from mlassay.errors import UnfitError
+from mlassay.metrics import DISPATCHES, SIZE
 from mlassay.pipeline.target import Target
 from mlassay.plugin.collection import tests_by_id
 from mlassay.plugin.distribution import Distribution
 from mlassay.plugin.fixture import case_and_config
+from mlassay.plugin.options import is_guest
 from mlassay.plugin.run_state import RunState
 from mlassay.records import (
     Failure,
@@ -27,9 +29,10 @@ from mlassay.records import (
     begin_results,
     write_results,
 )
-from mlassay.report import wording
 from mlassay.report.summary import render_summary
 from mlassay.storage.files import GrowingFile, check_writable, printable, replace_or_remove
+from mlassay.text import wording
+from mlassay.text.markdown import Table
 
 RECORD_ATTRIBUTE = "mlassay_record"
 """Of a test's report: its records as JSON. The list is empty for a test that is not mlassay's."""
@@ -40,11 +43,6 @@ _ENDINGS = {
     pytest.ExitCode.USAGE_ERROR: "pytest refused the command line.",
     pytest.ExitCode.NO_TESTS_COLLECTED: "No test was selected.",
 }
-
-
-def is_guest(config: pytest.Config) -> bool:
-    """Tell whether another project loaded the plugin for the fixture, beside tests of its own."""
-    return config.pluginmanager.has_plugin("mlassay.plugin") and not config.option.cases_only
 
 
 def refuse(config: pytest.Config, error: Exception) -> pytest.UsageError:
@@ -64,6 +62,13 @@ def _write(results: Results, config: pytest.Config) -> None:
 
 
 class Reporting:
+    """Exists only in the process that started the run.
+
+    `begin` marks the run's files as unfinished. Each test's report then brings its records, which
+    are added to the results file at once, so that a kill loses none. `finish` writes the complete
+    results and the summary, and closes the workspace.
+    """
+
     def __init__(self, config: pytest.Config, state: RunState, distribution: Distribution) -> None:
         self._config, self._state, self._distribution = config, state, distribution
         self._started, self._clock = datetime.now(UTC), time.monotonic()
@@ -86,7 +91,7 @@ class Reporting:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         texts = getattr(report, RECORD_ATTRIBUTE, None)
         if report.failed and texts is None:  # A worker died, or the test failed outside mlassay.
-            texts = [self._lost_test(report).model_dump_json()]
+            texts = [self._record_of_lost_test(report).model_dump_json()]
         if texts:
             self._by_test[report.nodeid] = [Record.model_validate_json(text) for text in texts]
             if self._journal:
@@ -96,22 +101,16 @@ class Reporting:
             self._by_test.setdefault(report.nodeid, [])  # One of the project's other tests.
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        asked = self._config.option.results_file or self._summary_file
-        if self._config.option.collectonly or (
-            is_guest(self._config) and not (self._records or asked)
-        ):
+        if self._config.option.collectonly:
+            return
+        files_asked_for = self._config.option.results_file or self._summary_file
+        if is_guest(self._config) and not (self._records or files_asked_for):
             return
         shard = self._distribution.shard
         if shard and shard.tests_in_all and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = exitstatus = pytest.ExitCode.OK  # The other shards have them all.
-        ending = _ENDINGS.get(pytest.ExitCode(exitstatus)) if exitstatus <= 5 else "It was ended."
-        if len(self._by_test) < session.testscollected and self._by_test:
-            ending = ending or "The run stopped early."
-            ending += f" {len(self._by_test)} of {session.testscollected} tests finished."
-        elif exitstatus and all(record.outcome.green for record in self._records):
-            ending = ending or "pytest failed outside the tests."
         try:
-            self.finish(self._state.refusal or ending)
+            self.finish(self._state.refusal or self._why_incomplete(session, exitstatus))
         except UnfitError as error:
             self._state.warnings.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
@@ -154,7 +153,19 @@ class Reporting:
             write(f"To bring the lists up to date: {how}")
         write(wording.verdict_line(results), green=results.green, red=not results.green)
 
-    def _lost_test(self, report: pytest.TestReport) -> Record:
+    def _why_incomplete(self, session: pytest.Session, exitstatus: int) -> str | None:
+        if exitstatus > pytest.ExitCode.NO_TESTS_COLLECTED:  # A code given to `pytest.exit`.
+            ending: str | None = "It was ended."
+        else:
+            ending = _ENDINGS.get(pytest.ExitCode(exitstatus))
+        finished, collected = len(self._by_test), session.testscollected
+        if 0 < finished < collected:
+            return f"{ending or 'The run stopped early.'} {finished} of {collected} tests finished."
+        if exitstatus and all(record.outcome.green for record in self._records):
+            return ending or "pytest failed outside the tests."
+        return ending
+
+    def _record_of_lost_test(self, report: pytest.TestReport) -> Record:
         if report.nodeid in self._tests:
             case, target = self._tests[report.nodeid]
             record = target.blank_record(case)
@@ -190,12 +201,13 @@ class Reporting:
 
 def _size_table(records: list[Record]) -> list[str]:
     compiled = {(r.case, r.config): r for r in records if r.binary_bytes is not None}
-    rows = [
-        f"{'' if r.dispatch_count is None else format(r.dispatch_count, ','):>10}"
-        f"  {wording.size_text(r.binary_bytes or 0):>10}  {case} [{config}]"
-        for (case, config), r in sorted(compiled.items())
-    ]
-    return [f"dispatches  {'size':>10}", *rows] if rows else []
+    rows = []
+    for (case, config), record in sorted(compiled.items()):
+        dispatches = wording.figure_text(DISPATCHES, record.dispatch_count)
+        size = wording.figure_text(SIZE, record.binary_bytes)
+        rows.append([dispatches, size, f"{case} [{config}]"])
+    table = Table(["dispatches", "size", ""], rows, right=[0, 1])
+    return table.aligned().splitlines() if rows else []
 
 
 def _capped(lines: list[str]) -> list[str]:

@@ -27,6 +27,13 @@ _WORKER_KEY = "mlassay"
 
 
 class RunState:
+    """One for each pytest process, made when the plugin is configured.
+
+    The first process probes the configs (`check_fitness`) and hands its findings to xdist's workers
+    (`hand_to_worker`), so they need not probe. A worker on another machine gets none, and probes
+    for itself (`check_own_machine`). Configs that tests carry are probed last (`check_selected`).
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.warnings: list[str] = []

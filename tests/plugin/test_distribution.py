@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mlassay.cases.case import Case
 from mlassay.cases.suite import Suite
-from mlassay.pipeline.scheduling import Durations, assign_shards, expected_seconds
+from mlassay.plugin.distribution import Durations, assign_shards, expected_seconds
 
 
 def case_on_cpu(root, name, variant="", modules=("m.mlir",)):
