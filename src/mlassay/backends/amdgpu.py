@@ -188,7 +188,10 @@ def _rdna_length(words: Sequence[int], at: int) -> int:
 
 
 def _by_opcode(**opcodes: Iterable[int]) -> dict[int, str]:
-    return {opcode: input_type for input_type, group in opcodes.items() for opcode in group}
+    input_types: dict[int, str] = {}
+    for input_type, group in opcodes.items():
+        input_types |= dict.fromkeys(group, input_type)
+    return input_types
 
 
 _MFMA = _by_opcode(

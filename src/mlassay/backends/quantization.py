@@ -113,11 +113,11 @@ class QuantizingOptions(WorkerOptions):
 
 
 def _values_for(by_pattern: Mapping[str, T], case: Case) -> list[T]:
-    return [
-        value
-        for pattern, value in by_pattern.items()
-        if any(names_path(pattern, path) for path in case.paths)
-    ]
+    values = []
+    for pattern, value in by_pattern.items():
+        if any(names_path(pattern, path) for path in case.paths):
+            values.append(value)
+    return values
 
 
 def accepts(case: Case, precision: str | None, error_bound: float | None = None) -> bool:

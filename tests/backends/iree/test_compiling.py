@@ -1,19 +1,32 @@
-"""Flags, tuning specs and the compile cache, on the real compiler."""
+"""Flags, tuning specs, importing ONNX and the compile cache, on the real compiler."""
 
+import json
 import shutil
 from pathlib import Path
 
+import onnx
 import psutil
 import pytest
+from onnx import TensorProto
 
 from harness import run_cases, was_cached
+from mlassay import api
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import compile_flags
 from mlassay.backends.iree.diagnostics import compiler_errors
 from mlassay.backends.iree.tools import compiler_build, find_tool
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.storage.cache import Cache
-from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
+from onnx_samples import save_model
+from support import (
+    ABS,
+    CPU_FLAGS,
+    RIGHT,
+    UNCOMPILABLE,
+    write_case,
+    write_config,
+    write_faulty_tools,
+)
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
 SPEC = Path(__file__).with_name("matmul_spec.mlir").read_text()
@@ -25,6 +38,8 @@ func.func @main(%a: tensor<128x128xf32>, %b: tensor<128x128xf32>) -> tensor<128x
   return %c : tensor<128x128xf32>
 }
 """
+
+KEEP_F64 = "--iree-input-demote-f64-to-f32=false"
 
 
 @pytest.fixture
@@ -192,3 +207,26 @@ def test_an_unpacked_wheels_binary_is_used_and_not_its_wrapper(tmp_path, given):
 def test_a_small_source_gives_the_same_module_without_threads(compile_case, own_case):
     threaded = compile_case(iree_compile_flags=[*CPU_FLAGS, "--mlir-disable-threading=false"])
     assert compile_case().binary_sha256 == threaded.binary_sha256
+
+
+def test_a_flag_file_case_is_demoted_as_before_but_with_a_warning(tmp_path):
+    case = write_case(tmp_path / "case", RIGHT.replace("f32", "f64"), ABS.replace("f32", "f64"))
+    (demoted,) = api.run(case, configs=write_config(tmp_path / "default.json")).records
+    assert demoted.warnings == [
+        f"IREE computes the f64 tensors of model.mlir in f32; {KEEP_F64} keeps them"
+    ]
+    config = write_config(tmp_path / "f64.json", iree_compile_flags=[*CPU_FLAGS, KEEP_F64])
+    (kept,) = api.run(case, configs=config).records
+    assert (kept.extent, kept.warnings) == ("verified", [])
+
+
+def test_a_model_of_another_domain_reaches_the_compiler(mlassay, tmp_path):
+    kind, node = (TensorProto.FLOAT, [4]), ("Binarizer", ["x"], "y", {"domain": "ai.onnx.ml"})
+    path = save_model(tmp_path / "case" / "m.onnx", [node], {"x": kind}, {"y": kind})
+    model = onnx.load(path)
+    model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(model, path)
+    document = {"file_format": "mlassay_case_v1", "onnx": path.name}
+    path.with_name("case.json").write_text(json.dumps(document))
+    record = mlassay("run", "case", "--skip-all-runs").record
+    assert "iree-compile" in [step.name for step in record.steps]

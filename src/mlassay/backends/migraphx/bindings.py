@@ -52,11 +52,13 @@ def describe(request: Json, _log: Log) -> Json:
         migraphx.get_target(request["target"])  # Loads the target's own library.
     loaded = sorted(set(map(Path, _LIBRARY.findall(Path("/proc/self/maps").read_text()))))
     # The C library has no call for its version.
-    soname = _SONAME_VERSION.search(" ".join(map(str, loaded)))
+    version = None
+    if soname := _SONAME_VERSION.search(" ".join(map(str, loaded))):
+        version = ".".join(str(int(part)) for part in soname.groups())
     drivers = [str(Path(request["root"], place)) for place in _DRIVER_PLACES]
     return {
         "binding": "libmigraphx_c" if isinstance(migraphx, CBinding) else "import migraphx",
-        "version": ".".join(str(int(part)) for part in soname.groups()) if soname else None,
+        "version": version,
         "libraries": [(path.name, path.stat().st_size, path.stat().st_mtime) for path in loaded],
         "driver": next(filter(None, map(shutil.which, [*drivers, "migraphx-driver"])), None),
         "gpu": gpu,
