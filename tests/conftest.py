@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import partial
@@ -13,8 +14,16 @@ from support import run_mlassay
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores, so the spare threads of numpy and torch would only spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of torch.
 
 
 @pytest.fixture(scope="session", autouse=True)

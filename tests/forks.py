@@ -1,12 +1,14 @@
-"""Starting `mlassay` as a fork of a server that has done the imports, which outlast most runs.
+"""Starting `mlassay` or pytest as a fork of a server that has done the slow imports.
 
 A fork is a process of its own, with the folder and environment that it is given. It shares no state
 with the tests, so it sees nothing that they monkeypatch but the environment.
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 from functools import cache
@@ -15,27 +17,30 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
-from mlassay.cli.main import COMMANDS, main
+from _pytest.config import default_plugins
+
+from mlassay.cli.main import COMMANDS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _ENVIRONMENT_BEFORE_TESTS = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 
 
-def fork_mlassay(arguments, cwd, environment, log, prepare=None):
-    """Return the started `multiprocessing.Process`, which writes both its streams to `log`.
+def fork_module(argv, cwd, environment, log, prepare=None):
+    """Start `python -m *argv` as a `multiprocessing.Process` that writes both streams to `log`.
 
     The fork first calls `prepare`, which must be picklable.
     """
     _start_server()
-    arguments = [str(argument) for argument in arguments]
-    process = _CONTEXT.Process(target=_be_mlassay, args=(arguments, cwd, environment, log, prepare))
+    argv = [str(argument) for argument in argv]
+    process = _CONTEXT.Process(target=_run_module, args=(argv, cwd, environment, log, prepare))
     process.start()
     return process
 
 
 @cache
 def _start_server():
-    modules = ["unittest.mock", "mlassay.cli.main", "mlassay.plugin.launch", "mlassay.plugin.hooks"]
+    modules = ["unittest.mock", "pdb", "mlassay.cli.main", "mlassay.plugin.hooks", "mlassay.api"]
+    modules += [f"_pytest.{name}" for name in default_plugins]
     modules += [f"mlassay.cli.{name.replace('-', '_')}" for name in COMMANDS]
     for group in ("mlassay.backends", "mlassay.case_formats", "pytest11"):
         modules += [entry.module for entry in entry_points(group=group)]
@@ -45,7 +50,8 @@ def _start_server():
         forkserver.ensure_running()
 
 
-def _be_mlassay(arguments, cwd, environment, log, prepare):
+def _run_module(argv, cwd, environment, log, prepare):
+    gc.freeze()  # A collection would touch, and so copy, every page of the server.
     if prepare:
         prepare()
     os.chdir(cwd)
@@ -53,11 +59,11 @@ def _be_mlassay(arguments, cwd, environment, log, prepare):
     os.environ.update(environment)
     tempfile.tempdir = None  # It remembers the server's TMPDIR.
     sys.path.remove(str(Path(__file__).parent))
-    sys.argv = ["mlassay", *arguments]
+    sys.argv = argv
     with Path(log).open("w") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
     try:
-        sys.exit(main())
+        runpy.run_module(argv[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()  # multiprocessing ends a fork without them.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from forks import fork_mlassay
+from forks import fork_module
 from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
 
@@ -103,20 +103,31 @@ def run_mlassay(cwd, *arguments, env=None):
     results = cwd / "results.json"
     if arguments[0] == "run":
         arguments = [*arguments, "--results-file", results]
-    env = env or {}
+    return Finished(*run_module(cwd, ["mlassay", *arguments], env), results)
+
+
+def run_pytest(cwd, *arguments):
+    """Run plain pytest as a user would."""
+    argv = ["pytest", "--assert=plain", *arguments]  # A fork's plugins are too early to rewrite.
+    return Finished(*run_module(cwd, argv), cwd / "results.json")
+
+
+def run_module(cwd, argv, env=None):
+    """Return the exit code of `python -m *argv`, and what it wrote to both streams."""
+    environment = os.environ | (env or {})
     with tempfile.NamedTemporaryFile() as log:
-        if "PYTHONPATH" in env:  # Python reads it only as it starts.
-            command = mlassay_command(*arguments)
-            done = subprocess.run(command, cwd=cwd, env=os.environ | env, stdout=log, stderr=log)
+        if env and "PYTHONPATH" in env:  # Python reads it only as it starts.
+            command = [sys.executable, "-m", *map(str, argv)]
+            done = subprocess.run(command, cwd=cwd, env=environment, stdout=log, stderr=log)
             code = done.returncode
         else:
-            process = fork_mlassay(arguments, cwd, os.environ | env, log.name)
+            process = fork_module(argv, cwd, environment, log.name)
             try:
                 process.join()
             finally:
                 process.kill()  # The test may have timed out.
             code = process.exitcode
-        return Finished(code, Path(log.name).read_text(), results)
+        return code, Path(log.name).read_text()
 
 
 def processes_marked(mark):

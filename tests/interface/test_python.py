@@ -9,7 +9,7 @@ import pytest
 
 import mlassay
 from mlassay.cli.main import main
-from support import CHECKOUT, WRONG, write_case, write_config
+from support import CHECKOUT, WRONG, run_mlassay, run_pytest, write_case, write_config
 
 ORT = "onnxruntime_cpu_default"
 
@@ -52,7 +52,7 @@ def test_running_a_case_never_imports_the_exporters(tmp_path):
     code = (
         "import sys, mlassay; from mlassay.cli.main import main;"
         f"code = main(['run', '-q', 'suites/quantization/float/matmul', '--config-files={ORT}']);"
-        "sys.exit(code or 'mlassay.export' in sys.modules)"
+        "sys.exit(code or 'mlassay.recipes' in sys.modules or 'torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
 
@@ -65,8 +65,9 @@ def test_bench_finds_a_bundled_suite_and_takes_the_options_of_run(tmp_path, monk
 
 
 def test_the_help_of_run_starts_with_our_options(tmp_path):
-    command = [sys.executable, "-m", "mlassay", "run", "--help"]
-    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    done = run_mlassay(tmp_path, "run", "--help")
+    lines = done.output.splitlines()
+    assert done.code == 0
     assert any("--config-files" in line for line in lines[:15])
     assert any("--maxfail" in line for line in lines)
 
@@ -86,11 +87,6 @@ def test_ordinary():
 """
 
 
-def pytest_in(folder, *arguments):
-    command = [sys.executable, "-m", "pytest", "-q", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
 def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path, model):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["mlassay.plugin"]\n')
     (tmp_path / "test_models.py").write_text(USERS_TESTS)
@@ -101,8 +97,8 @@ def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path
         "expected_run_failures": ["test_listed"],
     }
     (tmp_path / "listed.json").write_text(json.dumps(listed))
-    done = pytest_in(tmp_path, "--summary-file=summary.md", "--config-files", ORT, "listed.json")
-    assert "1 failed, 4 passed" in done.stdout, done.stdout + done.stderr
+    done = run_pytest(tmp_path, "--summary-file=summary.md", "--config-files", ORT, "listed.json")
+    assert "1 failed, 4 passed" in done.output, done.output
     summary = (tmp_path / "summary.md").read_text()
     assert summary.startswith("## ❌ 1 unexpected pass, 3 passed (3 verified)\n")
     assert "| test_models/test_mine | ✅ verified | ✅ verified |" in summary
@@ -111,16 +107,17 @@ def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path
 def test_a_test_file_may_load_the_plugin_itself(tmp_path, model, monkeypatch):
     monkeypatch.setenv("IREE_TEST_CONFIG_FILES", ORT)
     (tmp_path / "test_models.py").write_text(f'pytest_plugins = ["mlassay.plugin"]\n{USERS_TESTS}')
-    done = pytest_in(tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 passed (2 verified)" in done.stdout
+    command = [sys.executable, "-m", "pytest", "-q"]  # A fork has imported the plugin already.
+    real = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert real.returncode == 0, real.stdout + real.stderr
+    assert "2 passed (2 verified)" in real.stdout
 
 
 def test_python_tests_beside_a_case_are_not_left_out(tmp_path):
     (tmp_path / "kernel.mlir").write_text("module {}")
     (tmp_path / "test_mine.py").write_text("def test_mine():\n    assert 1 == 2\n")
-    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--config-files", ORT)
-    assert "FAILED test_mine.py::test_mine" in done.stdout, done.stdout + done.stderr
+    done = run_pytest(tmp_path, "-p", "mlassay.plugin", "--config-files", ORT)
+    assert "FAILED test_mine.py::test_mine" in done.output, done.output
 
 
 WRONG_ONCE = """
@@ -141,8 +138,8 @@ def test_mine(assay):
 
 def test_retries_do_not_hide_wrong_numbers_from_the_fixture(tmp_path, model):
     (tmp_path / "test_models.py").write_text(WRONG_ONCE)
-    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--retries=1", "--config-files", ORT)
-    assert (done.returncode, "wrong numbers" in done.stdout) == (1, True), done.stdout
+    done = run_pytest(tmp_path, "-p", "mlassay.plugin", "--retries=1", "--config-files", ORT)
+    assert (done.code, "wrong numbers" in done.output) == (1, True), done.output
 
 
 def test_full_size_models_are_not_left_out_in_silence():
@@ -153,7 +150,7 @@ def test_full_size_models_are_not_left_out_in_silence():
 
 def records_of(folder, tests):
     (folder / "test_models.py").write_text(f"import pytest\n{tests}")
-    pytest_in(folder, "-p", "mlassay.plugin", "--results-file=r.json", "--config-files", ORT)
+    run_pytest(folder, "-p", "mlassay.plugin", "--results-file=r.json", "--config-files", ORT)
     return mlassay.read_results(folder / "r.json").records
 
 
@@ -205,5 +202,5 @@ def test_mine(assay, monkeypatch):
 
 def test_pytest_timeout_leaves_a_hang_within_the_fixture_to_the_pipeline(tmp_path, model):
     (tmp_path / "test_models.py").write_text(WATCHES_THE_TIMER)
-    done = pytest_in(tmp_path, "-p", "mlassay.plugin", "--timeout=600", "--config-files", ORT)
-    assert done.returncode == 0, done.stdout
+    done = run_pytest(tmp_path, "-p", "mlassay.plugin", "--timeout=600", "--config-files", ORT)
+    assert done.code == 0, done.output

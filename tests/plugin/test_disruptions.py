@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from forks import fork_mlassay
+from forks import fork_module
 from mlassay.records import Outcome, read_results
 from mlassay.storage.cache import Cache, default_cache_root
 from mlassay.text import wording
@@ -57,8 +57,8 @@ class SmallRun:
 
     def start(self, *more):
         arguments = ["run", "suite", "--config-files=c.json", "--results-file=r.json", *more]
-        log = self.folder / "log"
-        self._harness = fork_mlassay(arguments, self.folder, self.environment, log, self.prepare)
+        argv, log = ["mlassay", *arguments], self.folder / "log"
+        self._harness = fork_module(argv, self.folder, self.environment, log, self.prepare)
         return psutil.Process(self._harness.pid)
 
     def wait(self):

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import CHECKOUT, UNCOMPILABLE, WRONG, write_case, write_config
+from support import CHECKOUT, UNCOMPILABLE, WRONG, run_module, run_pytest, write_case, write_config
 
 RUN = ("run", "suite", "--config-files", "c.json")
 
@@ -24,6 +24,7 @@ def suite(tmp_path):
 
 
 def plain_pytest(cwd, *arguments):
+    """A real start, in which nothing of ours is imported yet."""
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
 
@@ -63,8 +64,8 @@ def test_selection_and_last_failed_write_nothing_into_the_suite(suite, tmp_path)
 
     def ran(*arguments):
         results = tmp_path / "r.json"
-        command = [sys.executable, "-m", "mlassay", "run", *arguments, f"--results-file={results}"]
-        subprocess.run([*command, "--config-files", "../c.json"], cwd=suite)
+        command = ["mlassay", "run", *arguments, f"--results-file={results}"]
+        run_module(suite, [*command, "--config-files", "../c.json"])
         return {
             record["test_id"]: record["case"]
             for record in json.loads(results.read_text())["records"]
@@ -89,12 +90,14 @@ def test_a_failures_command_repeats_it_in_a_shell(mlassay, suite):
 
 
 def test_paths_outside_the_checkout_work_with_plain_pytest(suite, tmp_path):
-    outside = plain_pytest(CHECKOUT, suite, "--config-files", tmp_path / "c.json")
-    assert "1 failed, 1 passed, 1 skipped, 1 xfailed" in outside.stdout
+    outside = run_pytest(
+        CHECKOUT, "-pno:cacheprovider", suite, "--config-files", tmp_path / "c.json"
+    )
+    assert "1 failed, 1 passed, 1 skipped, 1 xfailed" in outside.output
     config = write_config(tmp_path / "no_lists.json")
-    bundled = plain_pytest(CHECKOUT, "--config-files", config, "--co", "-q")
-    assert "sdxl/tiny/unet_f16/case.json::seeded[cpu]" in bundled.stdout
-    assert "tests/" not in bundled.stdout
+    bundled = run_pytest(CHECKOUT, "-pno:cacheprovider", "--config-files", config, "--co", "-q")
+    assert "sdxl/tiny/unet_f16/case.json::seeded[cpu]" in bundled.output
+    assert "tests/" not in bundled.output
 
 
 def test_another_projects_pytest_run_is_unchanged(suite, tmp_path):
