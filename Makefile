@@ -6,7 +6,7 @@ ARGS ?=
 
 PROVIDER := build/onnxruntime-migraphx
 
-.PHONY: suite test test-guides test-provider lint reference migraphx onnxruntime-migraphx
+.PHONY: suite test test-quick test-guides test-provider lint reference migraphx onnxruntime-migraphx
 
 suite: .venv/run.stamp
 	$(BIN)/pytest suites/sdxl -n auto --maxprocesses 8 \
@@ -15,6 +15,9 @@ suite: .venv/run.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-quick: .venv/dev.stamp
+	$(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal -m 'not slow' $(ARGS)
 
 test-guides: .venv/dev.stamp
 	$(BIN)/pytest tests/docs/follow_guides.py -n auto --maxprocesses 8 $(ARGS)

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from functools import partial
 
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import settings
 
 from file_server import FileServer
-from support import run_mlassay
+from mlassay.cli.main import main
+from support import Printed, run_mlassay
 
 # Container images often turn bytecode off. Every worker and child would then compile the sources
 # anew, and pytest would rewrite the asserts of every test and plugin anew.
@@ -22,8 +24,35 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+NO_BROWSER = "Chromium is not installed"
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk through all of torch.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    yield  # To come after the list of skips, just above the closing line.
+    skipped = terminalreporter.stats.get("skipped", [])
+    count = sum(NO_BROWSER in report.longreprtext for report in skipped)
+    if count:
+        terminalreporter.write_line(
+            f"{NO_BROWSER}, so browser tests were skipped ({count}). "
+            "To install it: sudo apt-get install chromium",
+            yellow=True,
+        )
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """Return the browser's path, or skip the test."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path and os.environ.get("MLASSAY_REQUIRE_BROWSER") == "1":
+        pytest.fail(f"MLASSAY_REQUIRE_BROWSER is set, but {NO_BROWSER}")
+    if not path:
+        pytest.skip(NO_BROWSER)
+    return path
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,6 +76,25 @@ def shared_cache(tmp_path_factory):
 def mlassay(tmp_path):
     """Run the `mlassay` command in the test's folder."""
     return partial(run_mlassay, tmp_path)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Run `mlassay` in this process, in the test's folder. It cannot do `mlassay run`.
+
+    Unlike a fork, it sees what the test patches, and reuses torch and the back ends' servers.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+        return Printed(code, *capfd.readouterr())
+
+    return run
 
 
 @pytest.fixture

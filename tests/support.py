@@ -70,6 +70,13 @@ def write_faulty_tools(folder, compiler="", runtime=""):
 
 
 @dataclass
+class Printed:
+    code: int
+    out: str
+    err: str
+
+
+@dataclass
 class Finished:
     code: int
     output: str

@@ -10,7 +10,6 @@ from mlassay.cases.builder import read_case
 from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import made_input
-from mlassay.cli.main import main
 from onnx_samples import BIAS, WEIGHT, WORDS, save_embedding, save_linear, save_model
 
 MATRIX = (TensorProto.FLOAT, [16, 32])
@@ -22,13 +21,13 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def add(folder, capsys):
+def add(folder, command):
     """Returns the complaint, which is empty if the command succeeded."""
 
     def run(model, *options):
-        code = main(["add", str(model), "--to", str(folder), *map(str, options)])
-        assert code in (0, 4)
-        return capsys.readouterr().err if code else ""
+        done = command("add", model, "--to", folder, *options)
+        assert done.code in (0, 4)
+        return done.err if done.code else ""
 
     return run
 

@@ -1,6 +1,5 @@
 import pytest
 
-from bench.conftest import command  # noqa: F401
 from mlassay.history.entries import entries_of
 from mlassay.history.store import add_entry
 from perf_samples import benchmark, run_of

@@ -1,10 +1,8 @@
 """The dashboard, used in a real browser. Most tests share one page, since opening one is slow."""
 
 import json
-import os
 import re
 import runpy
-import shutil
 import subprocess
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
@@ -35,15 +33,10 @@ TUNED_UNET = {
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path and os.environ.get("MLASSAY_REQUIRE_BROWSER") == "1":
-        pytest.fail("MLASSAY_REQUIRE_BROWSER is set, but chromium is not on PATH")
-    if not path:
-        pytest.skip("chromium is not on PATH")
+def browser(chromium):
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
 
 
 @contextmanager

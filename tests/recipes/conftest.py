@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from mlassay.cli.main import main
 from mlassay.records import Record
 
 
@@ -13,14 +12,13 @@ def suite(tmp_path: Path) -> Path:
 
 
 @pytest.fixture
-def export(suite: Path, capsys: pytest.CaptureFixture[str]) -> Callable[..., str]:
+def export(suite: Path, command: Callable) -> Callable[..., str]:
     """Runs `mlassay export` into `suite`. Returns its complaint, which is empty if it succeeded."""
 
     def run(*arguments: object) -> str:
-        capsys.readouterr()
-        code = main(["export", "--to", str(suite), *map(str, arguments)])
-        assert code in (0, 4)
-        return capsys.readouterr().err if code else ""
+        done = command("export", "--to", suite, *arguments)
+        assert done.code in (0, 4)
+        return done.err if done.code else ""
 
     return run
 

@@ -1,23 +1,16 @@
 import pytest
 
-from mlassay.cli.main import main
-from support import Finished, run_mlassay
+from support import Finished
 
 
 @pytest.fixture
-def mlassay(tmp_path, monkeypatch, capfd):
-    """As elsewhere, but searches run in this process, where the slow imports are paid once."""
-    monkeypatch.chdir(tmp_path)
+def mlassay(mlassay, command, tmp_path):
+    """As elsewhere, but searches run in this process, which keeps the back ends' servers warm."""
 
     def run(*arguments):
         if arguments[0] == "run":
-            return run_mlassay(tmp_path, *arguments)
-        capfd.readouterr()
-        try:
-            code = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            code = stop.code
-        printed = capfd.readouterr()
-        return Finished(code, printed.err + printed.out, tmp_path / "results.json")
+            return mlassay(*arguments)
+        done = command(*arguments)
+        return Finished(done.code, done.err + done.out, tmp_path / "results.json")
 
     return run

@@ -1,6 +1,5 @@
 import pytest
 
-from mlassay.cli.main import main
 from workflows.stand_ins.api import REPOSITORY, Api
 
 
@@ -13,15 +12,14 @@ def api(monkeypatch):
 
 
 @pytest.fixture
-def github(tmp_path, monkeypatch, capsys, api):
+def github(command, monkeypatch, api):
     """Run `mlassay github` in this process, and return its exit code and all that it printed."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GITHUB_API_URL", api.url)
     monkeypatch.setenv("GITHUB_REPOSITORY", REPOSITORY)
     monkeypatch.setenv("GITHUB_TOKEN", "issues,pull-requests")
 
     def run(*arguments):
-        code = main(["github", *map(str, arguments)])
-        return code, "".join(capsys.readouterr())
+        done = command("github", *arguments)
+        return done.code, done.out + done.err
 
     return run
