@@ -18,8 +18,7 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from mlassay.history.entries import Header, HistoryEntry, HistoryRow
-from mlassay.history.store import add_entry
+from mlassay.history.store import Header, HistoryEntry, HistoryRow, add_entry
 from mlassay.metrics import TIME, program_metrics
 from mlassay.process.running import Command, run_tool
 from mlassay.records import Extent, Outcome

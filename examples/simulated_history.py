@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
-from mlassay.history.entries import entries_of
-from mlassay.history.store import add_entry
+from mlassay.history.store import add_entry, entries_of
 from mlassay.kernels import Kernel, MatrixOperation
 from mlassay.metrics import COMPILE_TIME, kernel_figures
 from mlassay.records import (

@@ -1,7 +1,6 @@
 import pytest
 
-from mlassay.history.entries import entries_of
-from mlassay.history.store import add_entry
+from mlassay.history.store import add_entry, entries_of
 from perf_samples import benchmark, run_of
 
 

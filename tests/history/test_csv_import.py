@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlassay.errors import BadFileError
-from mlassay.history.csv_import import read_sheet
-from mlassay.history.importing import IMPORT_LIMIT
+from mlassay.history.importing import IMPORT_LIMIT, read_csv
 from mlassay.history.spellings import CellError, read_dates, read_numbers
 from perf_samples import stepped
 
@@ -20,7 +19,7 @@ MEANT = [(date(2026, 3, 2), "unet", 1206.5), (date(2026, 3, 25), "vae, f16", 12.
 def read(tmp_path):
     def read_text(text, **options):
         (path := tmp_path / "times.csv").write_bytes(text.encode())
-        found = read_sheet(path, **options).measurements
+        found = read_csv(path, **options).measurements
         return [(time.date(), name, ms) for time, name, ms in found]
 
     return read_text
@@ -57,6 +56,11 @@ def test_sheets_as_people_save_them(read, text):
         ("date;benchmark;ms\n2026-01-01;a;1.234\n", "give --decimal-mark"),
         (HEADER + "25/01/2026,a,1\n01/25/2026,a,1\n", ":3: .* not a date in the order dmy"),
         (HEADER + "2026-02-30,a,1\n", ":2: '2026-02-30' is not a date"),
+        (HEADER + "Mar 2026,a,1\n", ":2: 'Mar 2026' is not a date"),
+        (HEADER + "25 Mar,a,1\n", ":2: '25 Mar' is not a date"),
+        (HEADER + "020326,a,1\n", ":2: '020326' is not a date"),
+        (HEADER + "10:00 02/03/2026,a,1\n", ":2: '10:00 02/03/2026' is not a date"),
+        (HEADER + "2026-03-02 10:00 EST,a,1\n", ":2: .* has the time zone EST"),
         (HEADER + "2026-01-01,a,12,5\n", ":2: has more cells than the header"),
         (HEADER + '2026-01-01,a,1.5\n2026-01-02,a,"1,5"\n', ":3: '1,5' is not a time"),
         (HEADER + "2026-01-01,a,0\n", ":2: '0' is not a time above zero"),
@@ -82,6 +86,20 @@ def test_options_settle_what_the_sheet_does_not(read):
     assert read(text, date_order="mdy", decimal_mark=".") == [(date(2026, 1, 2), "a", 1.234)]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2026/03/02-08:00:00",
+        "2026. 3. 2. 8:00",
+        "02.03.26 8:00 UTC",
+        "Mon Mar 02 2026 10:00:00 GMT+0200",
+        "2 March 2026, 3:00 AM -05:00",
+    ],
+)
+def test_times_with_zones_and_the_year_anywhere(cell):
+    assert read_dates([cell], "dmy") == {cell: datetime(2026, 3, 2, 8, tzinfo=UTC)}
+
+
 def test_a_unit_can_be_given_but_not_against_the_header(read):
     assert read("date,benchmark,time\n2026-01-01,a,2\n", unit="s")[0][2] == 2000
     with pytest.raises(BadFileError, match="says ms, but --unit says s"):
@@ -92,7 +110,7 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (path := tmp_path / "huge.csv").open("wb") as file:
         file.truncate(IMPORT_LIMIT + 1)
     with pytest.raises(BadFileError, match="larger than the limit"):
-        read_sheet(path)
+        read_csv(path)
 
 
 def test_a_growing_sheet_can_be_imported_again_and_checked(command, tmp_path):
@@ -139,7 +157,7 @@ def test_numbers_with_any_grouping(hundredths, marks):
 def test_any_text_is_read_or_refused_with_a_message(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes((HEADER + text).encode())
     try:
-        good = all(found.ms > 0 for found in read_sheet(path).measurements)
+        good = all(found.ms > 0 for found in read_csv(path).measurements)
     except BadFileError as error:
         good = str(error).startswith(str(path))
     assert good

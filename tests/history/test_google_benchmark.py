@@ -6,7 +6,7 @@ import pytest
 
 from mlassay.backends.iree.tools import find_tool
 from mlassay.errors import BadFileError
-from mlassay.history.google_benchmark import read_report
+from mlassay.history.importing import read_google_benchmark
 from mlassay.history.series import Key, load_history
 
 MODULE = "func.func @main() {\n  return\n}\n"
@@ -17,7 +17,7 @@ def read(tmp_path):
     def read_rows(*rows, date="2026-03-01T02:00:00+02:00"):
         report = {"context": {"date": date}, "benchmarks": rows}
         (tmp_path / "b.json").write_text(json.dumps(report))
-        return read_report(tmp_path / "b.json")
+        return read_google_benchmark(tmp_path / "b.json")
 
     return read_rows
 

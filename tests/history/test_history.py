@@ -89,7 +89,7 @@ def test_weak_evidence_among_many_series_is_only_suspected(history, add_nights):
     add_nights({f"flat{seed}": noisy(9, 10, 0.001, seed) for seed in range(150)})
     done = history("check")
     assert done.code == 0
-    assert "Suspected, but could be luck among so many series (1): weak" in done.out
+    assert "Suspected, but could be chance among so many series (1): weak" in done.out
 
 
 def test_outcomes_and_errors_are_kept_and_a_lost_time_is_pointed_out(history, add_nights, tmp_path):
@@ -98,10 +98,10 @@ def test_outcomes_and_errors_are_kept_and_a_lost_time_is_pointed_out(history, ad
     tested = benchmark("op", outputs=[OutputError(name="y", matches=True, relative_l2=2e-6)])
     write_results(tmp_path / "tests.json", run_of(tested, night=10).as_test_results())
     assert history("add", "bench.json", "tests.json").code == 0
-    courses = load_history(tmp_path / "h").courses
-    assert courses[UNET].latest.outcome is Outcome.FAILED
-    assert courses[UNET].latest.cause == "compare: values are off"
-    assert courses[UNET._replace(benchmark="op")].latest.error == 2e-6
+    timelines = load_history(tmp_path / "h").timelines
+    assert timelines[UNET].latest.outcome is Outcome.FAILED
+    assert timelines[UNET].latest.cause == "compare: values are off"
+    assert timelines[UNET._replace(benchmark="op")].latest.error == 2e-6
     assert "No longer timed (1): unet" in history("check").out
 
 

@@ -5,13 +5,12 @@ import shlex
 
 import pytest
 
-from mlassay.history.entries import Source, entries_of
-from mlassay.history.findings import Status, analyse, findings_of
+from mlassay.history.findings import FindingStatus, analyse, findings_of
+from mlassay.history.review import accept_command
 from mlassay.history.series import load_history
-from mlassay.history.store import add_entry
+from mlassay.history.store import RunSource, add_entry, entries_of
 from mlassay.kernels import Kernel
 from mlassay.records import OutputError, Shard
-from mlassay.report.regressions import accept_command
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
 
 
@@ -69,7 +68,7 @@ def test_a_rise_in_an_exact_metric_is_open_at_once_and_accepted_by_itself(
     assert (more["metric"], more["before"], more["after"]) == ("dispatches", 10, 11)
     assert (slower["commit_before"], slower["commit_after"]) == ("commit1.29", "commit1.30")
 
-    finding = findings_of(analyse(load_history(tmp_path / "h"), 0.03), Status.OPEN)[1]
+    finding = findings_of(analyse(load_history(tmp_path / "h"), 0.03), FindingStatus.OPEN)[1]
     assert command(*shlex.split(accept_command(finding).replace("DIR", "h"))[1:]).code == 0
     assert json.loads(check("--json").out) == [slower]
 
@@ -197,5 +196,5 @@ def test_shards_are_one_run_and_a_lost_one_is_noticed(check, add, tmp_path):
     add_shard(1)
     assert "shard 2/2 is missing" in check().out
     add_shard(2)
-    (night,) = load_history(tmp_path / "h").nights[Source("cpu", "Test CPU, 4 cores")]
+    (night,) = load_history(tmp_path / "h").nights[RunSource("cpu", "Test CPU, 4 cores")]
     assert (night.runs, night.unfinished) == (1, [])

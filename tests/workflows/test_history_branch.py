@@ -6,8 +6,8 @@ import pytest
 
 from mlassay.ci import history_branch as branch
 from mlassay.ci.files import Part
-from mlassay.history.entries import entries_of
 from mlassay.history.series import load_history
+from mlassay.history.store import entries_of
 from mlassay.records import write_stored
 from perf_samples import benchmark, run_of
 from workflows.stand_ins.project import bare_remote, git

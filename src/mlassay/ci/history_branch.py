@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlassay.errors import UnfitError
-from mlassay.history.entries import HistoryEntry
-from mlassay.history.store import add_entry
+from mlassay.history.store import HistoryEntry, add_entry
 from mlassay.process.running import Command, run_tool
 
 _TRIES = 5

@@ -30,7 +30,7 @@ from mlassay.cli import triage as triage_command
 from mlassay.cli.common import add_action
 from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, UnfitError
-from mlassay.history.entries import entries_of
+from mlassay.history.store import entries_of
 from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions
 from mlassay.records import Stored, parse_stored, read_results, read_stored, write_stored

@@ -11,14 +11,12 @@ from mlassay.bench.results import read_any_results
 from mlassay.cli import common, perf_common
 from mlassay.errors import UnfitError
 from mlassay.history import accepting
-from mlassay.history.csv_import import read_sheet
-from mlassay.history.entries import entries_of
-from mlassay.history.findings import Status, analyse, findings_of
-from mlassay.history.google_benchmark import read_report
-from mlassay.history.importing import Imported, entry_of_new
+from mlassay.history.findings import FindingStatus, analyse, findings_of
+from mlassay.history.importing import Imported, entry_of_new, read_csv, read_google_benchmark
+from mlassay.history.review import Review
 from mlassay.history.series import ERROR, load_history, tracked_metrics
 from mlassay.history.spellings import MS_PER_UNIT
-from mlassay.history.store import add_entry
+from mlassay.history.store import add_entry, entries_of
 from mlassay.metrics import TIME, Metric
 from mlassay.options import full_path
 from mlassay.report import regressions
@@ -101,8 +99,10 @@ def _add(args: argparse.Namespace) -> int:
     for path, entries in runs.items():
         added = [entry for entry in entries if add_entry(args.history, entry)]
         rows = counted(sum(len(entry.rows) for entry in added), "result")
-        if not added:
-            print(f"{path.name}: {'already in the history' if entries else 'holds no results'}")
+        if not entries:
+            print(f"{path.name}: holds no results")
+        elif not added:
+            print(f"{path.name}: already in the history")
         elif added[0].header.incomplete:
             print(f"{path.name}: added {rows}, marked as an unfinished run")
         else:
@@ -129,9 +129,9 @@ def _import(args: argparse.Namespace) -> int:
 
 def _read_import(path: Path, args: argparse.Namespace) -> Imported:
     if path.suffix.lower() == ".json":
-        imported = read_report(path, args.date_order)
+        imported = read_google_benchmark(path, args.date_order)
     else:
-        imported = read_sheet(path, args.date_order, args.decimal_mark, args.unit)
+        imported = read_csv(path, args.date_order, args.decimal_mark, args.unit)
     if not args.benchmark:
         return imported
     if len(names := {measurement.benchmark for measurement in imported.measurements}) > 1:
@@ -145,16 +145,18 @@ def _check(args: argparse.Namespace) -> int:
     history = load_history(args.history)
     metric = _chosen_metric(args)
     analyses = analyse(history, args.threshold, metric)
-    review = regressions.Review(history, analyses)
-    statuses = [Status.GROWN if metric is ERROR else Status.OPEN]
+    review = Review(history, analyses)
+    statuses = [FindingStatus.GROWN if metric is ERROR else FindingStatus.OPEN]
     if args.all:
-        statuses = list(Status)
-    listed = [finding for status in statuses for finding in findings_of(analyses, status)]
+        statuses = list(FindingStatus)
+    listed = findings_of(analyses, *statuses)
     if args.json:
         print(json.dumps(list(map(regressions.finding_object, listed)), indent=1))
     else:
         print(review.text(listed))
-    perf_common.publish(args, review.verdict, list(review.sections()))
+    perf_common.publish(
+        args, regressions.verdict_of(review), list(regressions.render_review(review))
+    )
     return int(bool(review.open))
 
 
@@ -162,8 +164,11 @@ def _accept(args: argparse.Namespace) -> int:
     """Record a shift with its reason, and restart the baseline there."""
     history, metric = load_history(args.history), _chosen_metric(args)
     keys = accepting.select_keys(history.keys, args.benchmarks, args.config, args.machine)
-    chosen = [a for a in analyse(history, args.threshold, metric) if a.key in keys]
-    restarts = [r for a in chosen if (r := accepting.restart_of(a, args.date, metric or TIME))]
+    restarts = []
+    for analysis in analyse(history, args.threshold, metric):
+        restart = accepting.restart_of(analysis, args.date, metric or TIME)
+        if restart and analysis.key in keys:
+            restarts.append(restart)
     if not restarts:
         raise UnfitError("there is no open regression to accept; give the night with --date")
     _store_restarts(args, restarts)

@@ -25,7 +25,8 @@ from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import Outcome, Stored
-from mlassay.report import kernels as report
+from mlassay.report import programs
+from mlassay.text import kernels as report
 from mlassay.text import wording
 
 
@@ -119,7 +120,7 @@ def _as_text(benchmarks: list[Benchmark], pairs: list[KernelPair] | None) -> str
     if table.rows:
         parts.append(table.aligned())
     if new.kernels_ms:
-        parts += [report.times_table(new).aligned(), report.times_overview(new)]
+        parts += [programs.times_table(new).aligned(), programs.times_overview(new)]
     return "\n\n".join(filter(None, parts))
 
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from itertools import pairwise
 
-from mlassay.history.entries import Key, Source
 from mlassay.history.outcomes import Night
 from mlassay.history.series import History
+from mlassay.history.store import Key, RunSource
 
-_NIGHTS_OF_HABIT = 15
+_RECENT_NIGHTS = 15
+"""A test's usual interval is taken from this many of its latest nights."""
 _HOURS_EARLY = 6
 """How much sooner than its usual interval a result is missed: jobs start at different hours."""
 
@@ -26,7 +27,7 @@ class Absence:
     """When the benchmark last had a time, or the test last ended."""
     timed: bool
     still_runs: bool = False
-    """It ends without a time, but it does end."""
+    """It still runs, but gives no time."""
     retired: str | None = None
     """The reason, if someone has said that it is not coming back."""
     moved: bool = False
@@ -55,18 +56,18 @@ def find_absences(history: History) -> list[Absence]:
     return absences
 
 
-def silent_sources(history: History, absences: Iterable[Absence]) -> dict[Source, date]:
+def silent_sources(history: History, absences: Iterable[Absence]) -> dict[RunSource, date]:
     """Return the configs of which nothing at all reports any more, with their last nights."""
     gone = {absence.key: absence for absence in absences if not absence.still_runs}
     alive = {key.source for key in history.keys if key not in gone}
-    silent: dict[Source, date] = {}
+    silent: dict[RunSource, date] = {}
     for key, absence in gone.items():
         if key.source not in alive and not absence.is_explained:
             silent[key.source] = max(absence.last_night, silent.get(key.source, date.min))
     return dict(sorted(silent.items()))
 
 
-def unfinished_nights(history: History) -> Iterator[tuple[Source, Night]]:
+def unfinished_nights(history: History) -> Iterator[tuple[RunSource, Night]]:
     """Yield the latest night of each config that is current, if results are missing from it."""
     for source, nights in sorted(history.nights.items()):
         if nights[-1].unfinished and not _is_overdue(history, [night.start for night in nights]):
@@ -74,7 +75,7 @@ def unfinished_nights(history: History) -> Iterator[tuple[Source, Night]]:
 
 
 def _absence_of(history: History, key: Key) -> Absence | None:
-    timed, ended = _reports(history, key, timed=True), _reports(history, key, timed=False)
+    timed, ended = _timed_runs(history, key), _tested_nights(history, key)
     still_runs = bool(ended) and not _is_missed(history, key, ended)
     if timed and (key in history.untimed_since or _is_missed(history, key, timed)):
         return Absence(key, timed[-1], timed=True, still_runs=still_runs)
@@ -83,19 +84,24 @@ def _absence_of(history: History, key: Key) -> Absence | None:
     return None
 
 
-def _reports(history: History, key: Key, *, timed: bool) -> list[datetime]:
-    """Return the starts of the runs that gave it a time, or else of the nights that it ended in."""
-    if timed and key in history.series:
-        return [run.time for run in history.series[key].runs]
-    if not timed and key in history.courses:
-        nights = history.nights[key.source]
-        return [nights[night].start for night in history.courses[key].nights()]
-    return []
+def _timed_runs(history: History, key: Key) -> list[datetime]:
+    """Return the starts of the runs that gave it a time."""
+    if key not in history.series:
+        return []
+    return [run.time for run in history.series[key].runs]
+
+
+def _tested_nights(history: History, key: Key) -> list[datetime]:
+    """Return the starts of the nights on which it had an outcome."""
+    if key not in history.timelines:
+        return []
+    nights = history.nights[key.source]
+    return [nights[night].start for night in history.timelines[key].nights()]
 
 
 def _is_missed(history: History, key: Key, reports: list[datetime]) -> bool:
-    """A test that interrupted runs did not reach has not gone. Those runs are reported instead."""
-    nights = history.nights.get(key.source, [])[-_NIGHTS_OF_HABIT:]
+    """A test is not missed just because later runs were interrupted before they reached it."""
+    nights = history.nights.get(key.source, [])[-_RECENT_NIGHTS:]
     later = [night for night in nights if night.date > reports[-1].date()]
     if later and all(night.unfinished for night in later):
         return _is_overdue(history, [night.start for night in nights])
@@ -103,17 +109,18 @@ def _is_missed(history: History, key: Key, reports: list[datetime]) -> bool:
 
 
 def _is_overdue(history: History, reports: list[datetime]) -> bool:
-    """The usual interval is the second longest of late, so weekends count and one outage not."""
+    """The usual interval is the second longest recent one: it covers weekends, not an outage."""
     assert history.newest
-    days = sorted(set(map(datetime.toordinal, reports)))[-_NIGHTS_OF_HABIT:]
+    days = sorted(set(map(datetime.toordinal, reports)))[-_RECENT_NIGHTS:]
     intervals = sorted(later - earlier for earlier, later in pairwise(days))
     usual = min(intervals[-2:], default=1)
     return history.newest - reports[-1] > timedelta(days=usual, hours=-_HOURS_EARLY)
 
 
 def _took_over(history: History, other: Key, absence: Absence) -> bool:
-    """Hosted runners vary from night to night. A machine that ran alongside is no replacement."""
-    dates = {time.date() for time in _reports(history, other, timed=absence.timed)}
+    """Tell whether `other` reported after the absent one stopped, and not on its last night."""
+    reports = _timed_runs if absence.timed else _tested_nights
+    dates = {time.date() for time in reports(history, other)}
     return absence.last_night not in dates and max(dates, default=date.min) > absence.last_night
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import UnfitError
 from mlassay.history.absences import find_absences
-from mlassay.history.entries import Header, HistoryEntry, HistoryRow, Key
-from mlassay.history.findings import Analysis, Status
+from mlassay.history.findings import Analysis, FindingStatus
 from mlassay.history.series import History
+from mlassay.history.store import Header, HistoryEntry, HistoryRow, Key
 from mlassay.metrics import TIME, Metric
 
 
@@ -31,7 +31,10 @@ def select_keys(
     chosen: set[str] = set()
     for pattern in patterns:
         # A name may itself hold brackets or stars, so it is tried as it is first.
-        named = {pattern} & names or {name for name in names if fnmatchcase(name, pattern)}
+        if pattern in names:
+            named = {pattern}
+        else:
+            named = {name for name in names if fnmatchcase(name, pattern)}
         if not named:
             where = " with that config and machine" if config or machine else ""
             raise UnfitError(f"no series is named '{pattern}'{where}{did_you_mean(pattern, names)}")
@@ -47,8 +50,8 @@ def restart_of(analysis: Analysis, night: date | None, planned: Metric) -> Resta
     regressions = [finding for finding in analysis.findings if finding.status.is_unresolved]
     if night:
         regressions = [finding for finding in regressions if finding.first.time.date() == night]
-    else:  # An unconfirmed one may be a spike, so a glob must not sweep it in.
-        regressions = [one for one in regressions if one.status is not Status.UNCONFIRMED]
+    else:  # An unconfirmed one may be a spike, so it is only accepted by its date.
+        regressions = [one for one in regressions if one.status is not FindingStatus.UNCONFIRMED]
     if regressions:
         return Restart(analysis.key, regressions[-1].first_new.time, analysis.metric)
     if night and analysis.metric is planned:
@@ -73,18 +76,17 @@ def acceptance_entries(restarts: Sequence[Restart], reason: str) -> list[History
         if metric and metric is not TIME:
             row.accepted_metric = metric.name
         groups[key.source].append(row)
-    return [
-        HistoryEntry(
-            Header(
-                file_format="mlassay_history_v1",
-                kind="acceptance",
-                time=max(restart.time for restart in restarts),
-                rows=len(rows),
-                config=config,
-                machine=machine,
-                reason=reason,
-            ),
-            rows,
+    latest = max(restart.time for restart in restarts)
+    entries = []
+    for (config, machine), rows in groups.items():
+        header = Header(
+            file_format="mlassay_history_v1",
+            kind="acceptance",
+            time=latest,
+            rows=len(rows),
+            config=config,
+            machine=machine,
+            reason=reason,
         )
-        for (config, machine), rows in groups.items()
-    ]
+        entries.append(HistoryEntry(header, rows))
+    return entries

@@ -1,14 +1,19 @@
-"""The shifts in every series of a history, and which of them someone must look at."""
+"""The shifts in every series of a history, the status of each, and the kernels behind it."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
+from mlassay.bench.programs import kernel_rises
 from mlassay.bench.statistics import Floats, false_discovery_cutoff
 from mlassay.history.change_points import (
     SHORTEST_SERIES,
@@ -18,8 +23,9 @@ from mlassay.history.change_points import (
     fit_series,
     open_regressions,
 )
-from mlassay.history.entries import Key
-from mlassay.history.series import ERROR, Acceptance, History, Run, Series, tracked_metrics
+from mlassay.history.series import ERROR, Acceptance, History, Series, StoredRun, tracked_metrics
+from mlassay.history.store import HistoryRow, Key, read_file, read_kernels
+from mlassay.kernels import Kernel, KernelPair, match_kernels
 from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, TIME, Metric
 
 NEGLIGIBLE_ERROR = 1e-6
@@ -27,19 +33,23 @@ NEGLIGIBLE_ERROR = 1e-6
 
 _FALSE_DISCOVERY_RATE = 0.1
 _PLACES_TRIED = 40
-"""About how much likelier a whole series is to reach a p-value by luck than one cut is."""
+"""About how much likelier a whole series is to reach a p-value by chance than one cut is."""
 _MACHINE_SHARE = 0.8
 _MACHINE_SERIES = 3
 _SAME_NIGHT_DAYS = 2
 _LEAST_MEASUREMENT = 1e-9
 
+_RUNS_A_SIDE = 3
+_LEAST_SHARE = 0.05
+"""Of the largest change in a kernel's time. Smaller ones are left out as noise."""
 
-class Status(StrEnum):
+
+class FindingStatus(StrEnum):
     OPEN = "open"
     UNCONFIRMED = "unconfirmed"
     """Far beyond the noise, but it has not yet lasted the nights that make a level."""
     SUSPECTED = "suspected"
-    """Among this many series, luck would give a few like it. Further nights will tell."""
+    """Among this many series, chance would give a few like it. It needs more nights."""
     GROWN = "grown"
     """A numerical error that has grown, and is still within its case's tolerance or excused."""
     IMPROVEMENT = "improvement"
@@ -53,14 +63,16 @@ class Status(StrEnum):
 
 @dataclass
 class Finding:
+    """One shift in one series, with its status."""
+
     key: Key
     metric: Metric
     shift: Shift
-    status: Status
-    runs: Sequence[Run]
+    status: FindingStatus
+    runs: Sequence[StoredRun]
     """Those that the shift's indices refer to."""
     likely_machine: bool = False
-    is_echo: bool = False
+    is_duplicate: bool = False
     """It only repeats another metric's finding, so it is never listed."""
 
     @property
@@ -68,31 +80,31 @@ class Finding:
         return self.shift.first != self.shift.last
 
     @property
-    def first(self) -> Run:
+    def first(self) -> StoredRun:
         """The likeliest first run away from the old level."""
         return self.runs[self.shift.first]
 
     @property
-    def first_new(self) -> Run:
+    def first_new(self) -> StoredRun:
         """The same as `first`, unless it is a drift."""
         return self.runs[self.shift.last]
 
     @property
-    def surely_old(self) -> Run:
+    def surely_old(self) -> StoredRun:
         """The cause came after this run, and no later than `surely_new`."""
         return self.runs[self.shift.earliest - 1]
 
     @property
-    def earliest(self) -> Run:
+    def earliest(self) -> StoredRun:
         return self.runs[self.shift.earliest]
 
     @property
-    def latest_start(self) -> Run:
+    def latest_start(self) -> StoredRun:
         """The same as `surely_new`, unless it is a drift."""
         return self.runs[self.shift.onset[1]] if self.shift.onset else self.first
 
     @property
-    def surely_new(self) -> Run:
+    def surely_new(self) -> StoredRun:
         return self.runs[self.shift.latest]
 
 
@@ -123,7 +135,7 @@ def analyse(history: History, threshold: float, only: Metric | None = None) -> l
                 analysis = Analysis(key, metric, series, sorted(relevant, key=lambda one: one.time))
                 _find_shifts(analysis, threshold if metric is TIME else metric.slack)
                 of_key[metric.name] = analysis
-        _mark_echoes(of_key)
+        _mark_duplicates(of_key)
         analyses += of_key.values()
     for metric in filter(is_noisy, tracked_metrics()):
         of_metric = [analysis for analysis in analyses if analysis.metric is metric]
@@ -136,12 +148,16 @@ def is_noisy(metric: Metric) -> bool:
     return metric.sampled or metric.compile_cost
 
 
-def findings_of(analyses: Sequence[Analysis], status: Status) -> list[Finding]:
-    """Return them in the order of the table of metrics, and in each metric the largest first."""
-    found = [f for analysis in analyses for f in analysis.findings if f.status is status]
-    places = {metric.name: place for place, metric in enumerate(tracked_metrics())}
-    found.sort(key=lambda finding: (places[finding.metric.name], -abs(finding.shift.change)))
-    return [finding for finding in found if not finding.is_echo]
+def findings_of(analyses: Sequence[Analysis], *statuses: FindingStatus) -> list[Finding]:
+    """Return them by status, then in the order of the table of metrics, then the largest first."""
+    found: list[Finding] = []
+    for analysis in analyses:
+        found += [f for f in analysis.findings if f.status in statuses and not f.is_duplicate]
+    metrics = [metric.name for metric in tracked_metrics()]
+    found.sort(
+        key=lambda f: (statuses.index(f.status), metrics.index(f.metric.name), -abs(f.shift.change))
+    )
+    return found
 
 
 def control_false_discoveries(shifts: Sequence[Shift], series: int) -> list[bool]:
@@ -163,16 +179,15 @@ def _find_shifts(analysis: Analysis, threshold: float) -> None:
         if not analysis.judged:
             continue
         stretch = values[start:end]
-        # Most series never move, and then the search can be saved. A time's chart needs its level.
+        # Most series never move, and then need no search. A time's chart needs its level.
         if metric is not TIME and np.ptp(stretch) <= max(metric.floor, threshold * stretch.min()):
             continue
         fit = analysis.fits[start] = _fit(metric, stretch, threshold)
         is_current = end == len(runs) and end not in restarts
-        analysis.findings += [
-            Finding(analysis.key, metric, shift, status, runs[start:end])
-            for shift, status in _statuses(metric, fit, threshold, is_current)
-            if abs(shift.after - shift.before) > metric.floor
-        ]
+        for shift, status in _statuses(metric, fit, threshold, is_current):
+            if abs(shift.after - shift.before) > metric.floor:
+                finding = Finding(analysis.key, metric, shift, status, runs[start:end])
+                analysis.findings.append(finding)
 
 
 def _fit(metric: Metric, values: Floats, threshold: float) -> Fit:
@@ -185,38 +200,38 @@ def _fit(metric: Metric, values: Floats, threshold: float) -> Fit:
 
 def _statuses(
     metric: Metric, fit: Fit, threshold: float, is_current: bool
-) -> Iterator[tuple[Shift, Status]]:
+) -> Iterator[tuple[Shift, FindingStatus]]:
     remaining = {shift.first: shift for shift in open_regressions(fit, threshold, metric.worse)}
     for shift in fit.shifts:
         if not shift.is_towards(metric.worse):
-            yield shift, Status.IMPROVEMENT
+            yield shift, FindingStatus.IMPROVEMENT
         elif shift.first not in remaining:
-            yield shift, Status.RECOVERED
+            yield shift, FindingStatus.RECOVERED
         elif not is_current:
-            yield remaining[shift.first], Status.ACCEPTED
+            yield remaining[shift.first], FindingStatus.ACCEPTED
         elif metric is ERROR:
-            yield remaining[shift.first], Status.GROWN
+            yield remaining[shift.first], FindingStatus.GROWN
         else:
-            yield remaining[shift.first], Status.OPEN
+            yield remaining[shift.first], FindingStatus.OPEN
     if fit.unconfirmed and is_current:
-        yield fit.unconfirmed, Status.UNCONFIRMED
+        yield fit.unconfirmed, FindingStatus.UNCONFIRMED
 
 
-def _mark_echoes(of_key: Mapping[str, Analysis]) -> None:
+def _mark_duplicates(of_key: Mapping[str, Analysis]) -> None:
     """A binary that grows also makes the size with weights grow."""
     if SIZE.name in of_key and SIZE_WITH_WEIGHTS.name in of_key:
-        told = {(finding.first, finding.status) for finding in of_key[SIZE.name].findings}
+        reported = {(finding.first, finding.status) for finding in of_key[SIZE.name].findings}
         for finding in of_key[SIZE_WITH_WEIGHTS.name].findings:
-            finding.is_echo = (finding.first, finding.status) in told
+            finding.is_duplicate = (finding.first, finding.status) in reported
 
 
 def _mark_suspected(analyses: Sequence[Analysis]) -> None:
-    regressions = findings_of(analyses, Status.OPEN)
+    regressions = findings_of(analyses, FindingStatus.OPEN)
     shifts = [finding.shift for finding in regressions]
     kept = control_false_discoveries(shifts, sum(analysis.judged for analysis in analyses))
     for finding, sure in zip(regressions, kept, strict=True):
         if not sure:
-            finding.status = Status.SUSPECTED
+            finding.status = FindingStatus.SUSPECTED
 
 
 def _mark_machine_shifts(analyses: Sequence[Analysis]) -> None:
@@ -229,13 +244,101 @@ def _mark_machine_shifts(analyses: Sequence[Analysis]) -> None:
         starts = sorted(runs[0].time.toordinal() for runs in fitted)
         ends = sorted(runs[-1].time.toordinal() for runs in fitted)
         for slower in (True, False):
-            shifted = [f for a in group for f in a.findings if (f.shift.change > 0) == slower]
-            # A series whose shift is accepted already still counts as having shifted.
-            accepted = [one.time for a in group for one in a.acceptances if slower and one.metric]
-            days = sorted(t.toordinal() for t in [*(f.first.time for f in shifted), *accepted])
+            shifted: list[Finding] = []
+            days = []
+            for analysis in group:
+                shifted += [f for f in analysis.findings if (f.shift.change > 0) == slower]
+                if slower:  # A series whose shift is accepted already still counts as shifted.
+                    days += [one.time.toordinal() for one in analysis.acceptances if one.metric]
+            days = sorted(days + [finding.first.time.toordinal() for finding in shifted])
             for finding in shifted:
                 day = finding.first.time.toordinal()
                 together = bisect_right(days, day + _SAME_NIGHT_DAYS)
                 together -= bisect_left(days, day - _SAME_NIGHT_DAYS)
                 running = bisect_right(starts, day) - bisect_left(ends, day)
                 finding.likely_machine = together >= max(_MACHINE_SERIES, _MACHINE_SHARE * running)
+
+
+@dataclass(frozen=True)
+class KernelShift:
+    name: str
+    pair: KernelPair | None = None
+    """Its facts either side, if they were recorded."""
+    before_ms: float | None = None
+    after_ms: float | None = None
+
+    @property
+    def growth_ms(self) -> float:
+        return (self.after_ms or 0) - (self.before_ms or 0)
+
+
+class _RunKernels(NamedTuple):
+    kernels: list[Kernel]
+    times: dict[str, float]
+
+
+def changed_kernels(history: History, finding: Finding) -> list[KernelShift]:
+    """Return the kernels that differ across the shift. If they were timed, the slowed go first."""
+    if finding.key not in history.with_kernels:
+        return []
+    name, shift = finding.key.benchmark, finding.shift
+    old = _read_kernels(name, finding.runs[: shift.earliest][::-1][:_RUNS_A_SIDE])
+    new = _read_kernels(name, finding.runs[shift.latest :][:_RUNS_A_SIDE])
+    if not (old and new):
+        return []
+    pairs = []
+    if old[0].kernels and new[0].kernels:
+        pairs = match_kernels(old[0].kernels, new[0].kernels)
+    if finding.metric.of_kernel:
+        pairs = [rise.pair for rise in kernel_rises(finding.metric, pairs)]
+    elif finding.metric is TIME and (timed := _changed_times(old, new, pairs)):
+        return timed
+    return [KernelShift(pair.kernel.name, pair) for pair in pairs if pair.changed]
+
+
+def _changed_times(
+    old: Sequence[_RunKernels], new: Sequence[_RunKernels], pairs: Sequence[KernelPair]
+) -> list[KernelShift]:
+    before, after = _median_times(old), _median_times(new)
+    if not (before and after):
+        return []
+    # A name holds a number that shifts from compile to compile, so the pairs go first.
+    changes = []
+    for pair in pairs:
+        before_ms = before.pop(pair.old.name, None) if pair.old else None
+        after_ms = after.pop(pair.new.name, None) if pair.new else None
+        changes.append(KernelShift(pair.kernel.name, pair, before_ms, after_ms))
+    for name in after | before:
+        changes.append(KernelShift(name, None, before.get(name), after.get(name)))
+    least = _LEAST_SHARE * max(abs(change.growth_ms) for change in changes)
+    changes = [change for change in changes if abs(change.growth_ms) > least]
+    return sorted(changes, key=lambda change: -change.growth_ms)
+
+
+def _median_times(programs: Sequence[_RunKernels]) -> dict[str, float]:
+    """Use only the programs that name their kernels as the first does."""
+    times = defaultdict(list)
+    for program in programs:
+        if program.kernels == programs[0].kernels:
+            for name, ms in program.times.items():
+                times[name].append(ms)
+    return {name: median(of_kernel) for name, of_kernel in times.items()}
+
+
+def _read_kernels(name: str, runs: Sequence[StoredRun]) -> list[_RunKernels]:
+    """Kernels are read again here, since few of a history's rows are ever asked for them."""
+    programs = []
+    for run in runs:
+        if run.header.kind != "benchmarks":
+            continue
+        row = _rows_by_name(run.path)[name]
+        if row.kernels or row.kernels_ms:
+            kernels = read_kernels(run.path.parents[1], row.kernels) if row.kernels else []
+            programs.append(_RunKernels(kernels, row.kernels_ms or {}))
+    return programs
+
+
+@lru_cache(maxsize=16)
+def _rows_by_name(path: Path) -> dict[str, HistoryRow]:
+    """A stored file never changes, and many findings fall on the same nights."""
+    return {row.name: row for row in read_file(path)[1]}

@@ -1,17 +1,50 @@
-"""Times that other tools took: what any of their files comes down to, and what of it is new."""
+"""Importing times that other tools measured, from CSV or from Google Benchmark's JSON.
 
+Each reader returns an `Imported`, and `entry_of_new` turns that into an entry for the store.
+"""
+
+import csv
+import io
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
 
-from mlassay.history.entries import Header, HistoryEntry, HistoryRow, Key
+from pydantic import BaseModel
+
+from mlassay.errors import BadFileError
 from mlassay.history.series import History
-from mlassay.storage.files import MIB
+from mlassay.history.spellings import (
+    MS_PER_UNIT,
+    CellError,
+    DateOrder,
+    DecimalMark,
+    in_ms,
+    read_dates,
+    read_numbers,
+    split_unit,
+    unit_named,
+)
+from mlassay.history.store import Header, HistoryEntry, HistoryRow, Key
+from mlassay.records import parse_stored
+from mlassay.storage.files import MIB, read_text
 
 IMPORT_LIMIT = 128 * MIB
 
+_TIME_WORDS = {"time", "latency", "duration", "value"}
+_UNIT_COLUMNS = {"unit", "units", "time_unit"}
+_DELIMITERS = ",;\t|"
+_LINES_BEFORE_HEADER = 50
+_NO_TIME = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
 
-class Measurement(NamedTuple):
+
+class ImportedTime(NamedTuple):
     time: datetime
     benchmark: str
     ms: float
@@ -19,7 +52,7 @@ class Measurement(NamedTuple):
 
 @dataclass(frozen=True)
 class Imported:
-    measurements: list[Measurement]
+    measurements: list[ImportedTime]
     without_time: list[str]
     """Where the rows are that have no time, such as "line 7"."""
 
@@ -32,7 +65,7 @@ def entry_of_new(
     for name in {measurement.benchmark for measurement in imported.measurements}:
         if times := history.series.get(Key(name, config, machine)):
             for run, ms in zip(times.runs, times.values, strict=True):
-                fresh.discard(Measurement(run.time, name, ms))
+                fresh.discard(ImportedTime(run.time, name, ms))
     if not fresh:
         return None
     rows = [HistoryRow(name=name, time=time, ms=ms) for time, name, ms in sorted(fresh)]
@@ -45,3 +78,207 @@ def entry_of_new(
         machine=machine,
     )
     return HistoryEntry(header, rows)
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    line: int
+    """The header's."""
+    names: list[str]
+    time_column: int
+
+
+class _Cells(NamedTuple):
+    line: int
+    date: str
+    benchmark: str
+    time: str
+    unit: str
+
+
+def read_csv(
+    path: Path,
+    date_order: DateOrder | None = None,
+    decimal_mark: DecimalMark | None = None,
+    unit: str | None = None,
+) -> Imported:
+    """Read the columns date, benchmark and a time. Any error names its line.
+
+    `unit` is for times whose cell, row and header all name none.
+    """
+    text = read_text(path, IMPORT_LIMIT)
+    layout = _find_header(path, text)
+    rows = list(_data_rows(path, text, layout))
+    timed = [row for row in rows if row.time.lower() not in _NO_TIME]
+    if not timed:
+        raise BadFileError(f"{path}: has no times below its header")
+    for row in timed:
+        if not row.benchmark:
+            raise BadFileError(f"{path}:{row.line}: has a time, but no benchmark")
+        if not row.date:
+            raise BadFileError(f"{path}:{row.line}: has a time, but no date")
+    header_unit = _unit_of_column(layout.names[layout.time_column])
+    if unit and header_unit not in (None, unit):
+        raise BadFileError(f"{path}:{layout.line}: says {header_unit}, but --unit says {unit}")
+    # Spreadsheets use semicolons where the comma is the decimal mark, but so do some other tools.
+    usual_mark: DecimalMark | None = None if layout.delimiter == ";" else "."
+    try:
+        dates = read_dates(dict.fromkeys(row.date for row in timed), date_order)
+        numbers = read_numbers(dict.fromkeys(row.time for row in timed), decimal_mark, usual_mark)
+    except CellError as error:
+        line = next(row.line for row in timed if error.cell in (row.date, row.time))
+        raise BadFileError(f"{path}:{line}: {error}") from error
+    measurements = []
+    for row in timed:
+        ms = in_ms(numbers[row.time], _unit_of_row(path, row, header_unit or unit))
+        if not 0 < ms < math.inf:
+            raise BadFileError(f"{path}:{row.line}: '{row.time[:60]}' is out of range")
+        measurements.append(ImportedTime(dates[row.date], row.benchmark, ms))
+    lines = [f"line {row.line}" for row in rows if row.time.lower() in _NO_TIME]
+    return Imported(measurements, lines)
+
+
+def _unit_of_row(path: Path, row: _Cells, of_column: str | None) -> str:
+    if unit := split_unit(row.time)[1]:
+        return unit
+    if row.unit:
+        if row.unit in MS_PER_UNIT:
+            return row.unit
+        if unit := unit_named(row.unit):
+            return unit
+        raise BadFileError(f"{path}:{row.line}: '{row.unit[:60]}' is not a unit of time")
+    if of_column is None:
+        raise BadFileError(f"{path}:{row.line}: '{row.time[:60]}' has no unit: give --unit")
+    return of_column
+
+
+def _find_header(path: Path, text: str) -> _Layout:
+    """The delimiter is the one that splits some line into the three names."""
+    for number, line in enumerate(islice(io.StringIO(text, newline=""), _LINES_BEFORE_HEADER), 1):
+        for delimiter in _DELIMITERS:
+            names = [_column_name(cell) for cell in line.split(delimiter)]
+            if not ({"date", "benchmark"} <= set(names) and _time_columns(names)):
+                continue
+            names = list(map(_column_name, _fields(line, delimiter)))
+            times = _time_columns(names)
+            for name in ("date", "benchmark", *times):
+                if names.count(name) > 1:
+                    raise BadFileError(f"{path}:{number}: has two columns named '{name}'")
+            if len(times) > 1:
+                choices = " and ".join(f"'{name}'" for name in times)
+                raise BadFileError(f"{path}:{number}: {choices} may each be the time: keep one")
+            if times and {"date", "benchmark"} <= set(names):
+                return _Layout(delimiter, number, names, names.index(times[0]))
+    raise BadFileError(
+        f"{path}: none of its first {_LINES_BEFORE_HEADER} lines is a header with the columns "
+        "date, benchmark and a time, such as ms or seconds; "
+        f"it starts with {text.lstrip()[:60].splitlines()[:1] or 'nothing'}"
+    )
+
+
+def _time_columns(names: list[str]) -> list[str]:
+    """Return the best candidates: "ms", else any that names a unit, else one such as "time"."""
+    if "ms" in names:
+        return ["ms"]
+    with_unit = [name for name in names if _unit_of_column(name)]
+    return with_unit or [name for name in names if name in _TIME_WORDS]
+
+
+def _unit_of_column(name: str) -> str | None:
+    """Read the unit in "seconds", "time (s" or "latency_us". A rate such as "items/s" has none."""
+    *before, last = re.split(r"[\s_(\[]+", name)
+    return None if "per" in before else unit_named(last)
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"^\W+|\W+$", "", cell).lower()
+
+
+def _data_rows(path: Path, text: str, layout: _Layout) -> Iterator[_Cells]:
+    delimiter, header_line, header, time_column = layout
+    # Where there is no column of units, the empty cell past the last one stands in for it.
+    unit_column = len(header)
+    if not _unit_of_column(header[time_column]):
+        unit_column = next(
+            (i for i, name in enumerate(header) if name in _UNIT_COLUMNS), unit_column
+        )
+    columns = [header.index("date"), header.index("benchmark"), time_column, unit_column]
+    lines = islice(io.StringIO(text, newline=""), header_line, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    ended = header_line
+    try:
+        for fields in reader:
+            line, ended = ended + 1, header_line + reader.line_num
+            cells = [" ".join(field.split()) for field in fields] + [""] * (len(header) + 1)
+            if not any(cells) or (cells[0].startswith("#") and not cells[time_column]):
+                continue
+            if any(cells[len(header) :]):
+                raise BadFileError(
+                    f"{path}:{line}: has more cells than the header; "
+                    f"put quotes round any that holds '{delimiter}'"
+                )
+            row = _Cells(line, *(cells[column] for column in columns))
+            if ended > line and not row.time:
+                raise BadFileError(f"{path}:{line}: a quote opens here and takes in later lines")
+            # Sheets that were joined repeat their header.
+            if _column_name(row.time) != header[time_column]:
+                yield row
+    except csv.Error as error:
+        raise BadFileError(f"{path}:{ended + 1}: not valid CSV: {error}") from error
+
+
+class _GoogleContext(BaseModel):
+    date: str
+
+
+class _GoogleRow(BaseModel):
+    name: str
+    run_name: str | None = None
+    aggregate_name: str | None = None
+    real_time: float | None = None
+    time_unit: Literal["ns", "us", "ms", "s"] = "ns"
+    error_occurred: bool = False
+    skipped: bool = False
+
+    @property
+    def ms(self) -> float | None:
+        if self.error_occurred or self.skipped or self.real_time is None:
+            return None
+        return in_ms(self.real_time, self.time_unit) if 0 < self.real_time < math.inf else None
+
+
+class _GoogleReport(BaseModel):
+    context: _GoogleContext
+    benchmarks: list[_GoogleRow]
+
+
+def read_google_benchmark(path: Path, date_order: DateOrder | None = None) -> Imported:
+    """Read what `iree-benchmark-module` also writes. A time is the median of the wall times."""
+    text = read_text(path, IMPORT_LIMIT)
+    report = parse_stored(text, _GoogleReport, f"{path} is not Google Benchmark's JSON")
+    date = report.context.date
+    try:
+        time = read_dates([date], date_order)[date]
+    except CellError as error:
+        raise BadFileError(f"{path}: context.date: {error}") from error
+
+    times: dict[str, dict[str | None, list[float]]] = {}
+    for row in report.benchmarks:
+        if row.aggregate_name in (None, "median", "mean"):
+            by_aggregate = times.setdefault(row.run_name or row.name, defaultdict(list))
+            if row.ms is not None:
+                by_aggregate[row.aggregate_name].append(row.ms)
+    measurements, without_time = [], []
+    for name, by_aggregate in times.items():
+        # --benchmark_report_aggregates_only leaves the repetitions out.
+        if found := by_aggregate[None] or by_aggregate["median"] or by_aggregate["mean"]:
+            measurements.append(ImportedTime(time, name, median(found)))
+        else:
+            without_time.append(name)
+    if not measurements:
+        raise BadFileError(f"{path}: none of its benchmarks has a time")
+    return Imported(measurements, without_time)

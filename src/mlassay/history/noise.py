@@ -33,34 +33,34 @@ _SHORTEST_ERA = 5
 _ERA_GAIN = 10.0
 """What a new era must gain in log-likelihood."""
 _ERA_MARGIN = 3
-_SHORT_ERA_DOUBT = 3.0
-"""A few nights can look quiet by luck: the noise of an era of n nights is raised by this over n."""
+_SHORT_ERA_PENALTY = 3.0
+"""A few nights can look quiet by chance, so an era of n nights has its noise raised by this/n."""
 _JUMP_SCALES = np.geomspace(LEAST_NOISE, 1, 24)
 _OUTLIER_DENSITY = 0.02
 
 _COMMONEST_MODE = 0.65
 _FEWEST_VISITS = 3
-"""To a second mode, before it counts as one."""
-_LUCKY_STAY = 2e-4
-"""A stay in the second mode is a new level if luck gives one so long less often than this."""
+"""A second mode needs this many nights that are briefly above the rest."""
+_CHANCE_STAY = 2e-4
+"""A stay in the second mode is a new level if chance gives one so long less often than this."""
 
 
 @dataclass(frozen=True)
 class Usable:
-    """The nights of a series that tell its level: all but spikes and visits to a second mode."""
+    """The nights of a series that tell its level: all but spikes and nights in a second mode."""
 
     nights: NDArray[np.intp]
     """Their indices in the whole series."""
     values: Floats
     eras: list[int]
-    """The places among them at which the series became noisier or quieter."""
+    """Where, among them, each later era starts. An era is a stretch with one size of noise."""
 
     @cached_property
     def noise(self) -> Floats:
         """For each night, the standard deviation from night to night in its era."""
         eras = np.split(self.values, self.eras)
-        doubt = _SHORT_ERA_DOUBT if self.eras else 0
-        sizes = [night_to_night_noise(era) * (1 + doubt / len(era)) for era in eras]
+        penalty = _SHORT_ERA_PENALTY if self.eras else 0
+        sizes = [night_to_night_noise(era) * (1 + penalty / len(era)) for era in eras]
         noise = np.repeat(sizes, [len(era) for era in eras])
         # The night on which an era starts is uncertain, so those near it get the larger noise.
         for start, size in zip(self.eras, map(max, pairwise(sizes)), strict=True):
@@ -110,7 +110,7 @@ def night_to_night_noise(values: Floats, ordinary_share: float = 0.5) -> float:
     moves = jumps[jumps > 0]
     if len(moves) < SHORTEST_LEVEL:
         return LEAST_NOISE
-    # Drop the wildest first, so that the median of the rest is that of ordinary nights.
+    # Drop the largest first, so that the median of the rest is that of ordinary nights.
     ordinary = moves[moves <= 10 * moves[int(len(moves) * ordinary_share)]]
     limit = _SPIKE_SCORE * _MAD_TO_SPREAD * ordinary[len(ordinary) // 2]
     return max(math.sqrt(np.mean(jumps[jumps <= limit] ** 2) / 2), LEAST_NOISE)
@@ -178,13 +178,13 @@ def _second_mode(values: Floats) -> Mask:
     noise = night_to_night_noise(values, ordinary_share=1 / 3)  # Half can be changes of mode.
     modes = [mode for side in (values, -values) if (mode := _upper_mode(side, noise)) is not None]
 
-    def untidiness(mode: Mask) -> int:
+    def misfit(mode: Mask) -> int:
         """The dips between close spikes look like a mode too, but leave jumps behind."""
         gap = abs(np.median(np.diff(values)[mode[1:] & ~mode[:-1]]))
         jumps_left = np.sum(np.abs(np.diff(values[~mode])) > 0.75 * gap)
         return int(mode.sum() + 2 * jumps_left)
 
-    return min(modes, key=untidiness, default=np.zeros(len(values), dtype=bool))
+    return min(modes, key=misfit, default=np.zeros(len(values), dtype=bool))
 
 
 def _upper_mode(values: Floats, noise: float) -> Mask | None:
@@ -199,12 +199,12 @@ def _upper_mode(values: Floats, noise: float) -> Mask | None:
         return None
     gap = float(np.median(visits))
     share = float(np.mean(_near(_heights(values, _SURROUNDING_NIGHTS), gap)))
-    if share**SHORTEST_LEVEL < _LUCKY_STAY or share > _COMMONEST_MODE:
+    if share**SHORTEST_LEVEL < _CHANCE_STAY or share > _COMMONEST_MODE:
         return None
-    mode = _near(_heights(values, math.ceil(math.log(_LUCKY_STAY, share))), gap)
+    mode = _near(_heights(values, math.ceil(math.log(_CHANCE_STAY, share))), gap)
     starts = np.flatnonzero(mode[1:] & ~mode[:-1])
     if len(starts) < 2 or np.ptp(starts) < min(_SURROUNDING_NIGHTS, len(values) / 3):
-        return None  # One burst of visits is no habit.
+        return None  # High nights that all lie close together are spikes, not a recurring mode.
     # A noisy era has high nights too. Only a mode leaves a quiet series once it is taken off.
     near_visits = np.convolve(mode, np.ones(4), "full")[2:-2] > 0
     jumps = np.abs(np.diff(values - gap * mode))[near_visits]

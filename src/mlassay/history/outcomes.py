@@ -1,14 +1,15 @@
-"""How each test ended on each night, and which nights were not whole.
+"""How each test ended on each night, and which nights are incomplete.
 
 A night is a UTC date. A test counts once in it, however many runs there were.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from itertools import chain
 from typing import NamedTuple
 
-from mlassay.history.entries import Header, HistoryRow, Key, Source
+from mlassay.history.store import Header, HistoryRow, Key, RunSource
 from mlassay.records import Extent, Outcome
 
 _SHARDS_APART = timedelta(hours=18)
@@ -32,42 +33,50 @@ class Night:
         return self.headers[-1].time
 
 
-class Ending(NamedTuple):
+class NightResult(NamedTuple):
     outcome: Outcome
     extent: Extent | None
     cause: str | None
 
 
 @dataclass
-class Span:
+class OutcomeSpan:
     """Successive nights on which a test ended in one way, as indices into its source's nights."""
 
     first: int
     last: int
-    ending: Ending
+    ending: NightResult
 
 
 @dataclass
-class Course:
-    """How one test has fared."""
+class Timeline:
+    """One test's outcomes over all nights."""
 
     latest: HistoryRow
-    spans: list[Span] = field(default_factory=list)
+    spans: list[OutcomeSpan] = field(default_factory=list)
 
     def nights(self) -> list[int]:
-        return [night for span in self.spans for night in range(span.first, span.last + 1)]
+        nights: list[int] = []
+        for span in self.spans:
+            nights += range(span.first, span.last + 1)
+        return nights
 
 
-_Entries = list[tuple[Header, list[HistoryRow]]]
+_NightFiles = list[tuple[Header, list[HistoryRow]]]
 
 
-class Outcomes:
-    """Takes runs oldest first through `add`. `finish` completes `nights` and `courses`."""
+class NightCollector:
+    """Groups the stored runs into nights, and follows each test through them.
+
+    Give it each file through `add`, oldest first, and then call `finish`. Only the files of the
+    current night are held in memory. When the date changes, they become one `Night` for each
+    config and machine, and extend the `Timeline` of each of their tests.
+    """
 
     def __init__(self) -> None:
-        self.nights: dict[Source, list[Night]] = defaultdict(list)
-        self.courses: dict[Key, Course] = {}
-        self._tonight: _Entries = []
+        self.nights: dict[RunSource, list[Night]] = defaultdict(list)
+        self.timelines: dict[Key, Timeline] = {}
+        self._tonight: _NightFiles = []
 
     def add(self, header: Header, rows: list[HistoryRow]) -> None:
         if self._tonight and self._tonight[0][0].time.date() != header.time.date():
@@ -79,44 +88,50 @@ class Outcomes:
         self._note_missing_shards()
 
     def _close_night(self) -> None:
-        by_source: dict[Source, _Entries] = defaultdict(list)
+        by_source: dict[RunSource, _NightFiles] = defaultdict(list)
         for header, rows in self._tonight:
-            by_source[Source(header.config, header.machine)].append((header, rows))
-        cut_short = [
+            by_source[RunSource(header.config, header.machine)].append((header, rows))
+        unfinished = [
             header
             for header, rows in self._tonight
-            if header.incomplete and not _was_made_up(header, rows, self._tonight)
+            if header.incomplete and not _was_rerun(header, rows, self._tonight)
         ]
         for source, entries in by_source.items():
             night = Night(entries[0][0].time.date(), [header for header, _ in entries])
             night.runs = _most_runs(entries)
-            concerned = [header for header in cut_short if self._concerns(header, source, night)]
-            night.unfinished = list(dict.fromkeys(header.incomplete or "" for header in concerned))
+            affecting = [
+                header for header in unfinished if self._is_affected(header, source, night)
+            ]
+            night.unfinished = list(dict.fromkeys(header.incomplete or "" for header in affecting))
             self.nights[source].append(night)
             for name, row in _deciding_rows(entries).items():
                 self._extend(Key(name, *source), len(self.nights[source]) - 1, row)
         self._tonight = []
 
-    def _concerns(self, unfinished: Header, source: Source, night: Night) -> bool:
-        """A run that was cut short holds nothing of the configs that it did not get to."""
+    def _is_affected(self, unfinished: Header, source: RunSource, night: Night) -> bool:
+        """An unfinished run also affects the usual configs that it did not reach."""
         if unfinished in night.headers:
             return True
-        usual = {header.kind for before in self.nights[source][-1:] for header in before.headers}
+        if not self.nights[source]:
+            return False
+        usual = {header.kind for header in self.nights[source][-1].headers}
         return unfinished.kind in usual - {header.kind for header in night.headers}
 
     def _extend(self, key: Key, night: int, row: HistoryRow) -> None:
         assert row.outcome
-        course = self.courses.get(key) or self.courses.setdefault(key, Course(row))
-        course.latest = row
-        spans, ending = course.spans, Ending(row.outcome, row.extent, row.cause)
+        if key not in self.timelines:
+            self.timelines[key] = Timeline(row)
+        timeline = self.timelines[key]
+        timeline.latest = row
+        spans, ending = timeline.spans, NightResult(row.outcome, row.extent, row.cause)
         if spans and spans[-1].last == night - 1 and spans[-1].ending == ending:
             spans[-1].last = night
         else:
-            spans.append(Span(night, night, ending))
+            spans.append(OutcomeSpan(night, night, ending))
 
     def _note_missing_shards(self) -> None:
         """The shards of one run can start on different machines, and either side of midnight."""
-        nights = [night for of_source in self.nights.values() for night in of_source]
+        nights = list(chain.from_iterable(self.nights.values()))
         seen = defaultdict(set)
         for night in nights:
             for header in night.headers:
@@ -131,13 +146,16 @@ class Outcomes:
                         night.unfinished.append(f"shard {index}/{shard.count} is missing")
 
 
-def _most_runs(entries: _Entries) -> int:
+def _most_runs(entries: _NightFiles) -> int:
     """A run that was stored both unfinished and finished is still one run."""
-    distinct = {(h.kind, row.name, h.time) for h, rows in entries for row in rows}
-    return max(Counter((kind, name) for kind, name, _ in distinct).values(), default=1)
+    starts = defaultdict(set)
+    for header, rows in entries:
+        for row in rows:
+            starts[header.kind, row.name].add(header.time)
+    return max(map(len, starts.values()), default=1)
 
 
-def _was_made_up(unfinished: Header, rows: list[HistoryRow], tonight: _Entries) -> bool:
+def _was_rerun(unfinished: Header, rows: list[HistoryRow], tonight: _NightFiles) -> bool:
     """Tell whether a finished run, that night and no earlier, did all that this one did."""
     names = {row.name for row in rows}
     for header, others in tonight:
@@ -150,7 +168,7 @@ def _was_made_up(unfinished: Header, rows: list[HistoryRow], tonight: _Entries) 
     return False
 
 
-def _deciding_rows(entries: _Entries) -> dict[str, HistoryRow]:
+def _deciding_rows(entries: _NightFiles) -> dict[str, HistoryRow]:
     """A later run replaces an earlier one. Between a test and its benchmark, the worse counts."""
     latest: dict[tuple[str, str], HistoryRow] = {}
     for header, rows in entries:

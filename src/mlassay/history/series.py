@@ -1,4 +1,4 @@
-"""The stored files, folded into a series for each metric and into the outcomes of each night."""
+"""The stored files, loaded into a series for each metric and into the outcomes of each night."""
 
 import math
 import operator
@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlassay.errors import BadFileError
-from mlassay.history.entries import Header, HistoryRow, Key, Source
 from mlassay.history.garbage import gc_paused
-from mlassay.history.outcomes import Course, Night, Outcomes
-from mlassay.history.store import read_file, stored_files
+from mlassay.history.outcomes import Night, NightCollector, Timeline
+from mlassay.history.store import Header, HistoryRow, Key, RunSource, read_file, stored_files
 from mlassay.metrics import METRICS, TIME, Figures, Metric, Unit
 
 ERROR = Metric("error", "error", Unit.RATIO, slack=1.0, heading="Numerical error")
-"""The relative L2 error. Its gate is the case's tolerance, so here it is followed but never red."""
+"""The relative L2 error. Its gate is the case's tolerance, so here it is tracked but never red."""
 
 
 def tracked_metrics() -> list[Metric]:
@@ -27,12 +26,16 @@ def tracked_metrics() -> list[Metric]:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class StoredRun:
     """When and how a value was measured. An imported file is one run for each of its dates."""
 
     time: datetime
     header: Header
     path: Path
+
+    @property
+    def night(self) -> str:
+        return f"{self.time:%Y-%m-%d}"
 
 
 class Point(NamedTuple):
@@ -47,7 +50,7 @@ class Point(NamedTuple):
 class Series:
     """One metric of one benchmark, oldest first. A history can hold millions of values."""
 
-    runs: list[Run] = field(default_factory=list)
+    runs: list[StoredRun] = field(default_factory=list)
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
     def __len__(self) -> int:
@@ -67,11 +70,13 @@ class Acceptance(NamedTuple):
 
 @dataclass
 class History:
+    """A whole store in memory, as `load_history` returns it."""
+
     figures: dict[Key, dict[str, Series]] = field(default_factory=dict)
     """Every series, by benchmark and then by the metric's name."""
     acceptances: dict[Key, list[Acceptance]] = field(default_factory=lambda: defaultdict(list))
-    courses: dict[Key, Course] = field(default_factory=dict)
-    nights: dict[Source, list[Night]] = field(default_factory=dict)
+    timelines: dict[Key, Timeline] = field(default_factory=dict)
+    nights: dict[RunSource, list[Night]] = field(default_factory=dict)
     untimed_since: dict[Key, datetime] = field(default_factory=dict)
     """Benchmarks whose latest runs ended without a time."""
     with_kernels: set[Key] = field(default_factory=set)
@@ -86,7 +91,7 @@ class History:
 
     @cached_property
     def keys(self) -> list[Key]:
-        return sorted({*self.figures, *self.courses})
+        return sorted({*self.figures, *self.timelines})
 
 
 @gc_paused()
@@ -94,7 +99,7 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     files = stored_files(folder)
     if not files and not missing_ok:
         raise BadFileError(f"{folder} holds no history: fill it with 'history add' or 'import'")
-    history, outcomes = History(), Outcomes()
+    history, outcomes = History(), NightCollector()
     for path in files:
         header, rows = read_file(path)
         if header.kind == "acceptance":
@@ -106,29 +111,30 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
             _add_figures(history, header, path, ended)
             outcomes.add(header, [row for row in ended if row.outcome])
     outcomes.finish()
-    history.courses, history.nights = outcomes.courses, dict(outcomes.nights)
-    history.figures = {
-        key: {name: _in_order(series) for name, series in by_metric.items()}
-        for key, by_metric in sorted(history.figures.items())
-        if by_metric
-    }
+    history.timelines, history.nights = outcomes.timelines, dict(outcomes.nights)
+    unordered, history.figures = history.figures, {}
+    for key, by_metric in sorted(unordered.items()):
+        if by_metric:
+            history.figures[key] = {name: _in_order(series) for name, series in by_metric.items()}
     return history
 
 
 def _add_acceptances(history: History, header: Header, rows: Iterable[HistoryRow]) -> None:
     for row in rows:
-        metric = None if row.retired else row.accepted_metric or TIME.name
+        metric = None if row.retired else (row.accepted_metric or TIME.name)
         acceptance = Acceptance(row.time or header.time, header.reason or "", metric)
         history.acceptances[header.key_of(row)].append(acceptance)
 
 
 def _add_figures(history: History, header: Header, path: Path, rows: Iterable[HistoryRow]) -> None:
     history.newest = max(header.time, history.newest or header.time)
-    runs: dict[datetime, Run] = {}
+    runs: dict[datetime, StoredRun] = {}
     costs = [metric.name for metric in METRICS if metric.compile_cost and header.host]
     for row in rows:
         key, time, figures = header.key_of(row), row.time or header.time, row.figures
-        run = runs.get(time) or runs.setdefault(time, Run(time, header, path))
+        if time not in runs:
+            runs[time] = StoredRun(time, header, path)
+        run = runs[time]
         if row.error is not None:
             figures[ERROR.name] = row.error
         # A program is the same whoever compiled it, but what that cost depends on the host.
@@ -143,7 +149,7 @@ def _add_figures(history: History, header: Header, path: Path, rows: Iterable[Hi
             history.untimed_since.setdefault(key, time)
 
 
-def _append(history: History, key: Key, run: Run, figures: Figures) -> None:
+def _append(history: History, key: Key, run: StoredRun, figures: Figures) -> None:
     by_metric = history.figures.setdefault(key, {})
     for name, value in figures.items():
         if math.isfinite(value):

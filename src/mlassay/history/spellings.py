@@ -1,7 +1,7 @@
 """Dates, numbers and units as people and spreadsheets spell them.
 
-A column is read as a whole, because one cell often settles what the others mean: 25/03/2026 shows
-that 01/02/2026 is in February. If nothing settles it, nothing is guessed.
+A column is read as a whole, because one cell often shows what the others mean: 25/03/2026 shows
+that 01/02/2026 is in February. A column that stays ambiguous is refused.
 """
 
 import math
@@ -9,29 +9,23 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Literal
 from unicodedata import normalize
 
-from mlassay.history.entries import in_utc
+from dateutil import parser
+
+from mlassay.history.store import in_utc
 
 DateOrder = Literal["dmy", "mdy"]
 DecimalMark = Literal[".", ","]
 
 MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4}
 
-_CLOCK = re.compile(
-    r"(?:[T ]|, ?)(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?$",
-    re.IGNORECASE,
-)
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,2})\.?")
-_YEAR_LAST = re.compile(r"(\d{1,2})([-/.]) ?(\d{1,2})[-/.] ?(\d{4}|\d\d)")
-_WEEKDAY_OR_ORDINAL = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b")
-_WORDED_FORMS = [
-    form.format(month=month, year=year)
-    for form in ("%d {month} {year}", "{month} %d {year}")
-    for month in ("%b", "%B")
-    for year in ("%Y", "%y")
-]
+_YEAR_FIRST = re.compile(r"\D*(\d{4})")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)[-/.]")
+# dateutil reads "GMT+2" as POSIX does, two hours behind. People mean two hours ahead.
+_UTC_BEFORE_OFFSET = re.compile(r"(UTC|GMT)(?=[-+]\d)")
 _SERIAL = re.compile(r"[3-6]\d{4}([.,]\d+)?")
 _SERIAL_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}\b)")
@@ -80,7 +74,10 @@ def read_numbers(
 def unit_named(word: str) -> str | None:
     """Return the key of `MS_PER_UNIT` that a word such as "seconds" stands for."""
     word = normalize("NFKC", word).lower()
-    return next((unit for unit, words in _UNIT_WORDS.items() if re.fullmatch(words, word)), None)
+    for unit, pattern in _UNIT_WORDS.items():
+        if re.fullmatch(pattern, word):
+            return unit
+    return None
 
 
 def split_unit(cell: str) -> tuple[str, str | None]:
@@ -100,59 +97,61 @@ def in_ms(number: float, unit: str) -> float:
 
 
 def _date_order(cells: Collection[str]) -> DateOrder:
-    unsettled = None
+    ambiguous = None
     for cell in cells:
-        if found := _YEAR_LAST.fullmatch(_CLOCK.sub("", cell)):
+        if found := _DAY_AND_MONTH.match(cell):
             first, second = int(found[1]), int(found[3])
             if max(first, second) > 12:
                 return "dmy" if first > 12 else "mdy"
             if first != second and found[2] != ".":  # Dots are only used with the day first.
-                unsettled = unsettled or cell
-    if unsettled:
-        raise CellError(unsettled, "may have the day or the month first: give --date-order")
+                ambiguous = ambiguous or cell
+    if ambiguous:
+        raise CellError(ambiguous, "may have the day or the month first: give --date-order")
     return "dmy"
 
 
 def _date(cell: str, order: DateOrder) -> datetime:
-    with suppress(ValueError, OverflowError):
-        return in_utc(datetime.fromisoformat(cell))
     if _SERIAL.fullmatch(cell):  # A spreadsheet's count of days, from a cell without a format.
         return _SERIAL_EPOCH + timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
     try:
-        day = _day(_CLOCK.sub("", cell), order).replace(tzinfo=UTC)
-        if not (clock := _CLOCK.search(cell)):
-            return day
-        hour = int(clock[1]) % 12 + 12 * (clock[4].upper() == "PM") if clock[4] else int(clock[1])
-        return day.replace(hour=hour, minute=int(clock[2]), second=int(clock[3] or 0))
-    except ValueError as error:
-        note = f" in the order {order}" if _YEAR_LAST.match(cell) else ""
+        return in_utc(_parse_date(cell, order))
+    except (ValueError, ArithmeticError) as error:
+        note = f" in the order {order}" if _DAY_AND_MONTH.match(cell) else ""
         raise CellError(cell, f"is not a date{note}: write it as 2026-03-25") from error
 
 
-def _day(text: str, order: DateOrder) -> datetime:
-    if found := _YEAR_FIRST.fullmatch(text):
-        return datetime(int(found[1]), int(found[2]), int(found[3]))
-    if found := _YEAR_LAST.fullmatch(text):
-        day, month = (found[1], found[3]) if order == "dmy" else (found[3], found[1])
-        year = "%Y" if len(found[4]) == 4 else "%y"
-        return datetime.strptime(f"{day} {month} {found[4]}", f"%d %m {year}")
-    words = " ".join(re.findall(r"\w+", _WEEKDAY_OR_ORDINAL.sub("", text.lower())))
-    for form in _WORDED_FORMS:
-        with suppress(ValueError):
-            return datetime.strptime(words.replace("sept ", "sep "), form)
-    raise ValueError(text)
+def _parse_date(cell: str, order: DateOrder) -> datetime:
+    """dateutil fills in missing fields, and swaps those that do not fit. Both are refused here."""
+
+    def offset_of(zone: str | None, seconds: int | None) -> int | None:
+        if zone and seconds is None:
+            raise CellError(cell, f"has the time zone {zone}: write it as an offset, like -05:00")
+        return seconds
+
+    parse = partial(parser.parse, _UTC_BEFORE_OFFSET.sub("", cell), tzinfos=offset_of)
+    dayfirst = order == "dmy" and bool(_DAY_AND_MONTH.match(cell))
+    time = parse(dayfirst=dayfirst, default=datetime(2000, 1, 1))
+    if found := _YEAR_FIRST.match(cell):
+        in_order = time.year == int(found[1])
+    elif found := _DAY_AND_MONTH.match(cell):
+        in_order = (time.day if dayfirst else time.month) == int(found[1])
+    else:  # It should name its month, and then the order makes no difference.
+        in_order = time == parse(dayfirst=True, default=datetime(2000, 1, 1))
+    if not in_order or time != parse(dayfirst=dayfirst, default=datetime(2004, 3, 3)):
+        raise ValueError(cell)
+    return time
 
 
 def _decimal_mark(cells: Collection[str], usual: DecimalMark | None) -> DecimalMark:
-    unsettled = None
+    ambiguous = None
     for cell in cells:
         with_point, with_comma = _number(cell, "."), _number(cell, ",")
         if (with_point is None) != (with_comma is None):
             return "," if with_point is None else "."
         if with_point != with_comma and not (usual and usual in cell):
-            unsettled = unsettled or cell
-    if unsettled:
-        raise CellError(unsettled, "may have decimals or thousands: give --decimal-mark")
+            ambiguous = ambiguous or cell
+    if ambiguous:
+        raise CellError(ambiguous, "may have decimals or thousands: give --decimal-mark")
     return usual or "."
 
 
@@ -160,5 +159,6 @@ def _number(cell: str, mark: DecimalMark) -> float | None:
     text = _GROUPING.sub("", split_unit(cell)[0])
     if _NUMBERS[mark].fullmatch(text):
         with suppress(ValueError):
-            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+            thousands = "," if mark == "." else "."
+            return float(text.replace(thousands, "").replace(mark, "."))
     return None

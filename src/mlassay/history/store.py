@@ -1,19 +1,217 @@
-"""The history on disk: text files that are added whole and never changed.
+"""The history on disk: its format, and how a run's results become files of it.
 
-Each file is named after its content. So two writers, or two git branches, never touch one file
-with different text, and adding a run again finds its file already there.
+A file holds a `Header` line, then one line for each `HistoryRow`. It is added whole, never changed,
+and named after its content. So two writers, or two git branches, never write different text to one
+file, and adding a run again finds its file already there.
 """
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
+from pydantic import AfterValidator, Field
+
+from mlassay.bench.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of, host_of
 from mlassay.errors import BadFileError
-from mlassay.history.entries import Header, HistoryEntry, HistoryRow, KernelList, digest_of
 from mlassay.kernels import Kernel
-from mlassay.records import RESULTS_LIMIT, parse_stored, read_stored
+from mlassay.records import (
+    RESULTS_LIMIT,
+    Extent,
+    Measured,
+    Outcome,
+    Record,
+    Results,
+    Shard,
+    Stored,
+    parse_stored,
+    read_stored,
+)
 from mlassay.storage.files import read_text, write_atomically
 
 _REMEDY = "restore the file from git, or delete it"
+
+
+def in_utc(time: datetime) -> datetime:
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+Instant = Annotated[datetime, AfterValidator(in_utc)]
+
+
+class Key(NamedTuple):
+    """Results from different configs or machines are never put in one series."""
+
+    benchmark: str
+    config: str
+    machine: str
+
+    @property
+    def source(self) -> "RunSource":
+        return RunSource(self.config, self.machine)
+
+    def __str__(self) -> str:
+        where = str(self.source)
+        return f"{self.benchmark} [{where}]" if where else self.benchmark
+
+
+class RunSource(NamedTuple):
+    """One config on one machine."""
+
+    config: str
+    machine: str
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self))
+
+
+class Header(Stored):
+    """What the rows of one file share."""
+
+    file_format: Literal["mlassay_history_v1"]
+    kind: Literal["benchmarks", "tests", "import", "acceptance"]
+    time: Instant
+    rows: int
+    """Their number, so that a file that was cut short is noticed."""
+    config: str = ""
+    machine: str = ""
+    host: str | None = None
+    """The hardware that compiled, for a run that needed no machine because nothing ran."""
+    compiler_version: str | None = None
+    compiler_commit: str | None = None
+    runtime_version: str | None = None
+    tested_commit: str | None = None
+    job_url: str | None = None
+    incomplete: str | None = None
+    shard: Shard | None = None
+    reason: str | None = None
+    """Why the shifts were accepted."""
+
+    def key_of(self, row: "HistoryRow") -> Key:
+        return Key(row.name, self.config, self.machine)
+
+
+class HistoryRow(Measured):
+    """One test, one time, or one accepted shift."""
+
+    name: str
+    time: Instant | None = None
+    """In place of the header's: an imported row's date, or where a baseline restarts."""
+    ms: Milliseconds | None = None
+    outcome: Outcome | None = None
+    extent: Extent | None = None
+    cause: str | None = None
+    """Why it failed, was expected to, needed a retry, or was skipped."""
+    error: float | None = None
+    """The largest relative L2 error of the outputs."""
+    dispatch_count: int | None = None
+    binary_bytes: int | None = None
+    metrics: dict[str, int | float] = Field(default_factory=dict)
+    kernels: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None = None
+    """The digest of a benchmark's `KernelList`."""
+    kernels_ms: dict[str, float] | None = None
+    """The time of each of a benchmark's kernels, if they were timed."""
+    accepted_metric: str | None = None
+    """The metric whose baseline restarts, if it is not time."""
+    retired: bool = False
+    """It is no longer expected to report, and all of its baselines restart."""
+
+
+class KernelList(Stored):
+    """A program's kernels. They seldom change, so they have a file that many nights can share."""
+
+    file_format: Literal["mlassay_history_kernels_v1"]
+    kernels: list[Kernel]
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    header: Header
+    rows: list[HistoryRow]
+    kernel_lists: dict[str, str] = field(default_factory=dict)
+    """The text of each `KernelList` that the rows name, by its digest."""
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def entries_of(run: BenchmarkRun | Results, machine: str | None = None) -> list[HistoryEntry]:
+    """Return one entry for each config. The machine is named after its hardware unless given."""
+    shared = Header(
+        file_format="mlassay_history_v1",
+        kind="benchmarks",
+        time=run.started,
+        rows=0,
+        incomplete=run.incomplete,
+    )
+    if isinstance(run, BenchmarkRun):
+        benchmarks = run.benchmarks
+    else:
+        benchmarks = [Benchmark(record=record) for record in run.records]
+        shared.kind, shared.shard = "tests", run.shard
+    if not benchmarks and (shared.incomplete or shared.shard):
+        return [HistoryEntry(shared, [])]  # It shows an unfinished run, or an empty shard.
+
+    groups = defaultdict(list)
+    for benchmark in sorted(benchmarks, key=lambda benchmark: benchmark.record.name):
+        groups[benchmark.record.config].append(benchmark)
+    entries = []
+    for config, group in groups.items():
+        records = [benchmark.record for benchmark in group]
+        probed = next((record for record in records if record.stack), records[0])
+        header = shared.model_copy(update={"rows": len(group), "config": config})
+        header.machine = machine or hardware_of(probed) or ""
+        header.host = None if header.machine else host_of(probed)
+        entry = HistoryEntry(_with_versions(header, probed), list(map(_row_of, group)))
+        if header.kind == "benchmarks":  # The kernels of thousands of tests take too much room.
+            _add_kernels(entry, records)
+        entries.append(entry)
+    return entries
+
+
+def _add_kernels(entry: HistoryEntry, records: list[Record]) -> None:
+    for row, record in zip(entry.rows, records, strict=True):
+        if record.kernels:
+            listed = KernelList(file_format="mlassay_history_kernels_v1", kernels=record.kernels)
+            text = listed.model_dump_json(exclude_defaults=True) + "\n"
+            row.kernels = digest_of(text)
+            entry.kernel_lists[row.kernels] = text
+
+
+def _with_versions(header: Header, record: Record) -> Header:
+    if stack := record.stack:
+        header.compiler_version = stack.compiler_version
+        header.compiler_commit = stack.compiler_commit
+        header.runtime_version = stack.runtime_version
+    if runner := record.runner:
+        header.tested_commit, header.job_url = runner.tested_commit, runner.job_url
+    return header
+
+
+def _row_of(benchmark: Benchmark) -> HistoryRow:
+    record, latency = benchmark.record, benchmark.latency
+    errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
+    row = HistoryRow(
+        name=record.name,
+        ms=latency.median_ms if latency else None,
+        outcome=record.outcome,
+        extent=record.extent,
+        cause=_cause_of(record),
+        error=max(errors, default=None),
+        kernels_ms={name: float(f"{ms:.4g}") for name, ms in benchmark.kernels_ms.items()} or None,
+    )
+    row.set_figures(record.figures)
+    return row
+
+
+def _cause_of(record: Record) -> str | None:
+    if failure := record.failure or next(iter(record.retried_failures), None):
+        return f"{failure.stage}: {failure.cause}"
+    return record.reason or None
 
 
 def add_entry(folder: Path, entry: HistoryEntry) -> bool:

@@ -9,7 +9,7 @@ from mlassay.bench.comparison import Change
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.metrics import Metric
 from mlassay.records import Outcome, SkipKind, Stage
-from mlassay.report import kernels, programs
+from mlassay.report import programs
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -92,8 +92,8 @@ def tables(checks: Sequence[Check]) -> Iterator[Table]:
 def kernel_times_text(benchmark: Benchmark) -> list[str]:
     if not (benchmark.kernels_ms and benchmark.latency):
         return []
-    table = kernels.times_table(benchmark, _KERNELS_SHOWN)
-    return [f"{benchmark.record.label}: {kernels.times_overview(benchmark)}", table.aligned()]
+    table = programs.times_table(benchmark, _KERNELS_SHOWN)
+    return [f"{benchmark.record.label}: {programs.times_overview(benchmark)}", table.aligned()]
 
 
 def _standing(check: Check) -> str:
@@ -193,8 +193,8 @@ def _details(benchmark: Benchmark) -> str:
     }
     parts = [md.code_block("\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact))]
     if benchmark.kernels_ms and benchmark.latency:
-        parts.append(kernels.times_table(benchmark, _KERNELS_SHOWN).markdown())
-        parts.append(kernels.times_overview(benchmark))
+        parts.append(programs.times_table(benchmark, _KERNELS_SHOWN).markdown())
+        parts.append(programs.times_overview(benchmark))
     return md.folded(record.label, "\n\n".join(parts))
 
 

@@ -1,8 +1,9 @@
-"""How gates and comparisons word a change in a compiled program."""
+"""What benchmark reports say about one compiled program: its changes, and its kernels' times."""
 
 from collections.abc import Iterator, Sequence
 
 from mlassay.bench.programs import KernelRise, ProgramComparison, Regression
+from mlassay.bench.results import Benchmark
 from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -88,6 +89,33 @@ def _behind(regression: Regression) -> Table | None:
         for rise in regression.passes[:_MOST_NAMED]
     ]
     return Table(["Pass that grew", "New", "Old"], rows, (1, 2)) if rows else None
+
+
+def times_table(benchmark: Benchmark, limit: int | None = None) -> Table:
+    """List the kernels, the slowest first. A share is of the model's measured time."""
+    assert benchmark.latency is not None
+    kernels = {kernel.name: kernel for kernel in benchmark.record.kernels}
+    header = ["Slowest kernels", "Time", "Share", "Launches", "TFLOP/s"]
+    rows = []
+    for name, ms in sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])[:limit]:
+        launches = rate = ""
+        if kernel := kernels.get(name):
+            launches = f"{kernel.launches:,}"
+            if kernel.flops and kernel.launches and ms:
+                rate = wording.number_text(kernel.flops * kernel.launches / ms / 1e9)
+        share = f"{ms / benchmark.latency.median_ms:.1%}"
+        rows.append([name, wording.ms_text(ms), share, launches, rate])
+    return Table(header, rows, range(1, len(header))).without_empty_columns()
+
+
+def times_overview(benchmark: Benchmark) -> str:
+    assert benchmark.latency is not None
+    total, measured = sum(benchmark.kernels_ms.values()), benchmark.latency.median_ms
+    return (
+        f"The times of {wording.counted(len(benchmark.kernels_ms), 'kernel')} add up to "
+        f"{wording.ms_text(total)}, which is {total / measured:.0%} of the measured "
+        f"{wording.ms_text(measured)}."
+    )
 
 
 def _labels(metrics: Sequence[Metric]) -> str:

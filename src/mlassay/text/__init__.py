@@ -2,4 +2,5 @@
 
 `wording` formats numbers and describes records in plain text. `markdown` escapes text for GitHub,
 and holds `Table`, which builds every table for Markdown and for the terminal.
+`kernels` tabulates the kernels of compiled programs.
 """

@@ -42,6 +42,14 @@ class Table:
     right: Sequence[int] = ()
     """The indices of the columns that are aligned right."""
 
+    def without_empty_columns(self) -> "Table":
+        if not self.rows:
+            return self
+        kept = [c for c in range(len(self.header)) if any(row[c] for row in self.rows)]
+        rows = [[row[column] for column in kept] for row in self.rows]
+        right = [place for place, column in enumerate(kept) if column in self.right]
+        return Table([self.header[column] for column in kept], rows, right)
+
     def markdown(self) -> str:
         rule = [Markdown("---")] * len(self.header)
         for column in self.right:

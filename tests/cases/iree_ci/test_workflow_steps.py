@@ -16,7 +16,7 @@ from mlassay.backends.iree.backend import IreeBackend
 from mlassay.cases.case import FileFinder
 from mlassay.cases.walk import cases_at
 from mlassay.cli.main import main
-from mlassay.history.entries import entries_of
+from mlassay.history.store import entries_of
 from mlassay.numerics.element_types import describe
 from mlassay.records import read_results
 from mlassay.storage.cache import Cache

@@ -7,8 +7,8 @@ import pytest
 
 from mlassay.ci.history_branch import append_to_branch
 from mlassay.cli.main import main
-from mlassay.history.entries import entries_of
 from mlassay.history.series import load_history
+from mlassay.history.store import entries_of
 from mlassay.records import read_results
 from perf_samples import benchmark, run_of, stepped
 from support import write_faulty_tools
@@ -84,7 +84,7 @@ def test_a_night_grows_the_history_and_tracks_a_regression_until_it_is_accepted(
     assert git(clone, "rev-list", "--count", "HEAD") == "2\n"
     history = load_history(clone)
     assert {"old", "sdxl/tiny/unet", "sdxl/full/unet"} < {key.benchmark for key in history.series}
-    assert "models/unet" in {key.benchmark for key in history.courses}
+    assert "models/unet" in {key.benchmark for key in history.timelines}
     assert "1 open regression" in (run.artifacts / "deployed/index.html").read_text()
     (issue,) = api.issues
     assert "## ❌ Failed: History\n" in issue["body"]

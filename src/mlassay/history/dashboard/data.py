@@ -13,21 +13,32 @@ import numpy as np
 
 from mlassay.history.absences import Absence, unfinished_nights
 from mlassay.history.change_points import SHORTEST_SERIES, Fit
-from mlassay.history.entries import Key, Source
-from mlassay.history.findings import Analysis, Finding, Status, findings_of, is_noisy
-from mlassay.history.outcomes import Ending, Night
-from mlassay.history.series import Run, tracked_metrics
+from mlassay.history.findings import Analysis, Finding, FindingStatus, findings_of, is_noisy
+from mlassay.history.outcomes import Night, NightResult
+from mlassay.history.review import (
+    Review,
+    accept_command,
+    change_text,
+    commits_text,
+    compiler_of,
+    compilers_text,
+    kernel_rows,
+    kind_text,
+    level_text,
+    machine_note,
+    nights_text,
+)
+from mlassay.history.series import StoredRun, tracked_metrics
+from mlassay.history.store import Key, RunSource
 from mlassay.metrics import Metric
 from mlassay.records import Outcome
-from mlassay.report import regressions
-from mlassay.report.regressions import Review
 
 _ITEMS_PER_CHUNK = 50
 _DIGITS = 4
 _FINDINGS_WITH_KERNELS = 200
 _KERNELS_SHOWN = 12
 
-Json = dict[str, Any]
+PageJson = dict[str, Any]
 Thing = TypeVar("Thing", bound=Hashable)
 
 
@@ -40,7 +51,11 @@ class _Numbering(dict[Thing, int], Generic[Thing]):
 
 
 class PageData:
-    """An item is one test or benchmark under one config on one machine."""
+    """Turns a review into the page's JSON. Read all of `chunks` first, then call `index`.
+
+    An item is one test or benchmark under one config on one machine. Items, runs and endings are
+    each listed once in the index, and referred to by their numbers elsewhere.
+    """
 
     def __init__(self, review: Review) -> None:
         self._review, self._history = review, review.history
@@ -50,11 +65,11 @@ class PageData:
             self._analyses[analysis.key].append(analysis)
         sources = sorted({*(key.source for key in self._items), *self._history.nights})
         self._sources = {source: number for number, source in enumerate(sources)}
-        self._runs: _Numbering[Run] = _Numbering()
-        self._endings: _Numbering[Ending] = _Numbering()
+        self._runs: _Numbering[StoredRun] = _Numbering()
+        self._endings: _Numbering[NightResult] = _Numbering()
 
-    def chunks(self) -> Iterator[list[Json]]:
-        """Yield each item's series by metric. Call it before `index`, which lists their runs."""
+    def chunks(self) -> Iterator[list[PageJson]]:
+        """Yield each item's series by metric. This numbers the runs that `index` lists."""
         keys = list(self._items)
         for start in range(0, len(keys), _ITEMS_PER_CHUNK):
             yield [
@@ -62,11 +77,11 @@ class PageData:
                 for key in keys[start : start + _ITEMS_PER_CHUNK]
             ]
 
-    def index(self) -> Json:
+    def index(self) -> PageJson:
         absences = {absence.key: absence for absence in self._review.absences}
         unfinished = dict(unfinished_nights(self._history))
         items = [self._item(key, absences.get(key)) for key in self._items]
-        findings = [f for status in Status for f in findings_of(self._review.analyses, status)]
+        findings = findings_of(self._review.analyses, *FindingStatus)
         findings_json = [self._finding(finding, rank) for rank, finding in enumerate(findings)]
         return {
             "itemsPerChunk": _ITEMS_PER_CHUNK,
@@ -80,7 +95,7 @@ class PageData:
             "runs": [_run(run) for run in self._runs],
         }
 
-    def _source(self, source: Source, unfinished: bool) -> Json:
+    def _source(self, source: RunSource, unfinished: bool) -> PageJson:
         silent = self._review.silent.get(source)
         return source._asdict() | {
             "nights": [_night(night) for night in self._history.nights.get(source, [])],
@@ -88,10 +103,10 @@ class PageData:
             "unfinished": unfinished,
         }
 
-    def _item(self, key: Key, absence: Absence | None) -> Json:
-        course = self._history.courses.get(key)
-        spans = course.spans if course else []
-        item: Json = {
+    def _item(self, key: Key, absence: Absence | None) -> PageJson:
+        timeline = self._history.timelines.get(key)
+        spans = timeline.spans if timeline else []
+        item: PageJson = {
             "name": key.benchmark,
             "source": self._sources[key.source],
             "spans": [[span.first, span.last, self._endings[span.ending]] for span in spans],
@@ -114,23 +129,23 @@ class PageData:
             }
         return item
 
-    def _finding(self, finding: Finding, rank: int) -> Json:
+    def _finding(self, finding: Finding, rank: int) -> PageJson:
         kernels = []
         if finding.status.is_unresolved and rank < _FINDINGS_WITH_KERNELS:
-            kernels = regressions.kernel_rows(self._history, finding)
+            kernels = kernel_rows(self._history, finding)
         return {
             "item": self._items[finding.key],
             "metric": finding.metric.name,
             "status": finding.status,
-            "change": regressions.change_text(finding),
-            "before": regressions.level_text(finding, finding.shift.before),
-            "after": regressions.level_text(finding, finding.shift.after),
-            "nights": regressions.nights_text(finding),
-            "kind": regressions.kind_text(finding),
-            "accept": finding.status.is_unresolved and regressions.accept_command(finding),
-            "compilers": regressions.compilers_text(finding),
-            "commits": regressions.commits_text(finding),
-            "note": regressions.machine_note(finding),
+            "change": change_text(finding),
+            "before": level_text(finding, finding.shift.before),
+            "after": level_text(finding, finding.shift.after),
+            "nights": nights_text(finding),
+            "kind": kind_text(finding),
+            "accept": finding.status.is_unresolved and accept_command(finding),
+            "compilers": compilers_text(finding),
+            "commits": commits_text(finding),
+            "note": machine_note(finding),
             "kernels": kernels[:_KERNELS_SHOWN],
             "moreKernels": max(len(kernels) - _KERNELS_SHOWN, 0),
             "first": self._runs[finding.first],
@@ -139,7 +154,7 @@ class PageData:
             "surelyNew": self._runs[finding.surely_new],
         }
 
-    def _series(self, analysis: Analysis) -> Json:
+    def _series(self, analysis: Analysis) -> PageJson:
         """Values are whole multiples of a power of ten, and runs are steps: both pack well."""
         values, exponent = np.asarray(analysis.series.values), 0
         positive = values[values > 0]
@@ -147,17 +162,21 @@ class PageData:
             digits = _DIGITS if analysis.metric.sampled else _DIGITS - 1
             exponent = math.floor(math.log10(max(positive.min(), 1e-30))) + 1 - digits
         runs = np.fromiter(map(self._runs.__getitem__, analysis.series.runs), int)
-        fits = analysis.fits.items() if is_noisy(analysis.metric) else []
+        spikes, levels = [], []
+        if is_noisy(analysis.metric):
+            for start, fit in analysis.fits.items():
+                spikes += [start + night for night in fit.spikes]
+                levels.append(_corners(fit, start))
         return {
             "runSteps": np.diff(runs, prepend=0).tolist(),
             "exponent": exponent,
             "values": list(map(round, (values / 10.0**exponent).tolist())),
-            "spikes": [start + night for start, fit in fits for night in fit.spikes],
-            "levels": [_corners(fit, start) for start, fit in fits],
+            "spikes": spikes,
+            "levels": levels,
         }
 
 
-def _metric(metric: Metric) -> Json:
+def _metric(metric: Metric) -> PageJson:
     fields = {name: getattr(metric, name) for name in ("name", "label", "unit", "worse", "slack")}
     return fields | {"title": metric.title, "noisy": is_noisy(metric)}
 
@@ -179,22 +198,22 @@ def _corners(fit: Fit, start: int) -> list[list[float]]:
     ]
 
 
-def _night(night: Night) -> Json:
+def _night(night: Night) -> PageJson:
     jobs = [header.job_url for header in night.headers if header.job_url]
     return {
         "date": night.date.isoformat(),
         "runs": night.runs,
         "unfinished": night.unfinished,
         "jobs": list(dict.fromkeys(jobs)),
-        "compiler": regressions.compiler_of(night.headers[-1]),
+        "compiler": compiler_of(night.headers[-1]),
         "commit": night.headers[-1].tested_commit,
     }
 
 
-def _run(run: Run) -> Json:
+def _run(run: StoredRun) -> PageJson:
     return {
         "time": run.time.isoformat(),
-        "compiler": regressions.compiler_of(run.header),
+        "compiler": compiler_of(run.header),
         "commit": run.header.tested_commit,
         "job": run.header.job_url,
         "unfinished": run.header.incomplete,

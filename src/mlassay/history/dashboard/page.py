@@ -1,6 +1,6 @@
 """The dashboard: one HTML file that needs no server and no network.
 
-The page is a small program, in templates/, that draws the data of `dashboard_data` with Plotly.
+The page is a small program, in templates/, that draws the data of `data.PageData` with Plotly.
 """
 
 import base64
@@ -14,8 +14,8 @@ from plotly.offline import get_plotlyjs, get_plotlyjs_version  # type: ignore[im
 
 from mlassay.history.dashboard.data import PageData
 from mlassay.history.findings import Analysis
+from mlassay.history.review import Review
 from mlassay.history.series import History
-from mlassay.report.regressions import Review
 
 # They are joined in this order, and share one scope.
 _SCRIPTS = [
