@@ -11,10 +11,12 @@ from onnx import helper
 
 from backends.onnx_support import F32, X, quantized_case, relu_case, write_onnx_case
 from harness import run_cases
+from mlassay.backends.onnxruntime.backend import OnnxRuntimeBackend
 from mlassay.cli.main import main
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.sensitivity.findings import Sensitivity, cost_of
-from mlassay.sensitivity.search import nodes_to_keep
+from mlassay.sensitivity.study import nodes_to_keep
+from triage.faults import watch_leases
 
 LAYERS = 5
 ORT = {"providers": ["CPUExecutionProvider"], "int8": {"symmetric": False}}
@@ -153,3 +155,10 @@ def test_the_chosen_nodes_meet_the_bound_and_none_is_needless(nodes, bound):
     in_int8 = set(ranked) - set(kept)
     assert error(in_int8) <= bound
     assert all(error(in_int8 | {name}) > bound for name in kept)
+
+
+def test_the_stack_is_measured_under_the_gpus_lease(sensitivity, tmp_path, monkeypatch):
+    write_chain(tmp_path / "chain")
+    held = watch_leases(monkeypatch, OnnxRuntimeBackend)
+    assert sensitivity()[0] == 0
+    assert set(held) == {True}

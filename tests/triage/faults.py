@@ -1,16 +1,24 @@
 """Small models on which real stacks have real faults."""
 
 import json
+import os
 import shutil
 from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from backends.onnx_support import write_onnx_case
+from mlassay.machine.gpus import Gpu
+from mlassay.machine.leases import file_name
 from mlassay.numerics.seeded import seeded_tensor
+from mlassay.pipeline.devices import DevicePool
+from mlassay.pipeline.target import Target
 from mlassay.records import Results, write_results
+from mlassay.storage.files import is_held
 from support import CHECKOUT, write_case
 
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
@@ -102,3 +110,21 @@ def write_run(path, records):
     now = datetime.now(UTC)
     results = Results(file_format="mlassay_results_v1", started=now, seconds=1, records=records)
     write_results(path, results)
+
+
+def watch_leases(monkeypatch, backend):
+    """Give every target a GPU. Return, for each compile, whether it got the lease."""
+    gpu, held, real_compile = Gpu("vulkan"), [], backend.compile
+    lease = Path(os.environ["MLASSAY_LEASE_DIR"], file_name(gpu))
+
+    def devices(target):
+        return DevicePool([gpu], target.workspace.folder, lambda _: None)
+
+    def compile_on_gpu(self, job):
+        with job.lease_gpu():
+            held.append(is_held(lease))
+        return real_compile(self, job)
+
+    monkeypatch.setattr(Target, "devices", property(cache(devices)))
+    monkeypatch.setattr(backend, "compile", compile_on_gpu)
+    return held

@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from backends.onnx_support import write_onnx_case
+from mlassay.backends.onnxruntime.backend import OnnxRuntimeBackend
 from mlassay.cases.case_file import ParameterManifest, seeded_checksum
 from support import CHECKOUT, write_config
 from triage.faults import (
@@ -15,6 +16,7 @@ from triage.faults import (
     GFX90A,
     SPARSE_MFMA,
     values,
+    watch_leases,
     write_gelu,
     write_linears,
     write_ort_config,
@@ -121,3 +123,12 @@ def test_another_stack_can_be_the_reference_of_a_model_with_external_weights(mla
         onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
     done = mlassay(*LAYERS, "--reference", "right", "--reference-config", ORT[1])
     assert [node.name for node in piece_of(done, tmp_path).node] == ["linear1"]
+
+
+def test_the_reference_is_compiled_under_the_gpus_lease(mlassay, tmp_path, monkeypatch):
+    write_gelu(tmp_path / "case")
+    write_ort_config(tmp_path / "c.json", **APPROXIMATE)
+    held = watch_leases(monkeypatch, OnnxRuntimeBackend)
+    done = mlassay(*LAYERS, "--config-files", "c.json", "--reference-config", ORT[1])
+    assert done.code == 0, done.output
+    assert set(held) == {True}

@@ -3,7 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import venv
 
 import numpy as np
 import pytest
@@ -24,10 +24,19 @@ def run_elsewhere(done, tmp_path):
     shutil.rmtree(tmp_path / "case")
     moved = (tmp_path / "out").rename(tmp_path / "it's moved")
     assert os.environ["MLASSAY_CACHE"] not in (moved / "repro.sh").read_text()
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return moved, subprocess.run(
-        [moved / "repro.sh"], env={"PATH": path}, capture_output=True, text=True
-    )
+    assert sys.prefix not in (moved / "repro.sh").read_text()
+    return moved, run_script(moved, os.path.relpath(sys.executable))
+
+
+def run_script(folder, python):
+    """As for someone who has activated no virtual environment."""
+    environment = {"PATH": os.defpath, "PYTHON": str(python)}
+    return subprocess.run([folder / "repro.sh"], env=environment, capture_output=True, text=True)
+
+
+def bare_python(folder):
+    venv.create(folder, symlinks=True)
+    return folder / "bin/python"
 
 
 def test_a_compile_failure_goes_with_its_tuning_spec_versions_and_ir(mlassay, tmp_path):
@@ -79,6 +88,33 @@ def test_the_other_stacks_are_replayed_with_their_quantization(
     folder, script = run_elsewhere(mlassay(*REPRO, "--dump-ir"), tmp_path)
     assert f"relative L2 error {error.relative_l2:.3g}" in script.stdout
     assert any(file.stat().st_size for file in (folder / "ir").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("config", "lacking"),
+    [("onnxruntime_cpu_default", "the package onnxruntime"), ("iree_cpu_default", "numpy")],
+)
+def test_a_python_that_lacks_a_package_is_told_from_the_failure(
+    mlassay, tmp_path, monkeypatch, config, lacking
+):
+    monkeypatch.setenv("PATH", os.defpath)
+    write_linears(tmp_path / "case", [16, 8], planted="w0")
+    assert mlassay(*REPRO[:-1], config).code == 0
+    script = run_script(tmp_path / "out", bare_python(tmp_path / "bare"))
+    assert (script.returncode, script.stdout) == (125, "")
+    assert lacking in script.stderr
+
+
+def test_the_configs_own_python_is_used_only_where_it_exists(mlassay, tmp_path):
+    write_linears(tmp_path / "case", [16, 8], planted="w0")
+    own = tmp_path / "own-python"
+    own.write_text(f'#!/bin/sh\necho "own Python" >&2\nexec "{sys.executable}" "$@"\n')
+    own.chmod(0o755)
+    write_ort_config(tmp_path / "c.json", python=str(own))
+    folder, script = run_elsewhere(mlassay(*REPRO), tmp_path)
+    assert ("own Python" in script.stderr, "wrong numbers" in script.stdout) == (True, True)
+    own.unlink()
+    assert "wrong numbers" in run_script(folder, sys.executable).stdout
 
 
 def test_large_weights_are_named_and_not_copied(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from harness import run_cases
 from mlassay.records import Failure, Results, write_results
 from mlassay.text import markdown as md
 from mlassay.triage import explaining
-from mlassay.triage.causes import group_by_cause, passes_of
+from mlassay.triage.explaining import group_by_cause, passes_of
 from perf_samples import benchmark
 from support import HANG, WRONG, write_case, write_config, write_faulty_tools
 from triage.faults import GFX90A, SPARSE_MFMA, write_edited_block, write_linears, write_run

@@ -3,6 +3,7 @@
 from harness import run_cases
 from mlassay.ci.files import Part
 from mlassay.ci.posts import BODY_LIMIT
+from mlassay.report.triage import SECTIONS_FILE, TriageReport
 from perf_samples import WRONG_OUTPUT, benchmark
 from support import UNCOMPILABLE, write_case
 from triage.faults import write_run
@@ -23,8 +24,10 @@ def test_the_issue_quotes_as_many_causes_as_fit(github, api, tmp_path):
     assert "cause-1/repro/repro.sh fails in the same way" in body
     assert (part.folder / "triage/cause-1/repro/repro.sh").exists()
 
-    with (part.folder / "triage/report.md").open("a") as report:
-        report.write(f"\n### 2. Long\n\n{'word ' * BODY_LIMIT}")
+    sections = part.folder / "triage" / SECTIONS_FILE
+    report = TriageReport.model_validate_json(sections.read_bytes())
+    report.causes.append(f"### 2. Long\n\n{'word ' * BODY_LIMIT}")
+    sections.write_text(report.model_dump_json())
     github("issue")
     assert api.issues[0]["body"] == f"{body}\n\nThe rest of the triage is in the artifacts."
 
@@ -37,7 +40,8 @@ def test_the_details_of_green_checks_do_not_crowd_the_triage_out(github, api):
     part = hand_over("cpu", "ops", benchmark(**WRONG_OUTPUT), code=1)
     cause = f"### 1. Wrong numbers\n\n{'word ' * 2400}end"
     (part.folder / "triage").mkdir()
-    (part.folder / "triage/report.md").write_text(f"## Triage: 1 red test, 1 cause\n\n{cause}\n")
+    report = TriageReport(heading="## Triage: 1 red test, 1 cause", causes=[cause])
+    (part.folder / "triage" / SECTIONS_FILE).write_text(report.model_dump_json())
     assert github("summary", "--jobs", "cpu", *green)[0] == 1
     github("issue")
     assert api.issues[0]["body"].endswith(cause)

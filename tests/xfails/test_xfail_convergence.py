@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mlassay.config.configs import find_config, load_config
 from mlassay.pipeline.outcomes import Observation, decide
 from mlassay.records import Extent, Failure, Record
-from mlassay.xfails.diffs import unified_diff
+from mlassay.xfails.editing import unified_diff
 from mlassay.xfails.updates import plan_update
 from support import write_case, write_config
 

@@ -60,6 +60,7 @@ class Reproducer:
     dump_ir: bool = False
     failed_stage: Stage | None = None
     preamble: list[str] = field(default_factory=list)
+    """Shell lines that come first. `require PACKAGE PYTHON...` stops if that Python lacks it."""
     commands: list[tuple[Stage, str]] = field(default_factory=list)
     results: list[str | None] = field(default_factory=list)
     """For each reference, the .npy file or raw buffer to which the commands write its result."""
@@ -67,8 +68,10 @@ class Reproducer:
     """By the name under which the commands expect it, each file that is too large to copy."""
     requirements: list[str] = field(default_factory=list)
     """For pip."""
+    tools: set[str] = field(default_factory=set)
+    """The programs that the commands name."""
     tool_folders: list[Path] = field(default_factory=list)
-    """Where this machine has the programs that the commands name."""
+    """Where this machine has them."""
     _names: dict[Path, str] = field(default_factory=dict)
 
     def add(self, origin: Path, name: str, *, weights: bool = False) -> str:
@@ -91,6 +94,7 @@ class Reproducer:
     def command(self, stage: Stage, argv: Sequence[str]) -> None:
         words = (("\\\n  " if word.startswith("-") else "") + shlex.quote(word) for word in argv)
         self.commands.append((stage, " ".join(words)))
+        self.tools.add(argv[0])
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
 """Triage in a workflow: each red job explains its own tests, and the issue quotes the reports."""
 
-import re
-from pathlib import Path
+from pydantic import ValidationError
 
 from mlassay.ci.files import Part, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
 from mlassay.errors import BadFileError
 from mlassay.records import read_results
+from mlassay.report.triage import SECTIONS_FILE, TriageReport
 from mlassay.storage.files import read_text
 from mlassay.text import markdown as md
-from mlassay.triage.repro import REPORT_FILE
 
 TRIAGE_FOLDER = "triage"
-_SECTION_START = re.compile(r"\n\n(?=### \d+\. )")
 _LEFT_OUT = "The rest of the triage is in the artifacts."
 
 
@@ -36,23 +34,27 @@ def room_for_triage() -> int:
 
 def with_triage(verdict: WorkflowVerdict) -> WorkflowVerdict:
     """Append the reports that the jobs left, cause by cause, as far as there is room."""
-    text, left_out = verdict.markdown, False
+    text = verdict.markdown
     for section in _all_sections():
         if len(f"{text}\n\n{section}".encode()) > VERDICT_LIMIT:
-            left_out = True
+            text += f"\n\n{_LEFT_OUT}"
             break
         text += f"\n\n{section}"
-    return verdict.model_copy(update={"markdown": f"{text}\n\n{_LEFT_OUT}" if left_out else text})
+    return verdict.model_copy(update={"markdown": text})
 
 
 def _all_sections() -> list[str]:
-    reports = (part.folder / TRIAGE_FOLDER / REPORT_FILE for part in Part.found())
-    return [section for path in reports if path.is_file() for section in _sections(path)]
-
-
-def _sections(report: Path) -> list[str]:
-    heading, *causes = _SECTION_START.split(read_text(report).strip())
-    job = report.parts[-5]
-    folder = "/".join(report.parent.parts[-4:])
-    where = md.text(f"The reproducers are in the artifacts of the job {job}, under {folder}.")
-    return [f"{heading}\n\n{where}", *causes]
+    sections = []
+    for part in Part.found():
+        file = part.folder / TRIAGE_FOLDER / SECTIONS_FILE
+        if not file.is_file():
+            continue
+        try:
+            report = TriageReport.model_validate_json(read_text(file))
+        except ValidationError:  # A damaged artifact must not keep the issue from being filed.
+            sections.append(_LEFT_OUT)
+            continue
+        job, folder = file.parts[-5], "/".join(file.parent.parts[-4:])
+        where = md.text(f"The reproducers are in the artifacts of the job {job}, under {folder}.")
+        sections += [f"{report.heading}\n\n{where}", *report.causes]
+    return sections

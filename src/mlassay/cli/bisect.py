@@ -5,6 +5,7 @@ The exit code is 0 with an answer, and 1 if there is no failure or difference to
 """
 
 import argparse
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,17 +13,28 @@ from packaging.version import Version
 
 from mlassay.backends.interface import backend_of, installed_backends
 from mlassay.bench.sampling import SamplingBudget
-from mlassay.cli import bisect_layers, perf_common, triage_common
+from mlassay.cli import perf_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.config.configs import Config, load_configs, own_config_of
 from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.metrics import METRICS
 from mlassay.options import full_path
+from mlassay.pipeline.next_step import command_for
 from mlassay.records import Extent
+from mlassay.report.programs import regressions_text
+from mlassay.report.triage import piece_lines
+from mlassay.text.wording import counted, failure_text
 from mlassay.triage.flags import bisect_flags, bisect_flags_by
-from mlassay.triage.measures import Measure, UnjudgedError
-from mlassay.triage.pip_releases import install_release, releases_between
-from mlassay.triage.releases import Candidate, Examiner, bisect_releases
+from mlassay.triage.layers.pieces import ReferenceChoice
+from mlassay.triage.layers.search import bisect_layers
+from mlassay.triage.measures import InconclusiveError, Measure
+from mlassay.triage.releases import (
+    BuildTester,
+    Candidate,
+    bisect_releases,
+    install_release,
+    releases_between,
+)
 from mlassay.triage.trials import Trials, describe
 
 _GOOD, _BAD, _SKIP = 0, 1, 125
@@ -64,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_measure(add_search("flags", _flags, summary))
 
     summary = "Cut the failing operations out of a model, in MLIR or ONNX."
-    bisect_layers.add_arguments(add_search("layers", bisect_layers.run, summary))
+    _add_layer_options(add_search("layers", _layers, summary))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,8 +104,8 @@ def _measure(args: argparse.Namespace, trials: Trials) -> Measure:
     return measure
 
 
-def _examiner(args: argparse.Namespace, trials: Trials, config: Config) -> Examiner:
-    return Examiner(trials, config, _measure(args, trials))
+def _build_tester(args: argparse.Namespace, trials: Trials, config: Config) -> BuildTester:
+    return BuildTester(trials, config, _measure(args, trials))
 
 
 def _releases(args: argparse.Namespace) -> int:
@@ -101,9 +113,11 @@ def _releases(args: argparse.Namespace) -> int:
     config = one_config(args, case)
 
     def body(trials: Trials) -> int:
-        found = bisect_releases(_examiner(args, trials, config), _candidates(args, config, trials))
+        found = bisect_releases(
+            _build_tester(args, trials, config), _candidates(args, config, trials)
+        )
         noun = "build" if args.builds else "release"
-        for cause in found.causes:
+        for cause in regressions_text(found.regressions):
             say(f"\n{cause}\n")
         say(f"Last {noun} like the first: {found.last_same}")
         if found.skipped:
@@ -125,17 +139,19 @@ def _candidates(args: argparse.Namespace, config: Config, trials: Trials) -> lis
         raise UnfitError(
             f"pip cannot install releases of {name}: give --builds, not --from and --to"
         )
-    for absent in (folder for folder in args.builds or () if not folder.is_dir()):
-        raise UnfitError(f"{absent}: no such folder")
     if args.builds:
+        for folder in args.builds:
+            if not folder.is_dir():
+                raise UnfitError(f"{folder}: no such folder")
         return [Candidate(str(folder), folder.absolute) for folder in args.builds]
-
-    def install(version: Version) -> Path:
-        with trials.workspace.progress.doing(str(version), "installing"):
-            return install_release(backend.release_packages, version, trials.workspace.cache)
-
+    install = partial(_install, trials, backend.release_packages)
     versions = releases_between(backend.release_packages, *ends)
     return [Candidate(str(version), partial(install, version)) for version in versions]
+
+
+def _install(trials: Trials, packages: Sequence[str], version: Version) -> Path:
+    with trials.workspace.progress.doing(str(version), "installing"):
+        return install_release(packages, version, trials.workspace.cache)
 
 
 def _step(args: argparse.Namespace) -> int:
@@ -146,18 +162,18 @@ def _step(args: argparse.Namespace) -> int:
     _refuse_fixed_build(args, config)
 
     def body(trials: Trials) -> int:
-        examiner = _examiner(args, trials, config)
+        tester = _build_tester(args, trials, config)
         try:
-            old = args.against and examiner.sample(args.against)
-        except UnjudgedError as why:
+            old = tester.test(args.against) if args.against else None
+        except InconclusiveError as why:
             raise UnfitError(f"--against {args.against} cannot be judged: {why}") from why
         try:
-            new = examiner.sample(None)
+            new = tester.test(None)
             bad, text = new.record.failure is not None, describe(new.record)
             if old:
-                reading = examiner.measure.compare(trials, old, new)
-                bad, text = reading.differs, reading.text
-        except UnjudgedError as why:
+                difference = tester.measure.compare(trials, old, new)
+                bad, text = difference.differs, difference.text
+        except InconclusiveError as why:
             if isinstance(why.__cause__, NoDeviceError):
                 raise why.__cause__ from None
             say(f"skip: {why}")
@@ -193,21 +209,69 @@ def _flags(args: argparse.Namespace) -> int:
     if len(args.config_files or ()) == 1 and (own := own_config_of(case)):
         configs.append(own)
 
-    def body(trials: Trials) -> int:
+    def by_outcome(trials: Trials) -> int:
         found = bisect_flags(trials, configs)
-        verb = "decides" if len(found.changes) == 1 else "together decide"
         say(f"\n{found.failure.stage} failed: {found.failure.cause}")
-        say(f"{len(found.changes)} of {found.differences} differences {verb} it.", end=" ")
-        say(f"To make {found.passing.name} fail:", *found.changes, sep="\n  ")
+        _say_changes(found.changes, found.differences, f"{found.passing.name} fail")
         return 0
 
     def by_metric(trials: Trials) -> int:
         found = bisect_flags_by(trials, configs, _measure(args, trials))
-        verb = "decides" if len(found.changes) == 1 else "together decide"
-        say("", *found.causes, sep="\n")
-        say(f"{len(found.changes)} of {found.differences} differences {verb} it.", end=" ")
-        say(f"To make {found.better.name} worse in {args.by}:", *found.changes, sep="\n  ")
+        say("", *regressions_text(found.regressions), sep="\n")
+        _say_changes(found.changes, found.differences, f"{found.better.name} worse in {args.by}")
         return 0
 
-    searched = body if args.by == _OUTCOME else by_metric
-    return search(args, case, "flags", searched)
+    return search(args, case, "flags", by_outcome if args.by == _OUTCOME else by_metric)
+
+
+def _say_changes(changes: list[str], differences: int, effect: str) -> None:
+    verb = "decides" if len(changes) == 1 else "together decide"
+    say(f"{len(changes)} of {differences} differences {verb} it.", end=" ")
+    say(f"To make {effect}:", *changes, sep="\n  ")
+
+
+def _add_layer_options(parser: argparse.ArgumentParser) -> None:
+    triage_common.add_destination(parser, "piece-of-CASE")
+    group = parser.add_argument_group(
+        "what wrong numbers are held against",
+        "By default, the CPU. With any of these, all else is as in the failing test.",
+    )
+    group.add_argument("--reference", metavar="CASE", help="the original of an edited case")
+    group.add_argument("--reference-config", metavar="CONFIG", help="a config that passes")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--reference-build", type=full_path, metavar="DIR", help="a local build that passes")
+    add("--reference-release", type=Version, metavar="VERSION", help="a release that passes")
+
+
+def _layers(args: argparse.Namespace) -> int:
+    case = case_named(args.case, args)
+    config = one_config(args, case)
+    original = case_named(args.reference, args) if args.reference else None
+    trusted = load_configs([args.reference_config])[0] if args.reference_config else None
+    folder = triage_common.destination(args, f"piece-of-{case.folder.name}")
+
+    def body(trials: Trials) -> int:
+        choice = ReferenceChoice(
+            original, trusted, _reference_build(args, trusted or config, trials)
+        )
+        found = bisect_layers(trials, config, choice, folder.absolute())
+        assert found.record.failure is not None
+        found.record.failure.command = found.record.triage_command = ""  # Those files are gone.
+        say(f"\n{failure_text(found.record)}\n")
+        say(f"Found in {counted(found.compiles, 'compile')}:", *piece_lines(found), sep="\n  ")
+        report = command_for("repro", str(folder), found.config, trials.options)
+        say(*found.notes, f"{folder} is that piece as a case. For a bug report:", sep="\n")
+        say(f"  {report}")
+        return 0
+
+    return search(args, case, "layers", body)
+
+
+def _reference_build(args: argparse.Namespace, config: Config, trials: Trials) -> Path | None:
+    if not (version := args.reference_release):
+        build: Path | None = args.reference_build
+        return build
+    if not (packages := backend_of(config).release_packages):
+        name = config.settings.backend
+        raise UnfitError(f"pip cannot install releases of {name}: give --reference-build")
+    return _install(trials, packages, version)

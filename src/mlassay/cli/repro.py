@@ -8,8 +8,8 @@ import argparse
 
 from mlassay.cli import triage_common
 from mlassay.cli.triage_common import NOTHING_FOUND, say
+from mlassay.report.triage import bug_report, script_verdict
 from mlassay.triage.repro import REPORT_FILE, write_reproducer
-from mlassay.triage.repro_script import SCRIPT_FILE
 from mlassay.triage.trials import Trials
 
 
@@ -25,9 +25,11 @@ def run(args: argparse.Namespace) -> int:
     folder = triage_common.destination(args, f"repro-{case.folder.name}")
 
     def body(trials: Trials) -> int:
-        confirmed = write_reproducer(trials, config, folder.absolute(), dump_ir=args.dump_ir)
-        say(f"{folder / SCRIPT_FILE} {'fails' if confirmed else 'does NOT fail'} in the same way.")
+        tried = write_reproducer(
+            trials, config, folder.absolute(), bug_report, dump_ir=args.dump_ir
+        )
+        say(script_verdict(tried, str(folder)))
         say(f"The report is {folder / REPORT_FILE}.")
-        return 0 if confirmed else NOTHING_FOUND
+        return 0 if tried.confirmed else NOTHING_FOUND
 
     return triage_common.search(args, case, "repro", body)

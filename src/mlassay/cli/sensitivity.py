@@ -8,7 +8,6 @@ case to that error. The exit code is 1 if no such config could be written.
 """
 
 import argparse
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -79,9 +78,7 @@ def run(args: argparse.Namespace) -> int:
 def _destination(given: Path | None, config: Config, case: Case) -> Path:
     """Nothing is ever replaced: the default takes a number, and a file that exists is refused."""
     if given is None:
-        stem = re.sub(r"[^\w.-]+", "-", f"{config.path.stem}-{case.folder.name}")
-        names = (f"{stem}-{number}" if number > 1 else stem for number in range(1, 10_000))
-        given = next(file for name in names if not (file := Path(f"{name}.json")).exists())
+        given = triage_common.unused_path(f"{config.path.stem}-{case.folder.name}", ".json")
     file = given.expanduser().absolute()
     if file.exists():
         raise UnfitError(f"{given} exists; give another file with --to")

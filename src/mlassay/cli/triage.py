@@ -17,10 +17,9 @@ from mlassay.options import seconds
 from mlassay.pipeline.options import RunOptions, add_run_options, run_options
 from mlassay.process.progress import Progress
 from mlassay.records import Record, read_results
-from mlassay.report.triage import render
+from mlassay.report.triage import SECTIONS_FILE, TriageReport, bug_report, triage_report
 from mlassay.storage.files import write_atomically
-from mlassay.triage.causes import group_by_cause
-from mlassay.triage.explaining import Context, Explanation, explain
+from mlassay.triage.explaining import ExplainedCause, TriageRun, explain, group_by_cause
 from mlassay.triage.repro import REPORT_FILE
 
 
@@ -58,8 +57,9 @@ def number(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     runs = {path: read_results(path) for path in args.results}
-    records = [record for results in runs.values() for record in results.records]
+    records: list[Record] = []
     for path, results in runs.items():
+        records += results.records
         if results.incomplete:
             say(f"warning: {path} is of an unfinished run: {results.incomplete}")
     if all(record.outcome.green for record in records):
@@ -75,16 +75,22 @@ def triage(
 ) -> None:
     """The report is written anew after each cause, so that an interrupt leaves what is known."""
     deadline, causes = time.monotonic() + budget, group_by_cause(records)
-    context = Context(options, records, releases, say, Progress(sys.stderr, whole_lines=True))
-    explanations: list[Explanation] = []
+    progress = Progress(sys.stderr, whole_lines=True)
+    context = TriageRun(options, records, releases, say, progress, bug_report)
+    explanations: list[ExplainedCause] = []
     for index, cause in enumerate(causes):
-        write_atomically(folder / REPORT_FILE, render(explanations, causes[index:]))
+        _write(triage_report(explanations, causes[index:]), folder)
         say(f"\n== {index + 1} of {len(causes)}: {cause.title}")
         # What a cause leaves of its share goes to the later ones.
-        searched = max(sum(later.is_the_stacks for later in causes[index:]), 1)
+        searched = max(sum(later.is_compiler_failure for later in causes[index:]), 1)
         share = (deadline - time.monotonic()) / searched
         explanations.append(
             explain(cause, folder.absolute() / f"cause-{index + 1}", share, context)
         )
-    write_atomically(folder / REPORT_FILE, render(explanations))
+    _write(triage_report(explanations), folder)
     say(f"\nThe report is {folder / REPORT_FILE}.")
+
+
+def _write(report: TriageReport, folder: Path) -> None:
+    write_atomically(folder / REPORT_FILE, report.markdown())
+    write_atomically(folder / SECTIONS_FILE, report.model_dump_json(indent=1))

@@ -35,13 +35,21 @@ def add_destination(parser: argparse.ArgumentParser, default: str) -> None:
 def destination(args: argparse.Namespace, default: str) -> Path:
     """Nothing is ever replaced: the default takes a number, and a folder with files is refused."""
     if args.to is None:
-        stem = re.sub(r"[^\w.-]+", "-", default)
-        names = (Path(f"{stem}-{number}" if number > 1 else stem) for number in range(1, 10_000))
-        return next(name for name in names if not name.exists())
+        return unused_path(default)
     folder: Path = args.to.expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UnfitError(f"{folder} exists and is not an empty folder; give another with --to")
     return folder
+
+
+def unused_path(name: str, suffix: str = "") -> Path:
+    """Return the name as a safe file name, with a number after it if it is taken."""
+    stem = re.sub(r"[^\w.-]+", "-", name)
+    path, number = Path(f"{stem}{suffix}"), 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}{suffix}")
+    return path
 
 
 def case_named(text: str, args: argparse.Namespace) -> Case:

@@ -32,8 +32,9 @@ def run(args: argparse.Namespace) -> int:
             update.left_alone.append(f"{path} is of an unfinished run: {results.incomplete}")
         elif results.tested_nothing:
             update.left_alone.append(f"{path} is of a run that tested nothing")
-    for edit in [] if args.dry_run else update.edits:
-        check_writable(edit.path)  # Before any is changed.
+    if not args.dry_run:
+        for edit in update.edits:
+            check_writable(edit.path)  # Before any is changed.
     for edit in update.edits:
         print(edit.diff(), end="")
         if not args.dry_run:

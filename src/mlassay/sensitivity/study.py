@@ -1,7 +1,7 @@
 """One case under one int8 config: its error on the real stack, its nodes, and a better config."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,6 @@ from mlassay.errors import UnfitError
 from mlassay.graphs.onnx_outline import read_outline
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import Stage
 from mlassay.sensitivity.findings import (
     NodeHarm,
     OutputCost,
@@ -26,7 +25,6 @@ from mlassay.sensitivity.findings import (
     worst_error,
 )
 from mlassay.sensitivity.model import FloatModel
-from mlassay.sensitivity.search import nodes_to_keep
 from mlassay.sensitivity.simulation import Simulation
 from mlassay.storage.files import portable, write_atomically
 
@@ -36,7 +34,13 @@ _TRIES_ON_THE_STACK = 4
 
 
 class Study:
-    """Making one calibrates. With `--skip-all-runs` it only simulates, and needs no device."""
+    """Measures a case under an int8 config, in up to three steps.
+
+    Making one calibrates, and builds a simulation in which each node can be float or int8.
+    `sensitivity` then measures the outputs on the stack, and ranks the nodes in the simulation.
+    `remedy` may follow, to write a config that meets a target. With `--skip-all-runs` everything is
+    simulated, and no device is needed.
+    """
 
     def __init__(self, case: Case, config: Config, workspace: Workspace) -> None:
         section = config.settings.section
@@ -50,9 +54,10 @@ class Study:
         self._case, self._config, self._section = case.onnx_form(), config, section
         self._workspace, self._on_stack = workspace, not workspace.options.skip_all_runs
         self._target = Target(config, workspace)
+        self._label = f"{case.name} [{config.name}]"
         if self._on_stack:
             self._target.probe([self._case])
-        with self._job() as job:
+        with _failures_as_errors(self._label), self._target.job(self._case) as job:
             self._prepare(job)
         self._warnings = job.warnings
 
@@ -60,7 +65,7 @@ class Study:
         outputs = self._costs(self._target, ())
         nodes = self._model.nodes
         harms = []
-        with self._job() as job:
+        with _failures_as_errors(self._label), self._target.job(self._case) as job:
             for number, (name, node) in enumerate(nodes.items(), 1):
                 job.progress.update(f"simulating node {number} of {len(nodes)}")
                 error = self._simulation.error([name])
@@ -137,12 +142,8 @@ class Study:
         """Return the outputs' errors under a config that leaves these further nodes in float."""
         if not self._on_stack:
             return self._simulation.costs(self._model.nodes.keys() - set(kept))
-        with self._job() as job, target.devices.host(job):
-            job.enter(Stage.COMPILE)
-            program = target.backend.compile(job)
-            job.enter(Stage.RUN)
-            with target.devices.lease(job):
-                results = target.backend.run(job, program, self._invocation)
+        with _failures_as_errors(self._label), target.compiled(self._case) as attempt:
+            results = attempt.run(self._invocation)
         return [
             cost_of(reference.name, result.ravel()[:: reference.sample_step], reference.values)
             for result, reference in zip(results, self._invocation.references, strict=True)
@@ -174,19 +175,35 @@ class Study:
             settings.backend: section.model_dump(mode="json", exclude_unset=True),
         }
 
-    @contextmanager
-    def _job(self) -> Iterator[Job]:
-        case, workspace = self._case, self._workspace
-        label = f"{case.name} [{self._config.name}]"
-        job = workspace.new_job(label, case, workspace.options.seconds_allowed(case.suite))
-        job.enter(Stage.PREPARE)
-        try:
-            yield job
-        except StageError as error:
-            failure = error.failure
-            raise UnfitError(
-                f"{label}: {failure.stage} failed: {failure.cause}\n{failure.details}".strip()
-            ) from error
-        finally:
-            job.progress.end()
-            job.discard_folder()
+
+@contextmanager
+def _failures_as_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except StageError as error:
+        failure = error.failure
+        raise UnfitError(
+            f"{label}: {failure.stage} failed: {failure.cause}\n{failure.details}".strip()
+        ) from error
+
+
+def nodes_to_keep(
+    ranked: Sequence[str], error: Callable[[Collection[str]], float], bound: float
+) -> list[str]:
+    """Return nodes to leave in float, each of which is needed. `ranked` has the worst first.
+
+    `error` takes the nodes that are in int8. Nodes are taken out, worst first, until the bound is
+    met, and then each is put back if the bound holds with it. Nodes that share a tensor help only
+    together, which is why the first pass does not ask each to help. A smaller set may exist.
+    """
+    kept: list[str] = []
+    in_int8 = set(ranked)
+    for name in ranked:
+        if error(in_int8) <= bound:
+            break
+        kept.append(name)
+        in_int8.remove(name)
+    while spare := next((n for n in reversed(kept) if error(in_int8 | {n}) <= bound), None):
+        kept.remove(spare)
+        in_int8.add(spare)
+    return kept

@@ -1,4 +1,4 @@
-"""Finding the one test's case that a user means by a path or a name."""
+"""FailingPiece the one test's case that a user means by a path or a name."""
 
 import os
 from pathlib import Path
@@ -72,7 +72,9 @@ def _with_variant(cases: list[Case], variant: str, text: str) -> list[Case]:
 def _bundled(name: str, cache: Cache) -> list[Case]:
     root = bundle_root() / "suites"
     finder = SuiteFinder([root], Path.cwd())
-    known = [case for *_, cases in walk_folders(root, finder, unrequested=True) for case in cases]
+    known: list[Case] = []
+    for *_, cases in walk_folders(root, finder, unrequested=True):
+        known += cases
     if not (found := _named(name, known)):  # Generating a suite takes a while, so that comes last.
         known = list(cases_under(root, finder, cache, unrequested=True))
         found = _named(name, known)

@@ -1,15 +1,23 @@
-"""Finding the differences between two configs that make a case fail, or make a metric worse."""
+"""FailingPiece the differences between two configs that make a case fail, or a metric worse."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from mlassay.bench.programs import ProgramComparison
 from mlassay.config.configs import Config
 from mlassay.errors import BadFileError, NoDeviceError, UnfitError
 from mlassay.records import Failure, FailureKind, Stage
-from mlassay.triage.measures import Measure, Sample, UnjudgedError
+from mlassay.triage.measures import InconclusiveError, Measure, Trial
 from mlassay.triage.reduction import minimize
-from mlassay.triage.settings import Key, Settings, settings_of, spell, with_settings
+from mlassay.triage.settings import (
+    FlatSettings,
+    SettingKey,
+    differing_keys,
+    settings_of,
+    spell,
+    with_settings,
+)
 from mlassay.triage.trials import NothingFoundError, Trials, same_failure
 
 
@@ -28,18 +36,18 @@ class WorseningFlags:
     changes: list[str]
     """Made to the better config, they are a minimal set that makes the metric worse."""
     differences: int
-    causes: list[str]
+    regressions: ProgramComparison
     """The kernels or passes that those changes alone make worse."""
 
 
 def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
-    passing, failing, failure = _tell_apart(trials, configs)
+    passing, failing, failure = _passing_and_failing(trials, configs)
     good, bad = (settings_of(config, trials.case) for config in (passing, failing))
-    differences = [key for key in bad | good if good.get(key) != bad.get(key)]
+    differences = differing_keys(bad, good)
     if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
         trials.compile_only()
 
-    def fails(keys: tuple[Key, ...]) -> bool:
+    def fails(keys: tuple[SettingKey, ...]) -> bool:
         found = _failure_with(trials, failing, _mixed(good, bad, keys))
         trials.say(f"  with {len(keys)} of {len(differences)} differences: {_verdict(found)}")
         return same_failure(found, failure)
@@ -58,51 +66,55 @@ def bisect_flags_by(trials: Trials, configs: Sequence[Config], measure: Measure)
     """A mix of the two that does not compile, or cannot be judged, counts as no worse."""
     (better, best), (worse, worst) = _rank(trials, configs, measure)
     good, bad = (settings_of(config, trials.case) for config in (better, worse))
-    differences = [key for key in bad | good if good.get(key) != bad.get(key)]
-    samples = {tuple(differences): worst}
+    differences = differing_keys(bad, good)
+    tested = {tuple(differences): worst}
 
-    def worsens(keys: tuple[Key, ...]) -> bool:
+    def worsens(keys: tuple[SettingKey, ...]) -> bool:
         start = f"  with {len(keys)} of {len(differences)} differences"
         try:
             target = trials.target(with_settings(worse, _mixed(good, bad, keys)))
-            samples[keys] = measure.take(trials, target)
-            reading = measure.compare(trials, best, samples[keys])
-        except (UnfitError, BadFileError, UnjudgedError) as why:
+            tested[keys] = measure.take(trials, target)
+            difference = measure.compare(trials, best, tested[keys])
+        except (UnfitError, BadFileError, InconclusiveError) as why:
             trials.say(f"{start}: skipped: {str(why).splitlines()[0]}")
             return False
-        trials.say(f"{start}: {reading.text}")
-        return reading.worse
+        trials.say(f"{start}: {difference.text}")
+        return difference.worse
 
     if not differences:
         raise NothingFoundError("No flag decides it: the two configs have the same settings.")
     deciding = minimize(differences, worsens)
     changes = [_change(key, good, bad) for key in deciding]
-    causes = measure.causes(best.record, samples[deciding].record)
-    return WorseningFlags(better, changes, len(differences), causes)
+    regressions = measure.regressions(best.record, tested[deciding].record)
+    return WorseningFlags(better, changes, len(differences), regressions)
 
 
 def _rank(
     trials: Trials, configs: Sequence[Config], measure: Measure
-) -> list[tuple[Config, Sample]]:
-    """Return the better config and then the worse, each with its sample."""
+) -> list[tuple[Config, Trial]]:
+    """Return the better config and then the worse, each with its trial."""
     _check_pair(configs)
     try:
         one, other = (measure.take(trials, trials.first_target(config)) for config in configs)
-        reading = measure.compare(trials, one, other)
-    except UnjudgedError as why:
+        difference = measure.compare(trials, one, other)
+    except InconclusiveError as why:
         raise UnfitError(f"the two configs cannot be compared: {why}") from why
     trials.say(f"{configs[0].name}: {measure.text(one.record)}")
-    trials.say(f"{configs[1].name}: {reading.text}")
-    if not reading.differs:
+    trials.say(f"{configs[1].name}: {difference.text}")
+    if not difference.differs:
         raise NothingFoundError("The two configs do not differ.")
     ranked = [(configs[0], one), (configs[1], other)]
-    return ranked if reading.worse else ranked[::-1]
+    return ranked if difference.worse else ranked[::-1]
 
 
-def _mixed(good: Settings, bad: Settings, keys: tuple[Key, ...]) -> Settings:
+def _mixed(good: FlatSettings, bad: FlatSettings, keys: tuple[SettingKey, ...]) -> FlatSettings:
     """Return the good settings, with the bad ones for these keys."""
-    chosen = {key: (bad if key in keys else good).get(key) for key in bad | good}
-    return {key: value for key, value in chosen.items() if value is not None}
+    mixed = {}
+    for key in bad | good:
+        source = bad if key in keys else good
+        if source.get(key) is not None:
+            mixed[key] = source[key]
+    return mixed
 
 
 def _check_pair(configs: Sequence[Config]) -> None:
@@ -112,7 +124,9 @@ def _check_pair(configs: Sequence[Config]) -> None:
         raise UnfitError("these configs are for different stacks, so their flags cannot be mixed")
 
 
-def _tell_apart(trials: Trials, configs: Sequence[Config]) -> tuple[Config, Config, Failure]:
+def _passing_and_failing(
+    trials: Trials, configs: Sequence[Config]
+) -> tuple[Config, Config, Failure]:
     """Return the one that passes, the one that fails, and its failure."""
     _check_pair(configs)
     for config in configs:
@@ -127,7 +141,7 @@ def _tell_apart(trials: Trials, configs: Sequence[Config]) -> tuple[Config, Conf
     return configs[passed], configs[1 - passed], next(filter(None, failures))
 
 
-def _failure_with(trials: Trials, config: Config, settings: Settings) -> Failure | None:
+def _failure_with(trials: Trials, config: Config, settings: FlatSettings) -> Failure | None:
     try:
         target = trials.target(with_settings(config, settings))
     except (UnfitError, BadFileError) as error:
@@ -140,7 +154,7 @@ def _verdict(failure: Failure | None) -> str:
     return f"{failure.stage} failed: {failure.cause}" if failure else "passes"
 
 
-def _change(key: Key, good: Settings, bad: Settings) -> str:
+def _change(key: SettingKey, good: FlatSettings, bad: FlatSettings) -> str:
     if bad.get(key) is None:
         return f"remove {spell(key, good[key])}"
     if good.get(key) is None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TypeVar
 
-Item = TypeVar("Item", bound=Hashable)
+Member = TypeVar("Member", bound=Hashable)
 
 
-def minimize(items: Sequence[Item], fails: Callable[[tuple[Item, ...]], bool]) -> tuple[Item, ...]:
+def minimize(
+    items: Sequence[Member], fails: Callable[[tuple[Member, ...]], bool]
+) -> tuple[Member, ...]:
     """Return a subset that fails, and that passes with any one item left out. `items` must fail.
 
     This is Zeller and Hildebrandt's ddmin. It needs about 2 log2(n) tests for one culprit, and
@@ -20,10 +22,12 @@ def minimize(items: Sequence[Item], fails: Callable[[tuple[Item, ...]], bool]) -
         bounds = list(pairwise(len(kept) * part // count for part in range(count + 1)))
         parts = ((kept[start:end], 2) for start, end in bounds)
         rests = ((kept[:start] + kept[end:], max(count - 1, 2)) for start, end in bounds)
-        if smaller := next((found for found in chain(parts, rests) if test(found[0])), None):
-            kept, count = smaller
-        elif count < len(kept):
-            count = min(2 * count, len(kept))
+        for subset, next_count in [*parts, *rests]:
+            if test(subset):
+                kept, count = subset, next_count
+                break
         else:
-            break
+            if count >= len(kept):
+                break
+            count = min(2 * count, len(kept))
     return kept

@@ -1,34 +1,81 @@
 """Writing a folder that shows a failure to the stack's developers, who do not have mlassay."""
 
+import json
+import os
+import re
 import shlex
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from mlassay.backends.faults import excerpt
-from mlassay.backends.interface import IR_FOLDER, Reproducer
+import numpy as np
+
+from mlassay.backends.faults import common_fault
+from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
+from mlassay.cases.stored_outputs import element_bounds_file
 from mlassay.config.configs import Config
 from mlassay.errors import UnfitError
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.pipeline.stages import Attempt
-from mlassay.process.running import Completed, run_tool
-from mlassay.records import FailureKind, Record, Stage
-from mlassay.storage.cache import Cache
-from mlassay.text import markdown as md
-from mlassay.text import wording
-from mlassay.triage import repro_script
-from mlassay.triage.repro_script import SCRIPT_FILE
-from mlassay.triage.trials import Trials, describe, sound, stacks_failure
+from mlassay.process.running import Command, Completed, run_tool
+from mlassay.records import Failure, FailureKind, Record, Stage
+from mlassay.triage.trials import Trials, describe, failure_to_explain, raise_on_harness_error
 
+SCRIPT_FILE = "repro.sh"
 REPORT_FILE = "report.md"
+_NOT_RUN = 125
+_COMPARER = Path(__file__).parent / "templates/compare.py"
+_SIGNAL = re.compile(r"\(SIG\w+\)")
+_HEAD = f"""\
+#!/bin/sh
+# Stops at the step that fails. report.md says what to install. PYTHON names the Python to use.
+set -e
+not_run() {{  # Exits as 'git bisect run' expects of a test that cannot be tried.
+  echo "Not run: $1. See report.md." >&2
+  exit {_NOT_RUN}
+}}
+require() {{  # Takes a package, and then the command that starts a Python.
+  package=$1; shift
+  "$@" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$package'))" ||
+    not_run "$* lacks the package $package; install it, or set PYTHON to a Python that has it"
+}}
+PYTHON=$("${{PYTHON:-python3}}" -c 'import sys; print(sys.executable)') || not_run "no Python"
+PATH=$PATH:$(dirname "$PYTHON")
+cd "$(dirname "$0")"
+export PYTHONDONTWRITEBYTECODE=1
+rm -rf {OUTPUT_FOLDER}
+mkdir {OUTPUT_FOLDER}"""
 
 
-def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: bool) -> bool:
-    """Return whether its script fails as the test does. The folder appears whole or not at all."""
+@dataclass(frozen=True)
+class Reproduction:
+    """A reproducer that has been tried: all that its bug report says."""
+
+    record: Record
+    reproducer: Reproducer
+    script_run: Completed
+    confirmed: bool
+    """The script failed as the test did."""
+    weight_digests: dict[str, str]
+    """The SHA-256 of each of the reproducer's large weights."""
+
+
+def write_reproducer(
+    trials: Trials,
+    config: Config,
+    folder: Path,
+    render: Callable[[Reproduction], str],
+    *,
+    dump_ir: bool = False,
+) -> Reproduction:
+    """`render` gives the text of the bug report. The folder appears whole or not at all."""
     target = trials.first_target(config)
     record, attempt = target.test_with_attempt(trials.case)
-    failure = stacks_failure(sound(record))
+    failure = failure_to_explain(raise_on_harness_error(record))
     if failure.kind is FailureKind.GOLDEN:
         raise UnfitError(
             f"no tool fails on {record.name}: {failure.cause}.\n{failure.details}\n"
@@ -36,88 +83,129 @@ def write_reproducer(trials: Trials, config: Config, folder: Path, *, dump_ir: b
         )
     assert attempt is not None
     trials.say(f"{record.name}: {describe(record)}")
-    reproducer = Reproducer(folder.with_name(f".{folder.name}.draft"), dump_ir, failure.stage)
-    shutil.rmtree(reproducer.folder, ignore_errors=True)
-    reproducer.folder.mkdir(parents=True)
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    reproducer = Reproducer(draft, dump_ir, failure.stage)
     try:
         target.backend.reproduce(attempt.job, reproducer, attempt.invocation)
-        repro_script.add_checks(
-            reproducer, attempt.invocation.references if attempt.invocation else ()
-        )
-        repro_script.write_script(reproducer, config.settings.environment)
-        done = _try_script(reproducer, attempt, target.seconds_allowed(trials.case))
-        confirmed = repro_script.fails_alike(done, failure)
+        if attempt.invocation:
+            _add_checks(reproducer, attempt.invocation.references)
         for image in map(Path, record.images):
             reproducer.add(image, f"images/{image.name}")
         if reproducer.requirements:
-            (reproducer.folder / "requirements.txt").write_text(
-                "\n".join(reproducer.requirements) + "\n"
-            )
-        sections = _report(record, reproducer, done, trials.workspace.cache, confirmed=confirmed)
-        (reproducer.folder / REPORT_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-        reproducer.folder.rename(folder)
+            (draft / "requirements.txt").write_text("\n".join(reproducer.requirements) + "\n")
+        _write_script(reproducer, config.settings.environment)
+        done = _try_script(reproducer, attempt, target.seconds_allowed(trials.case))
+        digest = trials.workspace.cache.file_digest
+        digests = {name: digest(path) for name, path in reproducer.large_weights.items()}
+        tried = Reproduction(record, reproducer, done, _fails_alike(done, failure), digests)
+        (draft / REPORT_FILE).write_text(render(tried), encoding="utf-8")
+        draft.rename(folder)
     finally:
-        shutil.rmtree(reproducer.folder, ignore_errors=True)
-    return confirmed
+        shutil.rmtree(draft, ignore_errors=True)
+    return tried
+
+
+def _add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) -> None:
+    """The vendors' own comparisons pass a NaN, or know neither L2 limits nor samples."""
+    checks = []
+    for index, (result, reference) in enumerate(zip(reproducer.results, references, strict=False)):
+        if result and reference:
+            file = f"references/output_{index}.npy"
+            (reproducer.folder / file).parent.mkdir(exist_ok=True)
+            np.save(reproducer.folder / file, _widened(reference))
+            places = {"result": result, "reference": file, "by_element": None}
+            if bounds := element_bounds_file(reference):
+                places["by_element"] = name = f"references/output_{index}.npz"
+                (reproducer.folder / name).write_bytes(bounds)
+            checks.append(_check(reference) | places)
+    if checks:
+        (reproducer.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")
+        reproducer.commands.append(
+            (Stage.COMPARE, f'"$PYTHON" {reproducer.add(_COMPARER, _COMPARER.name)}')
+        )
+        reproducer.requirements += ["numpy", "ml_dtypes"]
+        reproducer.preamble.append('require numpy "$PYTHON"')
+        if not all(hasattr(np, str(check["dtype"])) for check in checks):
+            reproducer.preamble.append('require ml_dtypes "$PYTHON"')
+
+
+def _write_script(reproducer: Reproducer, environment: Mapping[str, str]) -> None:
+    """It first checks what it needs, so that a missing package is not taken for the failure."""
+    lines = [_HEAD]
+    if reproducer.dump_ir:
+        lines.append(f"mkdir -p {IR_FOLDER}")
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    lines += reproducer.preamble
+    for tool in sorted(reproducer.tools):
+        missing = shlex.quote(f"{tool} is not installed")
+        lines.append(f"command -v {shlex.quote(tool)} >/dev/null || not_run {missing}")
+    for name, origin in reproducer.large_weights.items():
+        here, there = shlex.quote(name), shlex.quote(str(origin))
+        missing = shlex.quote(f"{name} is missing")
+        lines.append(f"[ -e {here} ] || cp --reflink=auto {there} {here} || not_run {missing}")
+    lines += [f"\necho '== {stage}'\n{command}" for stage, command in reproducer.commands]
+    script = reproducer.folder / SCRIPT_FILE
+    script.write_text("\n".join(lines) + "\n")
+    script.chmod(0o755)
 
 
 def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None) -> Completed:
+    """Run it with the tools, the Python and the device that the test had."""
     job, devices = attempt.job, attempt.devices
     runs = any(stage is Stage.RUN for stage, _ in reproducer.commands)
-    command = repro_script.script_command(reproducer)
+    folders = [*map(str, reproducer.tool_folders), str(Path(sys.executable).parent)]
+    environment = {
+        "PATH": os.pathsep.join([*folders, os.environ["PATH"]]),
+        "PYTHON": sys.executable,
+    }
     with (
         devices.host(job),
         devices.lease(job) if runs else nullcontext(),
         job.progress.doing(job.label, f"trying {SCRIPT_FILE}"),
     ):
-        leased = dict(job.device.environment) if job.device else {}
-        done = run_tool(replace(command, environment={**command.environment, **leased}), seconds)
-    repro_script.remove_products(reproducer)
+        if job.device:
+            environment |= dict(job.device.environment)
+        script = Command(["sh", str(reproducer.folder / SCRIPT_FILE)], None, environment)
+        done = run_tool(script, seconds)
+    shutil.rmtree(reproducer.folder / OUTPUT_FOLDER, ignore_errors=True)
+    for name in reproducer.large_weights:
+        (reproducer.folder / name).unlink(missing_ok=True)
     return done
 
 
-def _report(
-    record: Record, reproducer: Reproducer, done: Completed, cache: Cache, *, confirmed: bool
-) -> Iterator[str]:
-    assert record.failure is not None
-    yield f"# {md.text(f'{record.name}: {wording.headline(record)}')}"
-    yield md.code_block(record.failure.details or record.failure.cause)
-    yield "## To reproduce"
-    install = ["pip install -r requirements.txt"] if reproducer.requirements else []
-    yield "In the attached folder, with the version below:"
-    yield md.code_block("\n".join([*install, f"./{SCRIPT_FILE}"]), "sh")
-    yield "The script runs:"
-    settings = [f"export {key}={shlex.quote(text)}" for key, text in record.environment.items()]
-    yield md.code_block(
-        "\n".join([*settings, *(line for _, line in reproducer.commands)])[:8000], "sh"
-    )
-    if not confirmed:
-        yield "**The script did not fail in the same way as the test.**"
-    ending = f"was stopped after {done.seconds:.0f} s" if done.timed_out else "ended"
-    printed = md.code_block(excerpt(f"{done.stdout}{done.stderr}"))
-    yield md.folded(f"What it printed before it {ending}", printed)
-    if reproducer.dump_ir:
-        yield f"`{IR_FOLDER}/` holds the IR after each phase that the compiler got through."
-    if reproducer.large_weights:
-        yield "## Weights that are not attached"
-        rows = [
-            [name, wording.size_text(path.stat().st_size), cache.file_digest(path)]
-            for name, path in reproducer.large_weights.items()
-        ]
-        yield md.Table(["Put it at", "Size", "SHA-256"], rows).markdown()
-    yield "## Versions"
-    yield md.Table(["", ""], [[key, text] for key, text in _versions(record) if text]).markdown()
+def _fails_alike(done: Completed, failure: Failure) -> bool:
+    """Tell whether the script stopped in the same stage, and in the same manner."""
+    begun = re.findall(r"^== (\w+)$", done.stdout, re.MULTILINE)
+    stage = Stage.COMPILE if failure.stage is Stage.QUANTIZE else failure.stage
+    if not done.exit_code or begun[-1:] != [stage]:
+        return False
+    if failure.kind is FailureKind.DIAGNOSTIC:
+        # A cause has lost its particulars and gained the tool's name, so not every word is there.
+        words = re.findall(r"\w{3,}", failure.cause)
+        return 2 * sum(word in done.stderr for word in words) >= len(words)
+    if failure.kind is FailureKind.WRONG_OUTPUT:
+        return f": {failure.cause}" in done.stdout
+    kind, cause = common_fault("", done) or (FailureKind.CRASH, "")
+    return kind is failure.kind and _SIGNAL.findall(cause) == _SIGNAL.findall(failure.cause)
 
 
-def _versions(record: Record) -> list[tuple[str, str | None]]:
-    stack, runner = record.stack, record.runner
-    assert stack is not None
-    assert runner is not None
-    return [
-        ("Stack", stack.backend),
-        ("Compiler", " ".join(filter(None, [stack.compiler_version, stack.compiler_commit]))),
-        ("Runtime", " ".join(filter(None, [stack.runtime_version, stack.runtime_commit]))),
-        ("Device", stack.device and f"{stack.device} ({stack.driver})"),
-        ("Host", f"{runner.cpu}, {runner.system}, Python {runner.python}"),
-        ("Found by", f"mlassay {runner.harness_version}, under the config {record.config}"),
-    ]
+def _check(reference: Reference) -> dict[str, object]:
+    return {
+        "name": reference.name,
+        "shape": reference.shape,
+        "dtype": reference.dtype.name,
+        "bits": bit_width(reference.dtype),
+        "integer": is_integer(reference.dtype),
+        "untyped": reference.untyped,
+        "sample_step": reference.sample_step,
+        **reference.tolerance.model_dump(),
+    }
+
+
+def _widened(reference: Reference) -> np.ndarray:
+    values = reference.values
+    if is_integer(reference.dtype):
+        return values if values.dtype.isbuiltin == 1 else values.astype(np.int8)
+    return values if values.itemsize >= 4 else values.astype(np.float32)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,16 +10,16 @@ from mlassay.cases.case import Case
 from mlassay.config.configs import Config, config_model
 from mlassay.errors import UnfitError
 
-Key = tuple[str, ...]
+SettingKey = tuple[str, ...]
 """The path in the config to a flag, an option or a variable."""
-Settings = dict[Key, Any]
+FlatSettings = dict[SettingKey, Any]
 
 
 class _Flags(list[str]):
     """The words of one flag. Its key is the path to a list of flags, and then the flag's name."""
 
 
-def settings_of(config: Config, case: Case, *, for_piece: bool = False) -> Settings:
+def settings_of(config: Config, case: Case, *, for_piece: bool = False) -> FlatSettings:
     """Return what holds for this case, or for a piece that is cut out of it."""
     section = config.settings.section.for_case(case, config.path.parent)
     if for_piece:
@@ -37,14 +36,17 @@ def settings_of(config: Config, case: Case, *, for_piece: bool = False) -> Setti
     return settings
 
 
-def with_settings(config: Config, settings: Mapping[Key, Any]) -> Config:
+def with_settings(config: Config, settings: Mapping[SettingKey, Any]) -> Config:
     """Return the config with these settings in place of its own."""
     data: dict[str, Any] = config.settings.model_dump(
         include={"config_name", "golden_times_ms", "tolerance_factor"}
     )
 
-    def object_at(path: Key) -> Any:
-        return reduce(lambda outer, name: outer.setdefault(name, {}), path, data)
+    def object_at(path: SettingKey) -> Any:
+        inner = data
+        for name in path:
+            inner = inner.setdefault(name, {})
+        return inner
 
     section = object_at(_place_of_section(config))
     section |= {name: [] for name in config.settings.section.flag_lists}
@@ -59,20 +61,27 @@ def with_settings(config: Config, settings: Mapping[Key, Any]) -> Config:
         raise UnfitError(error.errors()[0]["msg"]) from error
 
 
-def spell(key: Key, value: Any) -> str:
+def differing_keys(one: FlatSettings, other: FlatSettings) -> list[SettingKey]:
+    return [key for key in one | other if one.get(key) != other.get(key)]
+
+
+def spell(key: SettingKey, value: Any) -> str:
     if isinstance(value, _Flags):
         return " ".join(value)
     return f"{'.'.join(key)}={value}"
 
 
-def _place_of_section(config: Config) -> Key:
+def _place_of_section(config: Config) -> SettingKey:
     return () if config.settings.section.at_top_level else (config.settings.backend,)
 
 
-def _flattened(key: Key, value: Any) -> Settings:
+def _flattened(key: SettingKey, value: Any) -> FlatSettings:
     if not isinstance(value, dict):
         return {key: value}
-    return {k: v for name, item in value.items() for k, v in _flattened((*key, name), item).items()}
+    settings: FlatSettings = {}
+    for name, item in value.items():
+        settings |= _flattened((*key, name), item)
+    return settings
 
 
 def _by_name(flags: Iterable[str]) -> dict[str, _Flags]:

@@ -1,9 +1,14 @@
 """Testing one case again and again, under changing configs and compilers, with lists off."""
 
 import re
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from mlassay.backends.interface import Toolchains
 from mlassay.cases.case import Case
@@ -15,8 +20,47 @@ from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import Failure, FailureKind, Outcome, Record, Stage
+from mlassay.storage.cache import digest_of
+from mlassay.storage.files import write_atomically
 from mlassay.text import wording
-from mlassay.triage.journal import Journal
+
+_JOURNAL_FORMAT = "mlassay_journal_v1"
+
+Note = TypeVar("Note", bound=BaseModel)
+
+
+class Journal:
+    """A folder with the result of each finished step, so that an interrupted search can go on.
+
+    The compile cache alone would not do: it keeps neither runs, nor crashes, nor timeouts.
+    """
+
+    def __init__(self, work_root: Path, search: Any) -> None:
+        """`search` is anything that JSON can hold and that tells this search from others."""
+        self._folder = work_root / f"journal-{digest_of([_JOURNAL_FORMAT, search])[:32]}"
+
+    @property
+    def resumed(self) -> bool:
+        return self._folder.exists()
+
+    def once(
+        self,
+        step: Any,
+        kind: type[Note],
+        compute: Callable[[], Note],
+        keep: Callable[[Note], bool] = bool,
+    ) -> Note:
+        """Return the step's stored result, or compute it, and store it if `keep` accepts it."""
+        path = self._folder / f"{digest_of(step)[:32]}.json"
+        with suppress(OSError, ValidationError):
+            return kind.model_validate_json(path.read_bytes())
+        if keep(note := compute()):
+            write_atomically(path, note.model_dump_json())
+        return note
+
+    def discard(self) -> None:
+        """Call it when the search has its answer: the next one must look for itself."""
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class NothingFoundError(Exception):
@@ -24,6 +68,13 @@ class NothingFoundError(Exception):
 
 
 class Trials:
+    """The tests of one search on one case.
+
+    A search gets a probed `target` for each config or build, and calls `test` on it. Each record
+    goes to the journal. Whoever made the trials closes `workspace` at the end, and discards
+    `journal` unless the search was interrupted.
+    """
+
     def __init__(
         self,
         case: Case,
@@ -38,7 +89,6 @@ class Trials:
         self.workspace = Workspace(self.options, progress)
         self.workspace.check_writable()
         self.journal = Journal(self.workspace.folder.parent, [search, _state_of(case)])
-        self.count = 0
         if self.journal.resumed:
             say("Going on from an unfinished search.")
 
@@ -73,24 +123,24 @@ class Trials:
         """Test the search's case, or another that `step` identifies and that is made on demand."""
         options = target.workspace.options
         key = [identity_of(target), options.skip_all_runs, options.timeout, options.repeat, step]
-        self.count += 1
         return self.journal.once(
             key,
             Record,
-            lambda: sound(target.test(case() if case else self.case)),
-            lasts=lambda record: record.outcome is not Outcome.ERROR,  # The user will mend that.
+            lambda: raise_on_harness_error(target.test(case() if case else self.case)),
+            keep=lambda record: record.outcome is not Outcome.ERROR,  # The user will mend that.
         )
 
 
 def identity_of(target: Target) -> list[Any]:
+    """Return what a result depends on: the settings, the files that they name, and the stack."""
     settings, beside = target.config.settings.model_dump(), target.config.path.parent
     named = (beside / word for word in re.findall(r"[\w./-]+\.mlir\w*", str(settings)))
     stamps = [file.stat().st_mtime_ns for file in named if file.is_file()]
-    return [settings, stamps, target.stack and target.stack.model_dump()]
+    return [settings, stamps, target.stack.model_dump() if target.stack else None]
 
 
-def sound(record: Record) -> Record:
-    """Stop the search rather than learn from a fault of the machine or the case, or a skip."""
+def raise_on_harness_error(record: Record) -> Record:
+    """Return the record. A skip, or a fault of the machine or the case, stops the search."""
     if record.outcome is Outcome.SKIPPED:
         raise UnfitError(f"{record.name} is skipped under {record.config}: {record.reason}")
     failure, ours = record.failure, (FailureKind.MACHINE, FailureKind.HARNESS)
@@ -99,7 +149,7 @@ def sound(record: Record) -> Record:
     return record
 
 
-def stacks_failure(record: Record) -> Failure:
+def failure_to_explain(record: Record) -> Failure:
     """Return the failure that a search is to explain."""
     if record.outcome is Outcome.ERROR:
         raise UnfitError(f"the case is at fault, not the stack.\n{wording.failure_text(record)}")

@@ -1,31 +1,39 @@
-"""Working out the edits that would make configs' lists true of a run.
+"""Working out the edits that would make configs' lists match a run.
 
 An entry can name several tests, of several configs. So each edit is tried on all the tests that it
 reaches, and is left out if it would turn one red or change the verdict of one that did not run.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 
+from mlassay.cases.suite import SuiteFinder, read_suite
+from mlassay.cases.walk import walk_folders
 from mlassay.config.configs import Config, find_config, load_config
-from mlassay.config.lists import ListEntry, Listing, ListName, is_glob, parts_of, tails_of
+from mlassay.config.lists import (
+    ListEntry,
+    Listing,
+    ListName,
+    PathParts,
+    is_glob,
+    names_path,
+    parts_of,
+    tails_of,
+)
 from mlassay.config.reading import parse_json5
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.machine.facts import bundle_root
-from mlassay.pipeline.outcomes import in_force, list_for
+from mlassay.pipeline.outcomes import Decision, Observation, decide, in_force, list_for
 from mlassay.records import Failure, Outcome, Record
 from mlassay.storage.files import portable, read_bytes
-from mlassay.xfails.diffs import unified_diff
-from mlassay.xfails.list_editor import add_entries, remove_entries
-from mlassay.xfails.listed_tests import ListedTest, Neighbourhood, tested
+from mlassay.xfails.editing import add_entries, remove_entries, unified_diff
 
 _Place = tuple[Path, ListName, int]
 """Where an entry is: its file with links resolved, its list and its index."""
-_Meant = Callable[[ListedTest], bool]
-"""Tells whether a new entry may also name this test, of which the run says nothing."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +69,16 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
         elif not record.config_file:  # A Python test that ended without a result.
             tries[Path(), record.label].append(record)
     latest = list(map(_latest, tries.values()))
-    tests = [tested(configs[r.config, r.config_file], r) for r in latest if r.config_file]
-    update = _Plan(tests).update()
-    update.left_alone += [
-        f"{record.label}: an error is never listed: {record.failure.cause}"
-        for record in latest
-        if record.failure and record.outcome is Outcome.ERROR
-    ]
-    update.left_alone += [
-        f"{label}: it carries its own config, which has no lists; edit {record.config_file}"
-        for label, record in own.items()
-        if not record.outcome.green
-    ]
+    tests = [_listed_test(configs[r.config, r.config_file], r) for r in latest if r.config_file]
+    update = _ListPlanner(tests).update()
+    for record in latest:
+        if record.failure and record.outcome is Outcome.ERROR:
+            why = f"an error is never listed: {record.failure.cause}"
+            update.left_alone.append(f"{record.label}: {why}")
+    for label, record in own.items():
+        if not record.outcome.green:
+            why = f"it carries its own config, which has no lists; edit {record.config_file}"
+            update.left_alone.append(f"{label}: {why}")
     return update
 
 
@@ -99,7 +105,9 @@ def _files_of(config: Config) -> tuple[Path, ...]:
 def _latest(tries: list[Record]) -> Record:
     """Return a test's last record. A compile-only one does not replace one that ran."""
     ran = [record for record in tries if record.run_requested]
-    return ran[-1] if ran and ran[-1].binary_sha256 and not tries[-1].failure else tries[-1]
+    if ran and ran[-1].binary_sha256 and not tries[-1].failure:
+        return ran[-1]
+    return tries[-1]
 
 
 def _config_for(name: str, file: str, given: Sequence[Config]) -> Config | None:
@@ -118,14 +126,126 @@ def _config_for(name: str, file: str, given: Sequence[Config]) -> Config | None:
         raise BadFileError(f"{error}\nName the config to edit with --config-files.") from error
 
 
+@dataclass(frozen=True, eq=False)
+class ListedTest:
+    """A case under a config, as lists see it."""
+
+    config: Config
+    folder: PathParts
+    variant: str
+    suite: str | None
+    case: str
+    """Its name in records, which is the shortest that a new entry takes."""
+    record: Record | None = None
+    """None if it did not run, or ended in an error, and so says nothing of the stack."""
+
+    @property
+    def paths(self) -> list[PathParts]:
+        return [self.folder, (*self.folder, self.variant)] if self.variant else [self.folder]
+
+    @property
+    def label(self) -> str:
+        return f"{'/'.join(filter(None, [self.case, self.variant]))} [{self.config.name}]"
+
+    @property
+    def is_bundled(self) -> bool:
+        suites = bundle_root() / "suites"
+        if not self.suite:
+            return False
+        return (suites / self.case).is_dir() or bool(
+            read_suite(suites / self.suite).settings.generator
+        )
+
+    def judge(self, listings: Iterable[Listing]) -> Decision:
+        record = self.record
+        assert record is not None
+        seen = Observation(record.extent, record.failure, record.variant)
+        return decide(seen, in_force(listings, record.stack))
+
+    def is_named_by(self, glob: str) -> bool:
+        return any(names_path(glob, path) for path in self.paths)
+
+    def names(self, *, whole_case: bool) -> Iterator[str]:
+        """Yield the names that an entry could give it, each narrower than the last."""
+        shortest = len(parts_of(self.case))
+        folders = [tail for tail in tails_of(self.folder)[shortest - 1 :] if tail[0] != "/"]
+        for folder in folders:
+            if whole_case or not self.variant:
+                yield "/".join(folder)
+            if self.variant:
+                yield "/".join((*folder, self.variant))
+
+
+def _listed_test(config: Config, record: Record) -> ListedTest:
+    is_uninformative = record.outcome in (Outcome.SKIPPED, Outcome.ERROR)
+    folder = Path(record.case_folder or record.case).parts
+    evidence = None if is_uninformative else record
+    return ListedTest(config, folder, record.variant, record.suite, record.case, evidence)
+
+
+@dataclass
+class _TestsByName:
+    """Finds the tests that a name reaches, also among the cases on disk that did not run."""
+
+    of_the_run: Sequence[ListedTest]
+    _walked: dict[Path, list[tuple[PathParts, str]]] = field(default_factory=dict)
+
+    def named(self, name: str) -> list[ListedTest]:
+        if is_glob(name):  # A case's own name can hold a bracket.
+            return [test for test in self._all if test.is_named_by(name)]
+        return self._by_name.get(parts_of(name), [])
+
+    @cached_property
+    def _by_name(self) -> dict[PathParts, list[ListedTest]]:
+        by_name = defaultdict(list)
+        for test in self._all:
+            for name in set().union(*map(tails_of, test.paths)):
+                by_name[name].append(test)
+        return by_name
+
+    @cached_property
+    def _all(self) -> list[ListedTest]:
+        tests = {(t.config.path, t.folder, t.variant): t for t in self.of_the_run}
+        one_per_suite = {(t.config.path, _root_of(t)): t for t in self.of_the_run}
+        for (_, root), like in one_per_suite.items():
+            above_names = len(like.folder) - len(parts_of(like.case))
+            for folder, variant in self._cases_under(root):
+                name = "/".join(folder[above_names:] or folder[-1:])
+                other = ListedTest(like.config, folder, variant, like.suite, name)
+                tests.setdefault((like.config.path, folder, variant), other)
+        return list(tests.values())
+
+    def _cases_under(self, root: Path) -> list[tuple[PathParts, str]]:
+        if root not in self._walked:
+            # Results from another machine name folders that are not here.
+            self._walked[root] = []
+            if root.is_absolute() and root.is_dir():
+                for *_, cases in walk_folders(root, SuiteFinder([root], Path.cwd())):
+                    self._walked[root] += [(case.folder.parts, case.variant) for case in cases]
+        return self._walked[root]
+
+
+def _root_of(test: ListedTest) -> Path:
+    """A name starts below its suite's root, or with the root if that has a suite.json."""
+    depth = len(test.folder) - len(parts_of(test.case))
+    return Path(*test.folder[: depth + bool(test.suite)])
+
+
 class _ConflictError(Exception):
     """Says why a test's lists cannot be made true."""
 
 
-class _Plan:
+class _ListPlanner:
+    """Collects entries to remove and to add, and judges each test by the lists as so edited.
+
+    `update` works in rounds: it removes the entries that the run disproved, then lists the failures
+    that are still red. A test whose edit would be wrong for another is noted as a conflict. The
+    files' text is edited only at the end.
+    """
+
     def __init__(self, tests: list[ListedTest]) -> None:
         self._ran = [test for test in tests if test.record]
-        self._neighbours = Neighbourhood(tests)
+        self._tests = _TestsByName(tests)
         self._real = cache(Path.resolve)
         self._takes_objects = cache(_takes_objects)
         self._removed: set[_Place] = set()
@@ -169,15 +289,16 @@ class _Plan:
         where = f"'{name}' in {listing.list_name}"
         if is_glob(name) and not any(parts_of(name) in tails_of(path) for path in test.paths):
             raise _ConflictError(f"the glob {where} is wrong for it; narrow it by hand")
-        heirs = [x for x in self._reached(name, place[0]) if _needs(x, listing, test)]
-        for twin in (heir for heir in heirs if heir.paths == test.paths):
-            raise _ConflictError(f"{where} is wrong for it, but {twin.label} needs it")
-        folders = {heir.folder for heir in heirs}
+        dependents = [x for x in self._reached(name, place[0]) if _needs(x, listing, test)]
+        for dependent in dependents:
+            if dependent.paths == test.paths:  # The same case, under a config that shares the file.
+                raise _ConflictError(f"{where} is wrong for it, but {dependent.label} needs it")
+        folders = {dependent.folder for dependent in dependents}
         narrower: list[Listing] = []
         served: set[ListedTest] = set()
-        for heir in heirs:
-            if heir not in served:
-                narrower.append(self._narrowest(listing, heir, lambda x: x.folder in folders))
+        for dependent in dependents:
+            if dependent not in served:
+                narrower.append(self._narrowest(listing, dependent, folders))
                 served.update(self._reached(narrower[-1].entry.case, place[0]))
         self._removed.add(place)
         self._paths.setdefault(place[0], listing.file)
@@ -206,10 +327,13 @@ class _Plan:
                 f"and {file.name} holds plain names"
             )
         draft = Listing(entry, list_name, -1, file)
-        self._add(self._narrowest(draft, test, lambda other: other.folder == test.folder))
+        self._add(self._narrowest(draft, test, {test.folder}))
 
-    def _narrowest(self, draft: Listing, test: ListedTest, meant: _Meant) -> Listing:
-        """Give the entry the shortest of the test's names that is wrong for no other test."""
+    def _narrowest(self, draft: Listing, test: ListedTest, folders: set[PathParts]) -> Listing:
+        """Give the entry the shortest of the test's names that is wrong for no other test.
+
+        It may also name tests that did not run, if their cases are in `folders`.
+        """
         why = "no entry can name it"
         # All kinds of weights share one compile, but each has its own run.
         compiled = test.record and test.record.binary_sha256
@@ -217,7 +341,7 @@ class _Plan:
         for name in test.names(whole_case=bool(of_compile)):
             listing = replace(draft, entry=draft.entry.model_copy(update={"case": name}), index=-1)
             reached = self._reached(name, self._real(draft.file))
-            if harmed := next((x for x in reached if _harms(listing, x, test, meant)), None):
+            if harmed := next((x for x in reached if _harms(listing, x, test, folders)), None):
                 why = f"any entry for {test.label} in {draft.file.name} is wrong for {harmed.label}"
             elif test in reached:
                 return listing
@@ -243,7 +367,7 @@ class _Plan:
         """Return the tests to which an entry of this name, in this file, applies."""
         return [
             test
-            for test in self._neighbours.named(name)
+            for test in self._tests.named(name)
             if file in map(self._real, (test.config.path, test.config.lists_file(test.suite)))
         ]
 
@@ -266,9 +390,12 @@ class _Plan:
             if gone := {index for *where, index in self._removed if where == [file, name]}:
                 text = remove_entries(text, name, gone)
             if new := self._added.get((file, name)):
-                objects = self._takes_objects(file)
-                dumped = [x.model_dump(exclude_defaults=True) if objects else x.case for x in new]
-                text = add_entries(text, name, dumped)
+                if self._takes_objects(file):
+                    text = add_entries(
+                        text, name, [x.model_dump(exclude_defaults=True) for x in new]
+                    )
+                else:
+                    text = add_entries(text, name, [x.case for x in new])
         parse_json5(text.removeprefix("\ufeff"), file)
         return FileEdit(self._paths[file], before, text)
 
@@ -296,14 +423,14 @@ def _needs(other: ListedTest, listing: Listing, test: ListedTest) -> bool:
     return not shares_evidence and other.variant != test.variant
 
 
-def _harms(listing: Listing, other: ListedTest, test: ListedTest, meant: _Meant) -> bool:
+def _harms(listing: Listing, other: ListedTest, test: ListedTest, folders: set[PathParts]) -> bool:
     """Tell whether an entry that is made for `test` would be wrong for `other`."""
     if other.record:
         alone = other.judge([listing])
         if alone.disproved or alone.outcome is Outcome.EXPECTED_FAILURE:
             return bool(alone.disproved)
     # The run says nothing of the entry for it. Configs that share a file share its entries.
-    return not (other.paths == test.paths or meant(other))
+    return not (other.paths == test.paths or other.folder in folders)
 
 
 def _entry_for(record: Record, failure: Failure, moved: ListEntry | None) -> ListEntry:
@@ -322,5 +449,5 @@ def _text_of(file: Path) -> str:
 def _takes_objects(file: Path) -> bool:
     """A file of plain names may still be read by another harness, which knows nothing else."""
     data = parse_json5(_text_of(file).removeprefix("\ufeff"), file)
-    entries = (entry for name in ListName for entry in data.get(name, ()))
+    entries = chain.from_iterable(data.get(name, ()) for name in ListName)
     return "file_format" in data or any(isinstance(entry, dict) for entry in entries)

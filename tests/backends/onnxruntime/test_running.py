@@ -1,5 +1,6 @@
 """Cases on the real ONNX Runtime."""
 
+import os
 import subprocess
 import sys
 
@@ -91,5 +92,10 @@ def test_a_reproducer_finds_an_output_that_follows_one_without_a_reference(mlass
     edit_case(case, lambda document: document["outputs"].pop(0))
     done = mlassay("repro", "case", "--to", "out", "--config-files", "onnxruntime_cpu_default")
     assert done.code == 0, done.output
-    script = subprocess.run([tmp_path / "out/repro.sh"], capture_output=True, text=True)
+    script = subprocess.run(
+        [tmp_path / "out/repro.sh"],
+        env={"PATH": os.defpath, "PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+    )
     assert f"wrong numbers: {(X < 0).sum()} of {X.size}" in script.stdout, script.stderr

@@ -116,9 +116,9 @@ class OnnxRuntimeBackend(Backend):
         return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
-        add_requests(
-            job, reproducer, self._worker, {"dump_to": IR_FOLDER} if reproducer.dump_ir else None
-        )
+        dump = {"dump_to": IR_FOLDER} if reproducer.dump_ir else None
+        packages = ["onnxruntime", "onnx"] if self._options.int8 else ["onnxruntime"]
+        add_requests(job, reproducer, self._worker, dump, packages)
         if self._options.providers == (CPU_PROVIDER,):  # Others come in packages of other names.
             reproducer.requirements += [f"onnxruntime=={self._describe(job)['version']}", "onnx"]
         if invocation and job.requests[-1][0] == "run":

@@ -5,6 +5,8 @@ The worker's files go along. They need only Python and the stack, and show each 
 
 import json
 import shlex
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,17 @@ from mlassay.backends.workers.serving import Json
 from mlassay.graphs.onnx_outline import read_outline
 from mlassay.records import Stage
 
+_SEARCH_PATH = "PYTHONPATH=worker${PYTHONPATH:+:$PYTHONPATH}"
+
 
 def add_requests(
-    job: Job, reproducer: Reproducer, worker: Worker, compile_options: Json | None = None
+    job: Job,
+    reproducer: Reproducer,
+    worker: Worker,
+    compile_options: Json | None = None,
+    packages: Sequence[str] = (),
 ) -> None:
-    """`compile_options` are added to the request to compile."""
+    """`compile_options` are added to the request to compile. The worker imports `packages`."""
     for name, path in worker.sources().items():
         place = Path("worker", *name.split(".")).with_suffix(".py")
         reproducer.add(path, str(place))
@@ -33,8 +41,9 @@ def add_requests(
             f"if {exists}; then set -- {shlex.join(worker.loader)}; else set --; fi",
         ]
     launcher = map(shlex.quote, replace(worker, loader=()).beside([]).argv)
-    python = shlex.quote(worker.options.python) if worker.options.python else '"$PYTHON"'
+    python = _python(worker, reproducer)
     prefix = [*launcher, *(['"$@"'] if worker.loader else []), python]
+    reproducer.preamble += [f"require {name} {' '.join(prefix)}" for name in packages]
     mover = _Mover(reproducer)
     for action, request, written_to in job.requests:
         folder = f"{OUTPUT_FOLDER}/{action}"
@@ -44,9 +53,21 @@ def add_requests(
         (reproducer.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
         call = f'{" ".join(prefix)} -m {worker.modules[0]} {action} "$(cat {action}.json)"'
         stage = Stage.RUN if action == "run" else Stage.COMPILE
-        reproducer.commands.append((stage, f"PYTHONPATH=worker {call}"))
+        reproducer.commands.append((stage, f"{_SEARCH_PATH} {call}"))
         if written_to:
             mover.made[written_to] = folder
+
+
+def _python(worker: Worker, reproducer: Reproducer) -> str:
+    """Spell the worker's Python. The config's own is used only on a machine that has it."""
+    options = worker.options
+    if options.launcher:  # It is the container's.
+        return shlex.quote(options.python or "python3")
+    if not options.python:
+        return '"$PYTHON"'
+    own = shlex.quote(str(Path(shutil.which(options.python) or options.python).absolute()))
+    reproducer.preamble.append(f'WORKER_PYTHON=$(command -v {own} || echo "$PYTHON")')
+    return '"$WORKER_PYTHON"'
 
 
 def result_file(index: int) -> str:

@@ -1,4 +1,4 @@
-"""Finding the first layer whose result is wrong, given right inputs.
+"""FailingPiece the first layer whose result is wrong, given right inputs.
 
 The model is tried one window at a time, from its start. A *survey* divides a window into segments
 and makes the values between them outputs, so that one compile tells which segment goes wrong. That
@@ -49,11 +49,12 @@ class WrongNumberSearch:
         seen: list[_Segment] = []
         windows = list(self.network.windows())
         for window in windows:
-            seen += (segments := self._survey(window))
+            segments = self._survey(window)
+            seen += segments
             # A slight error seldom explains a gross one, and may be the reference's, so it waits.
-            if any(map(self._is_gross, segments)) and (cut := self._follow_leads(seen)):
+            if any(map(self._is_gross, segments)) and (cut := self._follow_suspects(seen)):
                 return cut
-        return self._follow_leads(seen) or self._across(windows)
+        return self._follow_suspects(seen) or self._search_unexposed(windows)
 
     def is_hidden_by_exposing(self, cut: Cut) -> bool:
         """The error must fall, not merely slip under its limit."""
@@ -62,7 +63,9 @@ class WrongNumberSearch:
         (fused,) = self.measure(cut)
         exposed = self.measure(self._exposing(cut.layers, [(layer,) for layer in cut.layers]))
         return any(
-            output.name == fused.name and output.matches and size_of(output) < size_of(fused) / 2
+            output.name == fused.name
+            and output.matches
+            and relative_error(output) < relative_error(fused) / 2
             for output in exposed
         )
 
@@ -70,7 +73,8 @@ class WrongNumberSearch:
         network = self.network
         count = len(layers) if len(layers) <= _MOST_SURVEYED_SINGLY else _SEGMENTS
         while True:
-            cut = self._exposing(layers, segments := network.split(layers, count))
+            segments = network.split(layers, count)
+            cut = self._exposing(layers, segments)
             if count <= 2 or network.elements(cut.outputs) <= _MOST_ELEMENTS_EXPOSED:
                 break
             count = count * 3 // 4
@@ -78,21 +82,26 @@ class WrongNumberSearch:
 
         def judged(segment: Layers) -> _Segment:
             made = network.cut(segment).outputs
-            read = {name for layer in segment for name in network.needs[layer]} - {*made}
-            outputs, inputs = ([verdicts[x] for x in xs if x in verdicts] for xs in (made, read))
+            read = set().union(*(network.needs[layer] for layer in segment)) - {*made}
+            outputs = [verdicts[name] for name in made if name in verdicts]
+            inputs = [verdicts[name] for name in read if name in verdicts]
             wrong = not all(output.matches for output in outputs)
-            error, inherited = (max(map(size_of, xs), default=0) for xs in (outputs, inputs))
+            error = max(map(relative_error, outputs), default=0)
+            inherited = max(map(relative_error, inputs), default=0)
             return _Segment(segment, wrong, error, inherited)
 
         return list(map(judged, segments))
 
     def _exposing(self, layers: Layers, segments: Iterable[Layers]) -> Cut:
-        return Cut(layers, tuple(x for part in segments for x in self.network.cut(part).outputs))
+        outputs: list[str] = []
+        for segment in segments:
+            outputs += self.network.cut(segment).outputs
+        return Cut(layers, tuple(outputs))
 
     def _is_gross(self, segment: _Segment) -> bool:
         return segment.wrong and segment.error >= min(self.final_error, 1) / 10
 
-    def _follow_leads(self, segments: Sequence[_Segment]) -> Cut | None:
+    def _follow_suspects(self, segments: Sequence[_Segment]) -> Cut | None:
         """Follow the first wrong segments, and then those in which the error grows most.
 
         A norm can damp a fault to within its limit before the segment ends.
@@ -103,32 +112,32 @@ class WrongNumberSearch:
         gross = [segment for segment in segments if self._is_gross(segment)]
         wrong = [segment for segment in segments if segment.wrong]
         fresh_gross = [s for s in gross if s in growing and s.layers not in self._followed]
-        for lead in [*gross[:1], *wrong[:1], *growing[:_STEEPEST_TRIED], *fresh_gross[:1]]:
-            if lead.layers not in self._followed:
-                self._followed.add(lead.layers)
-                if cut := self._follow(lead):
+        for suspect in [*gross[:1], *wrong[:1], *growing[:_STEEPEST_TRIED], *fresh_gross[:1]]:
+            if suspect.layers not in self._followed:
+                self._followed.add(suspect.layers)
+                if cut := self._follow(suspect):
                     return cut
         return None
 
-    def _follow(self, lead: _Segment) -> Cut | None:
-        if len(lead.layers) == 1:
-            alone = self.network.cut(lead.layers)
+    def _follow(self, suspect: _Segment) -> Cut | None:
+        if len(suspect.layers) == 1:
+            alone = self.network.cut(suspect.layers)
             return alone if self._wrong_output(alone) else None
-        segments = self._survey(lead.layers)
-        if any(segment.wrong for segment in segments) and (cut := self._follow_leads(segments)):
+        segments = self._survey(suspect.layers)
+        if any(segment.wrong for segment in segments) and (cut := self._follow_suspects(segments)):
             return cut
-        return self._together(lead.layers) if lead.wrong else None
+        return self._wrong_together(suspect.layers) if suspect.wrong else None
 
-    def _across(self, windows: Sequence[Layers]) -> Cut | None:
+    def _search_unexposed(self, windows: Sequence[Layers]) -> Cut | None:
         """Look for a fault that the surveys hid, in ever more of the model with nothing exposed."""
         start: Layers = ()
         for window in windows:
-            if cut := self._together(start + window, len(start)):
+            if cut := self._wrong_together(start + window, len(start)):
                 return cut
             start += window
         return None
 
-    def _together(self, layers: Layers, known_right: int = 0) -> Cut | None:
+    def _wrong_together(self, layers: Layers, known_right: int = 0) -> Cut | None:
         """Find where the layers first go wrong, and then which of those before that it takes."""
         network = self.network
 
@@ -158,7 +167,7 @@ class WrongNumberSearch:
         return next((output.name for output in self.measure(cut) if not output.matches), None)
 
 
-def size_of(output: OutputError) -> float:
+def relative_error(output: OutputError) -> float:
     if output.relative_l2 is None:  # Integers, or a NaN.
         return 0 if output.matches else 1
     return min(output.relative_l2, 1e6)

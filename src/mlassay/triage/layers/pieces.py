@@ -1,6 +1,8 @@
-"""What a model's pieces are held against: a config, a build and a case that are trusted."""
+"""What the layer search needs: a way to cut pieces out of a model, and a reference for them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +12,47 @@ from mlassay.backends.interface import Toolchains, backend_of
 from mlassay.cases.case import Case, Invocation
 from mlassay.config.configs import DEFAULT_CONFIG, Config, load_configs
 from mlassay.errors import UnfitError
+from mlassay.graphs.network import Cut, Network
 from mlassay.numerics.element_types import Tensor
 from mlassay.pipeline.outcomes import list_for
-from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.target import Target
-from mlassay.records import Stage
 from mlassay.triage.case_names import bundled_original
-from mlassay.triage.layers.cutter import CannotCutError
 from mlassay.triage.settings import settings_of, with_settings
 from mlassay.triage.trials import Trials, describe
+
+
+class CannotCutError(Exception):
+    """No case can express the piece, or the reference cannot compute it."""
+
+
+class Cutter(ABC):
+    """Turns pieces of a model into cases, with the inputs that they get in a correct run of it.
+
+    The search calls `expect_wrong` once if the failure is wrong numbers, `draft` for each piece
+    that it tries, and `write` for the one that it reports.
+    """
+
+    network: Network
+    identity: object
+    """For the journal: what the pieces' inputs and references depend on, as JSON can hold it."""
+
+    @abstractmethod
+    def expect_wrong(self, matched: list[bool]) -> None:
+        """Give the pieces references from now on. `matched` is the verdict on each output."""
+
+    @abstractmethod
+    def draft(self, cut: Cut, folder: Path, cleanup: ExitStack) -> Case:
+        """Return the piece for one trial. It reads its weights where the model has them.
+
+        `cleanup` is closed when the trial is over.
+        """
+
+    @abstractmethod
+    def write(self, cut: Cut, folder: Path, description: str) -> Case:
+        """Write the piece as a case that needs no other file."""
+
+    def type_text(self, name: str) -> str:
+        return str(self.network.types.get(name, "?"))
 
 
 @dataclass(frozen=True)
@@ -30,8 +64,8 @@ class ReferenceChoice:
     build: Path | None = None
 
 
-class Referee:
-    """Runs pieces as the reference. It is probed only once it is needed."""
+class ReferenceRunner:
+    """Runs pieces under the trusted config and build, which are probed only when first needed."""
 
     def __init__(self, trials: Trials, failing: Target, choice: ReferenceChoice) -> None:
         self._trials, self._failing, self.choice = trials, failing, choice
@@ -50,7 +84,7 @@ class Referee:
             toolchains = toolchains.with_value(option, choice.build)
         return piece_target(trials, config, toolchains)
 
-    def true_case(self) -> Case | None:
+    def original_case(self) -> Case | None:
         """Return the case that the reference runs, if it is not the failing one.
 
         A failing test that is its own reference differs in nothing. If its case is an edited copy
@@ -75,26 +109,17 @@ class Referee:
 
     def results(self, piece: Case, invocations: Sequence[Invocation]) -> list[list[Tensor]]:
         """Compile the piece, and return what each invocation gives."""
-        target, workspace = self.target, self.target.workspace
-        seconds = target.seconds_allowed(piece)
-        job = workspace.new_job(f"the reference [{target.config.name}]", piece, seconds)
-        attempt = Attempt(job, target.backend, target.devices)
         try:
-            attempt.perform(runs=0, strict=False)
-            if attempt.failure:
-                raise StageError(attempt.failure)
-            assert attempt.program is not None
-            self.programs.add(attempt.program.sha256)
-            job.enter(Stage.RUN)
-            with target.devices.host(job), target.devices.lease(job):
-                runs = [target.backend.run(job, attempt.program, one) for one in invocations]
+            with self.target.compiled(piece) as attempt:
+                assert attempt.program is not None
+                self.programs.add(attempt.program.sha256)
+                runs = [attempt.run(invocation) for invocation in invocations]
         except StageError as error:
             problem = f"the reference fails at {error.failure.stage}: {error.failure.cause}"
-            raise (CannotCutError if list_for(error.failure) else UnfitError)(problem) from error
-        finally:
-            job.progress.end()
-            job.discard_folder()
-        return [[result for result in run if result is not None] for run in runs]
+            if list_for(error.failure):  # The compiler's failure: another piece may get through.
+                raise CannotCutError(problem) from error
+            raise UnfitError(problem) from error
+        return [_present(results) for results in runs]
 
     def why_nothing_differs(self) -> str:
         """Test the reference on the whole case, which is too slow to do before every search."""
@@ -112,3 +137,7 @@ def piece_target(trials: Trials, config: Config, toolchains: Toolchains | None =
     """A piece has another name and other inputs than those that the config may refer to."""
     settings = settings_of(config, trials.case, for_piece=True)
     return trials.target(with_settings(config, settings), toolchains)
+
+
+def _present(results: Sequence[Tensor | None]) -> list[Tensor]:
+    return [result for result in results if result is not None]

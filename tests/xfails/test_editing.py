@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.xfails.list_editor import add_entries, remove_entries
+from mlassay.xfails.editing import add_entries, remove_entries
 
 TEXT = """\
 {

@@ -1,8 +1,14 @@
-"""Adding and removing list entries in a JSON5 text, leaving every other character as it is."""
+"""Adding and removing list entries in a JSON5 text, and showing the change as a diff.
+
+Every other character stays as it is: comments, order, indentation and line ends.
+"""
 
 import json
 import re
 from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from difflib import Match, SequenceMatcher
 from typing import Any
 
 import pyjson5
@@ -10,6 +16,7 @@ import pyjson5
 from mlassay.config.reading import Span, scan
 
 _BLANK = " \t"
+_CONTEXT_LINES = 2
 
 
 def remove_entries(text: str, list_name: str, indices: set[int]) -> str:
@@ -71,8 +78,9 @@ def _cut(text: str, start: int, end: int) -> str:
     before, after = text[:start], text[end:]
     if before.rstrip(_BLANK).endswith("\n") and (rest := re.match(r"[ \t]*\r?\n", after)):
         return before.rstrip(_BLANK) + after[rest.end() :]
-    if text[start:end] == "," and not before.endswith(("\n", *_BLANK)) and after[:1] in "/ ":
-        return before + after if after.lstrip(_BLANK)[:1] == "/" else before + after.lstrip(_BLANK)
+    comma_after_entry = text[start:end] == "," and not before.endswith(("\n", *_BLANK))
+    if comma_after_entry and re.match(r"/| [ \t]*/", after):  # A comment keeps its distance.
+        return before + after
     return before + after.lstrip(_BLANK)
 
 
@@ -101,8 +109,11 @@ def _insertions(
     own_line = text[_start_of_blanks(text, model.first) - 1] == "\n"
     gap = f"{newline}{_indent_at(text, model.first)}" if own_line else " "
     previous = siblings[position - 1] if position else None
-    at = parent.start + 1 if previous is None else previous.end
-    if previous is not None and previous.comma is not None:
+    if previous is None:
+        at = parent.start + 1
+    elif previous.comma is None:
+        at = previous.end
+    else:
         at = previous.comma + 1
     # A comment at the end of the previous line stays there; one above the next entry stays too.
     trailing = re.compile(r"[ \t]*(//[^\r\n]*|/\*.*?\*/)?[ \t]*(?=\r?\n)").match(text, at)
@@ -128,4 +139,70 @@ def _indent_at(text: str, offset: int) -> str:
 
 def _indent_step(text: str) -> str:
     members = scan(text).children
-    return (_indent_at(text, members[0].first) if members else "") or "  "
+    if members and (indent := _indent_at(text, members[0].first)):
+        return indent
+    return "  "
+
+
+def unified_diff(name: str, before: str, after: str) -> str:
+    """Take linear time. `difflib.unified_diff` is quadratic when many scattered lines change."""
+    old, new = before.splitlines(), after.splitlines()
+    lines = [f"--- {name}", f"+++ {name}"]
+    for hunk in _NearestLineMatcher(old, new).get_grouped_opcodes(_CONTEXT_LINES):
+        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = hunk[0], hunk[-1]
+        old_range = f"{old_start + 1},{old_end - old_start}"
+        lines.append(f"@@ -{old_range} +{new_start + 1},{new_end - new_start} @@")
+        for tag, old_from, old_to, new_from, new_to in hunk:
+            if tag == "equal":
+                lines += [f" {line}" for line in old[old_from:old_to]]
+            else:
+                lines += [f"-{line}" for line in old[old_from:old_to]]
+                lines += [f"+{line}" for line in new[new_from:new_to]]
+    return "".join(f"{line}\n" for line in lines)
+
+
+class _NearestLineMatcher(SequenceMatcher[str]):
+    """Walks both texts. Where they differ, it drops the line whose match is further away.
+
+    The diff is always right, and for edits to lists it is usually the shortest.
+    """
+
+    def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
+        super().__init__(None, old, new)
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[Match]:
+        blocks: list[Match] = []
+        for i, j in self._equal_lines():
+            last = blocks[-1] if blocks else None
+            if last and (last.a + last.size, last.b + last.size) == (i, j):
+                blocks[-1] = last._replace(size=last.size + 1)
+            else:
+                blocks.append(Match(i, j, 1))
+        return [*blocks, Match(len(self._old), len(self._new), 0)]
+
+    def _equal_lines(self) -> Iterator[tuple[int, int]]:
+        old, new = self._old, self._new
+        in_old, in_new = _places(old), _places(new)
+        i = j = 0
+        while i < len(old) and j < len(new):
+            if old[i] == new[j]:
+                yield i, j
+                i, j = i + 1, j + 1
+            elif _distance(in_new[old[i]], j) >= _distance(in_old[new[j]], i):
+                i += 1
+            else:
+                j += 1
+
+
+def _places(lines: Sequence[str]) -> dict[str, deque[int]]:
+    places: dict[str, deque[int]] = defaultdict(deque)
+    for index, line in enumerate(lines):
+        places[line].append(index)
+    return places
+
+
+def _distance(places: deque[int], position: int) -> float:
+    while places and places[0] < position:
+        places.popleft()
+    return places[0] - position if places else float("inf")
