@@ -107,9 +107,8 @@ def add(
     The other keywords are the command's options. What the command would print as a warning is
     issued as one.
     """
-    from mlassay.adding.add import Request, add_model
-    from mlassay.adding.inputs import InputChoices, UserData
-    from mlassay.adding.tensors import as_given
+    from mlassay.adding.add import add_model
+    from mlassay.adding.request import AddRequest, UserData, as_given
 
     data = [UserData(as_given(inputs), as_given(expected))]
     if data_sets:
@@ -122,8 +121,11 @@ def add(
             for one in data_sets
         ]
     sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
-    request = Request(
-        InputChoices(data, sizes, ranges or {}, seed),
+    request = AddRequest(
+        data,
+        sizes,
+        ranges or {},
+        seed,
         dynamic=dynamic,
         trusted=trust,
         function=function,
@@ -132,13 +134,9 @@ def add(
     )
     folder = full_path(os.fspath(to))
     cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_root())
-    add_model(model, folder, request, cache, _warn)
+    for warning in add_model(model, folder, request, cache, lambda _line: None):
+        warn(warning, stacklevel=2)
     return folder
-
-
-def _warn(line: str) -> None:
-    if line.startswith("warning: "):
-        warn(line.removeprefix("warning: "), stacklevel=2)
 
 
 class _KeywordParser(argparse.ArgumentParser):

@@ -42,6 +42,7 @@ def test_a_model_with_external_data_is_verified_at_each_batch_size(add, folder, 
     assert done.code == 0, done.output
     assert sorted(verdicts) == [("batch_1", "verified")] * 2 + [("batch_3", "verified")] * 2
     assert sorted(folder.iterdir()) == before
+    assert "batches" not in (folder / "case.json").read_text()
 
     data = bytearray((folder / "weights.bin").read_bytes())
     data[:4] = np.float32(9).tobytes()

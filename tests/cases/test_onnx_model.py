@@ -105,7 +105,7 @@ def test_the_digest_covers_external_data(graph, cases):
     assert not result(after).any()
 
 
-def test_each_batch_size_gets_static_shapes(graph, cases):
+def test_stored_batches_open_as_data_sets_with_static_shapes(graph, cases):
     save_linear(graph)
     larger = {"inputs": [INPUT | {"shape": [5, 40]}], "outputs": [OUTPUT | {"shape": [5, 64]}]}
     found = cases(
@@ -120,11 +120,18 @@ def test_each_batch_size_gets_static_shapes(graph, cases):
 
 
 @pytest.mark.parametrize(
-    ("keys", "problem"), [({}, "needs 'dynamic_shapes'"), ({"dynamic_shapes": True}, "given twice")]
+    ("keys", "problem"),
+    [
+        ({}, "needs 'dynamic_shapes'"),
+        ({"dynamic_shapes": True}, "given twice"),
+        ({"dynamic_shapes": True, "data_sets": [{}]}, "no 'modules' or 'data_sets'"),
+        ({"batches": [4]}, "must be a list of objects"),
+    ],
 )
 def test_bad_batches_are_refused(graph, cases, keys, problem):
     save_linear(graph)
-    (files,) = cases(batches=[{"batch_size": 1, "inputs": [], "outputs": []}], **keys).values()
+    keys = {"batches": [{"batch_size": 1, "inputs": [], "outputs": []}], **keys}
+    (files,) = cases(**keys).values()
     assert problem in files.case.problem
 
 

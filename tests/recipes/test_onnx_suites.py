@@ -5,16 +5,13 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 
-from mlassay.cases.builder import read_case
-from mlassay.cases.case_file import CaseFile
-from mlassay.cases.drafts import draft_files, evaluator_of
+from mlassay.cases.builder import CaseBuilder, by_name, read_case, seeded_input
 from mlassay.cases.values import made_input
 from mlassay.recipes.selection import bundled_suite
-from mlassay.recipes.small_graphs import seeded
 from mlassay.references.int8 import calibrate, dynamic_int8, static_int8
 
 BUNDLED = bundled_suite().with_name("quantization")
-IMAGE = seeded("x", (3, 4, 8, 8), "f32", 0.0, 2.0)
+IMAGE = seeded_input("x", (3, 4, 8, 8), "f32", 0.0, 2.0)
 
 
 def test_the_quantization_suite_is_what_the_export_makes(export, suite):
@@ -40,7 +37,7 @@ def test_one_folder_takes_one_suite(export, suite):
 def network(tmp_path_factory):
     """A graph without weights, PyTorch's result, and a way to evaluate the graph and its kin."""
     torch = pytest.importorskip("torch", reason="needs the export extra")
-    from mlassay.adding.torch_to_onnx import traced, weightless_graph
+    from mlassay.adding.torch_export import traced, weightless_graph
 
     torch.manual_seed(0)
     nn, folder = torch.nn, tmp_path_factory.mktemp("network")
@@ -52,14 +49,11 @@ def network(tmp_path_factory):
     origins = {name: ("w.safetensors", f"stored.{name}") for name in module.state_dict()}
     program = traced(module, [torch.ones(2, 4, 8, 8)], dynamic_batch=True)
     graph = weightless_graph(program, ["x"], ["y"], origins)
-    document = CaseFile(
-        file_format="mlassay_case_v1", onnx="m.onnx", dynamic_shapes=True, inputs=(IMAGE,)
-    )
+    case = CaseBuilder(onnx="m.onnx", dynamic_shapes=True)
 
     def evaluator(model):
         (folder / "m.onnx").write_bytes(model.SerializeToString())
-        with draft_files(folder, document) as files:
-            return evaluator_of(files, [made_input(IMAGE)])
+        return case.evaluator(by_name([IMAGE]), folder)
 
     return graph, module(torch.from_numpy(made_input(IMAGE))).detach().numpy(), evaluator
 

@@ -132,10 +132,10 @@ def test_a_vae_that_overflows_is_refused_and_another_can_stand_in(export, suite,
 def test_a_repository_is_pinned_by_its_commit_and_checksums(export, suite, saved, monkeypatch):
     names = [path.relative_to(saved).as_posix() for path in saved.rglob("*.safetensors")]
     commits = {("owner/model", "v1"): "c" * 40}
-    monkeypatch.setattr("mlassay.cases.checkpoint.hub_listing", lambda *key: (names, commits[key]))
+    monkeypatch.setattr("mlassay.cases.weights.hub_listing", lambda *key: (names, commits[key]))
     folders = {("owner/model", "c" * 40): saved}
     monkeypatch.setattr(
-        "mlassay.cases.checkpoint.hub_download",
+        "mlassay.cases.weights.hub_download",
         lambda repository, name, revision: folders[repository, revision] / name,
     )
     assert not export(ENCODER, "--checkpoint", "owner/model@v1")

@@ -1,1 +1,9 @@
-"""Making a user's own model a case: ONNX, PyTorch or MLIR. `adding` is the way in."""
+"""Making a user's own model a case. Start at `add_model` in `add.py`, which calls, in order:
+
+1. `request.py`: the user's options, and the tensors that they hand over.
+2. `onnx_model.py`, `mlir_model.py` or `torch_model.py`: reads the model, as the `UserModel` that
+   `model.py` defines. `torch_export.py` gives a PyTorch model its ONNX and MLIR forms.
+3. `inputs.py`: chooses the inputs of each test.
+4. The model's `checks`: has `references/` compute the references and tolerances.
+5. `cases/builder.py`: proves the checks, and writes the folder.
+"""

@@ -2,15 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlassay.cases.case_file import CaseFile, InputSpec
+from mlassay.cases.builder import CaseBuilder, Inputs, input_values
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
+from mlassay.numerics.tensor_type import DYNAMIC, TensorType
 from mlassay.references.noise import noise_size, with_output_noise
 from mlassay.references.tolerances import (
     Checks,
@@ -20,33 +19,22 @@ from mlassay.references.tolerances import (
     refuse_useless_outputs,
 )
 from mlassay.references.witnesses import Witness
+from mlassay.storage.download import Report
 
 _NOISY_RUNS = 8
 
-
-@dataclass(frozen=True)
-class Port:
-    """One input or output, as the model declares it."""
-
-    name: str
-    dtype: np.dtype[Any]
-    sides: tuple[int | str, ...] | None = None
-    """Each is a size or a dynamic dimension's name. None if even the rank is not known."""
-    example: Tensor | None = None
-    """The values with which the model was traced."""
-    table_rows: int = 0
-    """For integers that look up rows of a constant table, how many rows it has."""
+Signature = Mapping[str, TensorType]
+"""A model's inputs or outputs by name, in its order. Every dynamic dimension has a name."""
 
 
 @dataclass(frozen=True)
-class Sample:
+class InputSet:
     """The inputs of one test, and any outputs that the user expects of them."""
 
     name: str
     batch_size: int
-    specs: tuple[InputSpec, ...]
-    values: tuple[Tensor, ...]
-    expected: Mapping[str, Tensor] = field(default_factory=dict)
+    inputs: Inputs
+    expected: Mapping[str, Tensor]
 
     @property
     def witnesses(self) -> list[Witness]:
@@ -55,64 +43,96 @@ class Sample:
         return [Witness("expected", "the expected outputs", self.expected)]
 
 
-class Model(ABC):
-    """A model in one format. Its constructor reads or exports it, and sets these attributes."""
+class UserModel(ABC):
+    """A model in one format.
 
-    origin: str
-    """How messages name it."""
-    inputs: list[Port]
-    outputs: list[Port]
-    document: CaseFile
-    """Its `case.json`, without inputs and outputs."""
-    files: dict[str, bytes | Path]
-    """What the case's folder gets, by name."""
+    The subclass's constructor reads or exports it, and sets the attributes. `add` then chooses
+    inputs from those, and calls `checks` once for each test.
+    """
+
+    inputs: Signature
+    outputs: Signature
+    precision: str
+    case: CaseBuilder
+    """With the model's files and keys, and no tests yet."""
+    can_be_fixed = False
+    """Whether a run can fix its dynamic dimensions to the sizes of a test."""
+
+    def __init__(self, origin: str, report: Report) -> None:
+        self.origin, self.report = origin, report
+        """`origin` is how messages name the model."""
+        self.examples: Mapping[str, Tensor] = {}
+        """The inputs with which it was traced."""
+        self.table_rows: dict[str, int] = {}
+        """For each input that looks up rows of a constant table, how many rows that has."""
+        self.warnings: list[str] = []
 
     @abstractmethod
-    def checks(self, sample: Sample, trusted: str | None) -> dict[str, Checks]:
+    def checks(self, test: InputSet, trusted: str | None) -> dict[str, Checks]:
         """Compute the references. Return their checks by precision, the model's own first."""
 
     @property
     def has_dynamic_inputs(self) -> bool:
-        return any(
-            port.sides is None or not all(isinstance(side, int) for side in port.sides)
-            for port in self.inputs
-        )
+        return not all(declared.is_static for declared in self.inputs.values())
 
     def black_box_checks(
-        self, run: Callable[[Sequence[Tensor]], Sequence[Tensor]], sample: Sample
+        self, run: Callable[[Sequence[Tensor]], Sequence[Tensor]], test: InputSet
     ) -> Checks:
         """Derive checks for a model that can be run, but not rewritten.
 
         Noise on the inputs shows how the model amplifies errors, and changes every rounding in it.
         """
-        precision, random = self.document.precision, np.random.default_rng(0)
-        names = [port.name for port in self.outputs]
-        exact = dict(zip(names, run(sample.values), strict=True))
+        precision, random = self.precision, np.random.default_rng(0)
+        inputs = input_values(test.inputs)
+        exact = dict(zip(self.outputs, run(inputs), strict=True))
         refuse_useless_outputs(exact, self.origin)
         size = noise_size(DTYPES[precision])
-        runs = [run([_noisy(x, size, random) for x in sample.values]) for _ in range(_NOISY_RUNS)]
+        runs = []
+        for _ in range(_NOISY_RUNS):
+            runs.append(run([_noisy(values, size, random) for values in inputs]))
         method = f"noise of {size:.2g} on the inputs and the outputs"
         checks = {}
-        for port, results in zip(self.outputs, zip(*runs, strict=True), strict=True):
+        for name, results in zip(self.outputs, zip(*runs, strict=True), strict=True):
             noisy = with_output_noise(results, DTYPES[precision])
             try:
                 check = derive_check(
-                    port.name, port.dtype, exact[port.name], noisy, precision, method
+                    name, DTYPES[self.outputs[name].dtype], exact[name], noisy, precision, method
                 )
             except UnstableError as error:
                 raise UnfitError(f"{self.origin} cannot be checked: {error}") from error
-            checks[port.name] = check
+            checks[name] = check
         refuse_useless_checks(checks, precision, self.origin)
         return checks
 
 
-def with_sources(checks: Checks, sample: Sample, source: str) -> Checks:
+def with_sources(checks: Checks, test: InputSet, source: str) -> Checks:
     """Say where a black box's references come from. The user's own, if any, take their place."""
     found = {name: replace(check, source=source) for name, check in checks.items()}
-    for witness in sample.witnesses:
+    for witness in test.witnesses:
         for name in witness.outputs:
             found[name] = witness.vouching_for(checks[name], "The expected outputs, as given.")
     return found
+
+
+def dynamic_axes(signature: Signature) -> dict[str, str]:
+    """Name the dimension at each INPUT:AXIS that is dynamic."""
+    found = {}
+    for name, declared in signature.items():
+        for axis, size in enumerate(declared.dimensions):
+            if isinstance(size, str):
+                found[f"{name}:{axis}"] = size
+    return found
+
+
+def with_named_dimensions(declared: TensorType, name: str) -> TensorType:
+    """Name each unnamed dynamic dimension for its place, so that no two are taken to be equal."""
+    if declared.shape is None:
+        return declared
+    shape = list(declared.shape)
+    for axis, size in enumerate(shape):
+        if size == DYNAMIC:
+            shape[axis] = f"{name}:{axis}"
+    return TensorType(tuple(shape), declared.dtype)
 
 
 def precision_of(type_names: Collection[str]) -> str:

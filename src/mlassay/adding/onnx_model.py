@@ -1,13 +1,19 @@
 """A user's ONNX model: a file or an address."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
-from mlassay.adding.model import Model, Port, Sample, precision_of
-from mlassay.cases.case_file import CaseFile, RemoteFile
-from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
+from mlassay.adding.model import (
+    InputSet,
+    Signature,
+    UserModel,
+    precision_of,
+    with_named_dimensions,
+)
+from mlassay.cases.builder import CaseBuilder, seeded_samples
+from mlassay.cases.case_file import RemoteFile
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs import onnx_graphs
 from mlassay.graphs.onnx_graphs import attribute_of, element_type, graphs_in, nodes_in
@@ -26,54 +32,52 @@ _SAME_VALUES = (
 _SAME_ROWS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear")
 
 
-class OnnxFile(Model):
+class OnnxFile(UserModel):
+    """Its references come from the two ONNX engines, which must agree."""
+
+    can_be_fixed = True
+
     def __init__(self, source: str, cache: Cache, report: Report) -> None:
         model, parts, remote = _gather(source, cache)
         name, self._path = next(iter(parts.items()))
-        self._report, self.origin = report, str(self._path)
-        self.inputs = [self._port(info, model.graph) for info in model.graph.input]
-        self.outputs = [self._port(info, model.graph) for info in model.graph.output]
-        self.files = {} if remote else {**parts}
-        self.document = CaseFile(
-            file_format="mlassay_case_v1",
+        super().__init__(str(self._path), report)
+        self.inputs = self._signature(model.graph.input)
+        self.outputs = self._signature(model.graph.output)
+        self.precision = _precision(model)
+        for input_name in self.inputs:
+            self.table_rows[input_name] = min(
+                _tables_indexed_by(model.graph, input_name), default=0
+            )
+        self.case = CaseBuilder(
+            {} if remote else parts,
             description=f"Made from {name}.",
-            precision=_precision(model),
+            precision=self.precision,
             onnx=name,
             dynamic_shapes=self.has_dynamic_inputs,
             remote_files=remote,
         )
 
-    def checks(self, sample: Sample, trusted: str | None) -> dict[str, Checks]:
-        draft = self.document.model_copy(update={"inputs": sample.specs})
-        with draft_files(self._path.parent, draft) as finder:
-            evaluator = evaluator_of(finder, sample.values)
+    def checks(self, test: InputSet, trusted: str | None) -> dict[str, Checks]:
         return derive_checks(
-            evaluator,
-            draft.precision,
-            self._report,
-            lowerable=draft.precision == "f32",
-            given=sample.witnesses,
+            self.case.evaluator(test.inputs, self._path.parent),
+            self.precision,
+            self.report,
+            lowerable=self.precision == "f32",
+            given=test.witnesses,
             trusted=trusted,
-            samples=seeded_samples(sample.specs, sample.values),
+            samples=seeded_samples(test.inputs),
         )
 
-    def _port(self, info: ValueInfoProto, graph: GraphProto) -> Port:
-        kind = info.type.tensor_type
-        if not kind.elem_type or type_name(element_type(kind.elem_type)) not in DTYPES:
-            raise UnfitError(
-                f"{self.origin}: '{info.name}' is not a tensor of numbers, as a case needs"
-            )
-        # Some converters name every dynamic dimension "?", which then does not make them equal.
-        sides = tuple(
-            f"{info.name}:{axis}" if size is None or size == "?" else size
-            for axis, size in enumerate(onnx_graphs.dimensions(info))
-        )
-        return Port(
-            info.name,
-            element_type(kind.elem_type),
-            sides if kind.HasField("shape") else None,
-            table_rows=min(_tables_indexed_by(graph, info.name), default=0),
-        )
+    def _signature(self, infos: Iterable[ValueInfoProto]) -> Signature:
+        found = {}
+        for info in infos:
+            declared = onnx_graphs.declared_type(info)
+            if declared is None or declared.dtype not in DTYPES:
+                raise UnfitError(
+                    f"{self.origin}: '{info.name}' is not a tensor of numbers, as a case needs"
+                )
+            found[info.name] = with_named_dimensions(declared, info.name)
+        return found
 
 
 def _gather(source: str, cache: Cache) -> tuple[ModelProto, dict[str, Path], dict[str, RemoteFile]]:
@@ -105,15 +109,20 @@ def _precision(model: ModelProto) -> str:
     operators = {node.op_type for node in nodes_in(model.graph)}
     if any(name in QUANTIZERS or name.startswith(("QLinear", "DynamicQ")) for name in operators):
         return QUANTIZED
-    codes = {tensor.data_type for graph in graphs_in(model.graph) for tensor in graph.initializer}
+    codes = {tensor.data_type for tensor in _initializers(model.graph)}
     codes |= {info.type.tensor_type.elem_type for info in [*model.graph.input, *model.graph.output]}
     return precision_of({type_name(element_type(code)) for code in codes})
+
+
+def _initializers(graph: GraphProto) -> Iterator[TensorProto]:
+    for part in graphs_in(graph):
+        yield from part.initializer
 
 
 def _tables_indexed_by(graph: GraphProto, name: str) -> Iterator[int]:
     """Yield the length of each constant table in which the input looks up rows."""
     indices = {name}
-    tables = {t.name: tuple(t.dims) for part in graphs_in(graph) for t in part.initializer}
+    tables = {tensor.name: tuple(tensor.dims) for tensor in _initializers(graph)}
     for node in nodes_in(graph):
         if node.op_type == "Constant" and (value := attribute_of(node, "value", None)):
             tables[node.output[0]] = tuple(value.dims)

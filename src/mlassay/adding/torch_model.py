@@ -6,9 +6,9 @@ Both forms read their weights from one file, and PyTorch itself gives the refere
 
 import inspect
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -22,17 +22,30 @@ from safetensors.numpy import save
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from mlassay.adding.inputs import InputChoices, UserData, dynamic_places
-from mlassay.adding.model import Model, Port, Sample, precision_of, with_sources
-from mlassay.adding.tensors import as_array, as_given, read_given
-from mlassay.adding.torch_to_mlir import mlir_text, with_iree_operators
-from mlassay.adding.torch_to_onnx import PYTORCH, weightless_graph
-from mlassay.cases.case_file import CaseFile, RemoteFile, WeightFile
-from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
+from mlassay.adding.model import (
+    InputSet,
+    Signature,
+    UserModel,
+    dynamic_axes,
+    precision_of,
+    with_sources,
+)
+from mlassay.adding.request import (
+    RAW_SUFFIXES,
+    AddRequest,
+    UserData,
+    as_array,
+    as_given,
+    read_given,
+)
+from mlassay.adding.torch_export import PYTORCH, mlir_text, weightless_graph, with_iree_operators
+from mlassay.cases.builder import CaseBuilder, input_values, seeded_samples
+from mlassay.cases.case_file import RemoteFile, WeightFile
 from mlassay.cases.onnx_model import MODEL_FILE
 from mlassay.cases.weights import WEIGHTS_FILE
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, type_name
+from mlassay.numerics.tensor_type import TensorType
 from mlassay.options import full_path
 from mlassay.references.evaluator import EvaluationError
 from mlassay.references.onnx_checks import derive_checks
@@ -47,7 +60,7 @@ Arrange = Callable[[Sequence[torch.Tensor]], tuple[Sequence[Any], Mapping[str, A
 """Turns the flat inputs into the positional and keyword arguments of a module."""
 
 
-class Flat(nn.Module):
+class FlatModule(nn.Module):
     """A module with tensors in and tensors out, as compilers take it."""
 
     def __init__(self, model: nn.Module, arrange: Arrange) -> None:
@@ -73,7 +86,7 @@ class Flat(nn.Module):
         return self
 
 
-class TorchModel(Model):
+class TorchModel(UserModel):
     """`axes` are the dynamic ones, as INPUT:AXIS.
 
     With a `checkpoint`, the case names that file in place of a copy of the weights, so the module's
@@ -82,82 +95,74 @@ class TorchModel(Model):
 
     def __init__(
         self,
-        module: Flat,
+        module: FlatModule,
         examples: Mapping[str, Tensor],
         axes: Collection[str],
         origin: str,
         report: Report,
         checkpoint: RemoteFile | None = None,
     ) -> None:
-        self._module, self._report, self.origin = module.eval(), report, origin
+        super().__init__(origin, report)
+        self._module, self.examples = module.eval(), examples
         results = self._run(module, list(examples.values()))
-        self.outputs = [Port(name, values.dtype) for name, values in results.items()]
-        program = self._trace(examples, axes)
-        self.inputs = _ports(program, examples)
+        program = self._trace(axes)
+        self.inputs = _signature(program, examples)
+        self.outputs = {name: TensorType(None, type_name(x.dtype)) for name, x in results.items()}
         weights = {name.removeprefix("model."): p for name, p in module.named_parameters()}
         arrays = {name: as_array(parameter) for name, parameter in weights.items()}
-        types = [value.dtype for value in [*arrays.values(), *examples.values(), *results.values()]]
-        precision = precision_of(set(map(type_name, types)))
-        self.files = {WEIGHTS_FILE: save(arrays)} if arrays and not checkpoint else {}
-        self._export(MODEL_FILE, partial(self._as_onnx, program, weights))
-        self._export(_MODULE_FILE, partial(_as_mlir, program, weights))
-        has_mlir, has_onnx = _MODULE_FILE in self.files, MODEL_FILE in self.files
-        if not (has_mlir or has_onnx):
-            raise UnfitError(f"{origin} can be exported neither by iree-turbine nor to ONNX")
-        weight_file = WeightFile(file=WEIGHTS_FILE, dtype=precision if checkpoint else None)
-        self.document = CaseFile(
-            file_format="mlassay_case_v1",
-            description=f"Made from {Path(origin).name} by {PYTORCH}.",
-            precision=precision,
-            modules=(_MODULE_FILE,) if has_mlir else (),
-            function="main" if has_mlir else None,
-            onnx=MODEL_FILE if has_onnx else None,
-            weight_files={_SCOPE: weight_file} if arrays and has_mlir else {},
-            remote_files={WEIGHTS_FILE: checkpoint} if checkpoint else {},
+        tensors = [*arrays.values(), *examples.values(), *results.values()]
+        self.precision = precision_of({type_name(tensor.dtype) for tensor in tensors})
+        self.case = case = CaseBuilder(
+            description=f"Made from {Path(origin).name} by {PYTORCH}.", precision=self.precision
         )
+        if checkpoint:
+            case.keys["remote_files"] = {WEIGHTS_FILE: checkpoint}
+        elif arrays:
+            case.files[WEIGHTS_FILE] = save(arrays)
+        if self._export(MODEL_FILE, partial(self._as_onnx, program, weights)):
+            case.keys["onnx"] = MODEL_FILE
+        if self._export(_MODULE_FILE, partial(_as_mlir, program, weights)):
+            case.keys.update(modules=(_MODULE_FILE,), function="main")
+            if arrays:
+                dtype = self.precision if checkpoint else None
+                case.keys["weight_files"] = {_SCOPE: WeightFile(file=WEIGHTS_FILE, dtype=dtype)}
+        elif MODEL_FILE not in case.files:
+            problem = f"{origin} can be exported neither by iree-turbine nor to ONNX"
+            raise UnfitError("\n".join([problem, *self.warnings]))
 
-    def checks(self, sample: Sample, trusted: str | None) -> dict[str, Checks]:
-        precision, pytorch = self.document.precision, self._pytorch(sample)
-        if self.document.onnx:
-            draft = self.document.model_copy(
-                update={"inputs": sample.specs, "dynamic_shapes": True}
-            )
-            with tempfile.TemporaryDirectory() as folder, draft_files(Path(folder), draft) as files:
-                for name, content in self.files.items():
-                    assert isinstance(content, bytes)
-                    Path(folder, name).write_bytes(content)
-                evaluator = replace(evaluator_of(files, sample.values), origin=Path(self.origin))
+    def checks(self, test: InputSet, trusted: str | None) -> dict[str, Checks]:
+        """Simulate rounding in the ONNX form. If none runs, check the module as a black box."""
+        pytorch = self._pytorch(input_values(test.inputs))
+        if MODEL_FILE in self.case.files:
+            evaluator = self.case.copy(dynamic_shapes=True).evaluator(test.inputs)
             try:
                 return derive_checks(
-                    evaluator,
-                    precision,
-                    self._report,
-                    lowerable=precision == "f32",
-                    given=[*sample.witnesses, pytorch],
+                    replace(evaluator, origin=Path(self.origin)),
+                    self.precision,
+                    self.report,
+                    lowerable=self.precision == "f32",
+                    given=[*test.witnesses, pytorch],
                     trusted=trusted,
-                    samples=seeded_samples(sample.specs, sample.values),
+                    samples=seeded_samples(test.inputs),
                 )
             except EvaluationError as error:
-                self._report(f"note: PyTorch is the only witness, since {error}")
-        checks = self.black_box_checks(lambda x: [*self._run(self._module, x).values()], sample)
+                self.report(f"note: PyTorch is the only witness, since {error}")
+        checks = self.black_box_checks(lambda x: [*self._run(self._module, x).values()], test)
         checks = {name: pytorch.vouching_for(check, "") for name, check in checks.items()}
         source = f"{pytorch.title} alone. The model has no ONNX form that runs."
-        return {precision: with_sources(checks, sample, source)}
+        return {self.precision: with_sources(checks, test, source)}
 
-    def _pytorch(self, sample: Sample) -> Witness:
+    def _pytorch(self, inputs: Sequence[Tensor]) -> Witness:
         """Run an f16 or bf16 model in f32, unless its code insists on the narrow type."""
-        if self.document.precision in ("f16", "bf16"):
+        if self.precision in ("f16", "bf16"):
             narrow = (DTYPES["f16"], DTYPES["bf16"])
-            inputs = [x.astype(np.float32) if x.dtype in narrow else x for x in sample.values]
-            try:
-                wide = self._run(deepcopy(self._module).float(), inputs)
-            except UnfitError:
-                pass
-            else:
-                return Witness("pytorch", f"{PYTORCH} in f32", wide)
-        return Witness("pytorch", PYTORCH, self._run(self._module, sample.values))
+            widened = [x.astype(np.float32) if x.dtype in narrow else x for x in inputs]
+            with suppress(UnfitError):
+                results = self._run(deepcopy(self._module).float(), widened)
+                return Witness("pytorch", f"{PYTORCH} in f32", results)
+        return Witness("pytorch", PYTORCH, self._run(self._module, inputs))
 
-    def _run(self, module: Flat, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    def _run(self, module: FlatModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         try:
             with torch.no_grad():
                 results = module.named_outputs(*map(_as_tensor, inputs))
@@ -168,12 +173,15 @@ class TorchModel(Model):
                 raise UnfitError(f"{self.origin} returns a {type(value).__name__} as '{name}'")
         return {name: as_array(value) for name, value in results.items()}
 
-    def _trace(self, examples: Mapping[str, Tensor], axes: Collection[str]) -> Any:
+    def _trace(self, axes: Collection[str]) -> Any:
         inputs, dynamic = [], []
-        for name, values in examples.items():
+        for name, values in self.examples.items():
             own = [axis for axis in range(values.ndim) if f"{name}:{axis}" in axes]
             # The tracer takes a size of one for a constant.
-            repeats = [1 + (axis in own and size == 1) for axis, size in enumerate(values.shape)]
+            repeats = [1] * values.ndim
+            for axis in own:
+                if values.shape[axis] == 1:
+                    repeats[axis] = 2
             inputs.append(_as_tensor(np.tile(values, repeats)))
             dynamic.append(dict.fromkeys(own, torch.export.Dim.DYNAMIC))
         try:
@@ -182,13 +190,14 @@ class TorchModel(Model):
         except Exception as error:  # Its many error classes share no other base.
             raise UnfitError(f"torch.export cannot trace {self.origin}: {error}") from error
 
-    def _export(self, file: str, export: Callable[[], bytes]) -> None:
+    def _export(self, file: str, export: Callable[[], bytes]) -> bool:
         """One form is enough for a case. The stacks that need the other will skip it."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.files[file] = export()
+                self.case.files[file] = export()
         except Exception as error:  # As in `_trace`.
-            self._report(f"warning: the case gets no {file}, since the export fails: {error}")
+            self.warnings.append(f"the case gets no {file}, since the export fails: {error}")
+        return file in self.case.files
 
     def _as_onnx(self, program: Any, weights: Mapping[str, nn.Parameter]) -> bytes:
         keys = {id(parameter): name for name, parameter in weights.items()}
@@ -196,35 +205,32 @@ class TorchModel(Model):
             name: (WEIGHTS_FILE, keys[id(parameter)])
             for name, parameter in self._module.named_parameters(remove_duplicate=False)
         }
-        takes, gives = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
-        return bytes(weightless_graph(program, takes, gives, origins).SerializeToString())
+        graph = weightless_graph(program, list(self.inputs), list(self.outputs), origins)
+        return bytes(graph.SerializeToString())
 
 
-def read_torch_model(
-    source: Any, choices: InputChoices, report: Report
-) -> tuple[TorchModel, InputChoices]:
-    """Also return the choices as they apply to the traced model."""
-    if isinstance(source, str):
-        return _read_program(full_path(source), report), choices
+def read_module(source: Any, request: AddRequest, report: Report) -> tuple[TorchModel, AddRequest]:
+    """Also return the request as it applies to the traced model."""
     if not isinstance(source, nn.Module):
         raise TypeError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
     name, module = type(source).__name__, deepcopy(source).cpu().eval()
-    data = [_named_inputs(module, one) for one in choices.data]
+    data = [_named_inputs(module, one) for one in request.data]
     if not data[0] or any(one.keys() != data[0].keys() for one in data):
         raise UnfitError(f"{name} needs example inputs, and the same ones in each data set")
-    axes = set(choices.sizes) | varying_axes(data)
+    axes = set(request.sizes) | varying_axes(data)
     examples = max(data, key=lambda inputs: sum(values.size for values in inputs.values()))
-    flat = Flat(module, _arranging(module, list(examples)))
+    flat = FlatModule(module, _arranging(module, list(examples)))
     model = TorchModel(flat, examples, axes, name, report)
     if len(data) == 1:  # They are the model's examples now, which `dims` may resize.
         data = [{}]
     given = [
-        replace(one, inputs=as_given(own)) for one, own in zip(choices.data, data, strict=True)
+        replace(one, inputs=as_given(own)) for one, own in zip(request.data, data, strict=True)
     ]
-    return model, replace(choices, data=given)
+    return model, replace(request, data=given)
 
 
-def _read_program(path: Path, report: Report) -> TorchModel:
+def read_program(source: str, report: Report) -> TorchModel:
+    path = full_path(source)
     if not path.is_file():
         raise BadFileError(f"{path} is missing, or is not a file")
     try:
@@ -238,13 +244,13 @@ def _read_program(path: Path, report: Report) -> TorchModel:
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     names = [node.name for node in _tensor_inputs(program)]
     examples = {name: as_array(leaves[place]) for name, place in zip(names, places, strict=True)}
-    axes = dynamic_places(_ports(program, examples))
+    axes = dynamic_axes(_signature(program, examples))
 
     def arrange(inputs: Sequence[torch.Tensor]) -> Any:
         tensors = dict(zip(places, inputs, strict=True))
         return pytree.tree_unflatten([tensors.get(*pair) for pair in enumerate(leaves)], layout)
 
-    return TorchModel(Flat(program.module(), arrange), examples, axes, str(path), report)
+    return TorchModel(FlatModule(program.module(), arrange), examples, axes, str(path), report)
 
 
 def _parameter_names(module: nn.Module) -> list[str]:
@@ -255,12 +261,12 @@ def _parameter_names(module: nn.Module) -> list[str]:
 def _named_inputs(module: nn.Module, data: UserData) -> dict[str, Tensor]:
     """Inputs go by the names of `forward`'s parameters, or else as `input_N`."""
     for source in data.inputs.values():
-        if isinstance(source, str | os.PathLike) and Path(source).suffix in (".bin", ".raw"):
+        if isinstance(source, str | os.PathLike) and Path(source).suffix in RAW_SUFFIXES:
             raise UnfitError(f"{source} is a raw buffer, and a module does not declare its types")
     names = _parameter_names(module)
     names += [f"input_{index}" for index in range(len(names), len(data.inputs))]
     names += [key for key in data.inputs if isinstance(key, str) and key not in names]
-    found = read_given(data.inputs, [Port(name, np.dtype("f4")) for name in names], "input")
+    found = read_given(data.inputs, dict.fromkeys(names, TensorType(None, "f32")), "input")
     return {name: found[name] for name in names if name in found}
 
 
@@ -273,12 +279,14 @@ def _arranging(module: nn.Module, names: list[str]) -> Arrange:
 
 
 def varying_axes(data: Sequence[Mapping[str, Tensor]]) -> set[str]:
-    return {
-        f"{name}:{axis}"
-        for name in data[0]
-        for axis, sizes in enumerate(zip(*(one[name].shape for one in data), strict=False))
-        if len(set(sizes)) > 1
-    }
+    """Return each INPUT:AXIS whose size differs between these sets of inputs."""
+    axes = set()
+    for name in data[0]:
+        shapes = [inputs[name].shape for inputs in data]
+        for axis, sizes in enumerate(zip(*shapes, strict=False)):
+            if len(set(sizes)) > 1:
+                axes.add(f"{name}:{axis}")
+    return axes
 
 
 def _tensor_inputs(program: Any) -> list[Any]:
@@ -287,17 +295,19 @@ def _tensor_inputs(program: Any) -> list[Any]:
     return [node for node in nodes if isinstance(node.meta["val"], torch.Tensor)]
 
 
-def _ports(program: Any, examples: Mapping[str, Tensor]) -> list[Port]:
+def _signature(program: Any, examples: Mapping[str, Tensor]) -> Signature:
     """A dynamic dimension is named for the first place that has it, as in `x:0`."""
     symbols: dict[str, str] = {}
-    ports = []
+    found = {}
     for node, (name, example) in zip(_tensor_inputs(program), examples.items(), strict=True):
-        sides = tuple(
-            int(size) if str(size).isdigit() else symbols.setdefault(str(size), f"{name}:{axis}")
-            for axis, size in enumerate(node.meta["val"].shape)
-        )
-        ports.append(Port(name, example.dtype, sides, example))
-    return ports
+        shape: list[int | str] = []
+        for axis, size in enumerate(map(str, node.meta["val"].shape)):
+            if size.isdigit():
+                shape.append(int(size))
+            else:
+                shape.append(symbols.setdefault(size, f"{name}:{axis}"))
+        found[name] = TensorType(tuple(shape), type_name(example.dtype))
+    return found
 
 
 def _as_mlir(program: Any, weights: Mapping[str, nn.Parameter]) -> bytes:

@@ -19,6 +19,7 @@ from mlassay.cases.case_file import (
     DataSet,
     InputSpec,
     OutputSpec,
+    SeededInput,
     WeightsKind,
     WeightsSource,
     WeightsSpec,
@@ -29,7 +30,7 @@ from mlassay.cases.suite import Suite
 from mlassay.cases.values import made_input
 from mlassay.config.reading import read_document
 from mlassay.errors import UnfitError
-from mlassay.numerics.element_types import Tensor, type_name
+from mlassay.numerics.element_types import Shape, Tensor, type_name
 from mlassay.references.tolerances import Checks
 from mlassay.storage.cache import Cache
 
@@ -113,12 +114,12 @@ class CaseBuilder:
         kind: WeightsKind,
         outputs: Sequence[StoredOutput] = (),
         sources: Mapping[str, WeightsSource] | None = None,
-        inputs: Inputs | None = None,
+        inputs: Sequence[InputSpec] = (),
     ) -> None:
         """`inputs` replace the case's own for this kind of weights."""
         spec = WeightsSpec(
             sources=dict(sources or {}),
-            inputs=self._store_inputs(inputs, f"{kind}.") if inputs else None,
+            inputs=tuple(inputs) or None,
             outputs=self._store_outputs(outputs),
         )
         self.keys["weights"] = self.keys.get("weights", {}) | {kind: spec}
@@ -178,6 +179,13 @@ class CaseBuilder:
         return tuple(output.spec for output in outputs)
 
 
+def seeded_input(
+    name: str, shape: Shape, dtype: str, center: float, spread: float, seed: int = 0
+) -> InputSpec:
+    seeded = SeededInput(seed=seed, center=center, spread=spread)
+    return InputSpec(name=name, shape=shape, dtype=dtype, seeded=seeded)
+
+
 def by_name(specs: Sequence[InputSpec]) -> Inputs:
     return {spec.name: spec for spec in specs}
 
@@ -234,25 +242,6 @@ def _write_files(folder: Path, contents: Mapping[str, bytes | Path]) -> None:
 
 def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes | Path]) -> None:
     CaseBuilder(files, **document.model_dump(by_alias=True)).write(folder)
-
-
-def write_pin(
-    folder: Path,
-    sources: dict[str, WeightsSource],
-    outputs: Sequence[StoredOutput],
-    inputs: Mapping[InputSpec, bytes] | None = None,
-) -> None:
-    """Replace the case's real weights and their references, and leave the rest as it is."""
-    document = read_case(folder)
-    pin = WeightsSpec(
-        sources=sources,
-        inputs=tuple(inputs) if inputs else None,
-        outputs=tuple(output.spec for output in outputs),
-    )
-    files = files_of(outputs)
-    files.update({str(spec.file): content for spec, content in (inputs or {}).items()})
-    weights = {**document.weights, "real_weights": pin}
-    write_case(folder, document.model_copy(update={"weights": weights}), files)
 
 
 def copy_case(name: str, origin: Path, suite: Path) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -150,14 +150,6 @@ class WeightsSpec(Document):
     outputs: tuple[OutputSpec, ...] = ()
 
 
-class Batch(Document):
-    """The inputs and references of one further batch size."""
-
-    batch_size: PositiveInt
-    inputs: tuple[InputSpec, ...]
-    outputs: tuple[OutputSpec, ...]
-
-
 class DataSet(Document):
     """One set of inputs, with its references. It is one test."""
 
@@ -207,8 +199,6 @@ class CaseFile(Document):
     inputs: tuple[InputSpec, ...] = ()
     outputs: tuple[OutputSpec, ...] = ()
     """For a model that holds its own weights."""
-    batches: tuple[Batch, ...] = ()
-    """For a model with `dynamic_shapes`: one test for each of these, and one for `batch_size`."""
     data_sets: tuple[DataSet, ...] = ()
     """In place of `inputs` and `outputs`. All run one program, whose dynamic dimensions stay
     dynamic unless `dynamic_shapes` asks to fix them."""
@@ -218,6 +208,28 @@ class CaseFile(Document):
     """For a model with `parameters`: one test for each kind."""
     remote_files: dict[str, RemoteFile] = {}
     """Files that are downloaded when the folder lacks them, by the name that the case uses."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_batches(cls, keys: Any) -> Any:
+        """Earlier releases stored further batch sizes as `batches`. Read each as a data set."""
+        if not isinstance(keys, dict) or "batches" not in keys:
+            return keys
+        keys = dict(keys)
+        batches = keys.pop("batches")
+        if not isinstance(batches, list) or not all(isinstance(one, dict) for one in batches):
+            raise ValueError("'batches' must be a list of objects")
+        if not batches:
+            return keys
+        if not keys.get("dynamic_shapes") or keys.get("modules") or keys.get("data_sets"):
+            raise ValueError("'batches' needs 'dynamic_shapes', and no 'modules' or 'data_sets'")
+        first = {
+            "batch_size": keys.pop("batch_size", 1),
+            "inputs": keys.pop("inputs", ()),
+            "outputs": keys.pop("outputs", ()),
+        }
+        named = [{"name": f"batch_{one.get('batch_size', 1)}", **one} for one in [first, *batches]]
+        return keys | {"data_sets": named}
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -229,17 +241,11 @@ class CaseFile(Document):
             raise ValueError("give 'parameters' and 'weights' together")
         if "seeded" in self.weights and not self.weights["seeded"].outputs:
             raise ValueError("seeded weights need 'outputs'; use 'splats' to run unchecked")
-        if self.batches and (self.modules or self.weights or not self.dynamic_shapes):
-            raise ValueError(
-                "'batches' needs 'dynamic_shapes', and neither 'modules' nor 'weights'"
-            )
-        if self.data_sets and (self.inputs or self.outputs or self.batches or self.weights):
-            raise ValueError("'data_sets' replaces 'inputs', 'outputs', 'batches' and 'weights'")
-        if len(set(names := [one.name for one in self.data_sets])) < len(names):
+        if self.data_sets and (self.inputs or self.outputs or self.weights):
+            raise ValueError("'data_sets' replaces 'inputs', 'outputs' and 'weights'")
+        names = [one.name for one in self.data_sets]
+        if len(set(names)) < len(names):
             raise ValueError(f"a data set's name is given twice: {names}")
         if twice := self.weight_files.keys() & self.parameters.keys():
             raise ValueError(f"'{min(twice)}' is in both 'parameters' and 'weight_files'")
-        sizes = [self.batch_size, *(batch.batch_size for batch in self.batches)]
-        if len(set(sizes)) < len(sizes):
-            raise ValueError(f"a batch size is given twice: {sizes}")
         return self

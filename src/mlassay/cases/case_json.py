@@ -17,7 +17,7 @@ from mlassay.cases.case import (
 )
 from mlassay.cases.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
 from mlassay.cases.flag_files import is_case_list
-from mlassay.cases.onnx_model import Source, assembled_model, graph_names, is_plain
+from mlassay.cases.onnx_model import TensorSource, assembled_model, graph_names, is_plain
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import load_input, load_reference
 from mlassay.cases.weights import converted_weights, real_weights, seeded_weights
@@ -48,7 +48,7 @@ def read_case_folder(folder: Path, suite: Suite) -> list[Case]:
 
 
 def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]:
-    """Return one case for each batch size, for each data set, or for each kind of weights."""
+    """Return one case for each data set, or for each kind of weights."""
 
     def case(stated: CaseFile, variant: str = "", kind: WeightsKind | None = None) -> JsonCase:
         own_inputs = stated.weights[kind].inputs if kind else None
@@ -74,16 +74,13 @@ def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]
             case(document.model_copy(update={key: getattr(one, key) for key in _SIZED}), one.name)
             for one in document.data_sets
         ]
-    if document.batches:
-        sized = [document, *(document.model_copy(update=dict(b)) for b in document.batches)]
-        return [case(one, f"batch_{one.batch_size}") for one in sized]
     return [case(document, kind, kind) for kind in document.weights] or [case(document)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class JsonCase(Case):
     document: CaseFile
-    """With the inputs and outputs of this case's batch size or data set."""
+    """With the inputs and outputs of this case's data set."""
     weights_kind: WeightsKind | None = None
 
     first_variant_is_default: ClassVar[bool] = True
@@ -182,7 +179,7 @@ class JsonCase(Case):
         weights = self.onnx_model(files).weights
         return (weights,) if weights else ()
 
-    def _scope_values(self, scope: str, files: FileFinder) -> Source:
+    def _scope_values(self, scope: str, files: FileFinder) -> TensorSource:
         """Return one scope's values for this kind of weights, making or fetching them."""
         if own := self.document.weight_files.get(scope):
             path = files.locate(own.file)
@@ -200,7 +197,7 @@ class JsonCase(Case):
             raise BadFileError(f"{self.file}: real_weights has no source for '{scope}'")
         return real_weights(manifest, pin.sources[scope], files)
 
-    def _source(self, location: str, files: FileFinder) -> Source:
+    def _source(self, location: str, files: FileFinder) -> TensorSource:
         """An external tensor's location is a parameter scope, or else a file beside the graph."""
         if location not in self.document.parameters:
             return files.locate(str(Path(str(self.onnx)).parent / location))

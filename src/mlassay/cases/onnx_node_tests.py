@@ -12,7 +12,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
-from mlassay.cases.case_file import CASE_FILE, CaseFile, InputSpec, OutputSpec
+from mlassay.cases.builder import CaseBuilder
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
 from mlassay.numerics.tolerance import DEFAULT_ATOL, Tolerance
 
@@ -32,43 +32,33 @@ def write_cases(root: Path) -> None:
         warnings.simplefilter("ignore")  # The tests divide by zero and overflow on purpose.
         tests = collect_testcases(None)  # type: ignore[arg-type,unused-ignore]
     for test in tests:
-        (folder := root / test.name).mkdir(parents=True, exist_ok=True)
+        case = CaseBuilder(onnx=_MODEL_FILE)
         # By a hash of the name, so that the sample stays put when the standard adds tests.
-        sampled = zlib.crc32(test.name.encode()) % SAMPLE_ONE_IN == 0
-        case = CaseFile(
-            file_format="mlassay_case_v1",
-            marks=("sample",) if sampled else (),
-            onnx=_MODEL_FILE,
-            **_write_data(test, folder),
-        )
-        (folder / CASE_FILE).write_text(case.model_dump_json(exclude_defaults=True))
+        if zlib.crc32(test.name.encode()) % SAMPLE_ONE_IN == 0:
+            case.keys["marks"] = ("sample",)
+        try:
+            _add_data(case, test)
+        except _NotTensorsError as error:
+            case.keys["skip"] = str(error)
+        case.write(root / test.name)
 
 
-def _write_data(test: TestCase, folder: Path) -> dict[str, Any]:
+def _add_data(case: CaseBuilder, test: TestCase) -> None:
+    """The references and tolerances are the standard's own, so none is derived."""
     assert test.model is not None
     assert test.data_sets
     graph, (given, expected) = test.model.graph, test.data_sets[0]
-    try:
-        inputs = list(_tensors(graph.input, given))
-        outputs = list(_tensors(graph.output, expected))
-    except _NotTensorsError as error:
-        return {"skip": str(error)}
-    onnx.save(test.model, folder / _MODEL_FILE)
+    inputs = list(_tensors(graph.input, given))
+    outputs = list(_tensors(graph.output, expected))
     if _is_random(test, inputs) or _UNDEFINED_CAST.match(test.name):
         outputs = []  # The reference is only what numpy happened to give.
-    return {
-        "inputs": [
-            InputSpec(**_write_tensor(folder / f"input_{index}.bin", name, tensor))
-            for index, (name, tensor) in enumerate(inputs)
-        ],
-        "outputs": [
-            OutputSpec(
-                **_write_tensor(folder / f"output_{index}.bin", name, tensor),
-                tolerances=_tolerances(test, tensor),
-            )
-            for index, (name, tensor) in enumerate(outputs)
-        ],
-    }
+    case.files[_MODEL_FILE] = test.model.SerializeToString()
+    case.keys.update(inputs=[], outputs=[])
+    for index, (name, tensor) in enumerate(inputs):
+        case.keys["inputs"].append(_add_tensor(case, f"input_{index}.bin", name, tensor))
+    for index, (name, tensor) in enumerate(outputs):
+        entry = _add_tensor(case, f"output_{index}.bin", name, tensor)
+        case.keys["outputs"].append(entry | {"tolerances": _tolerances(test, tensor)})
 
 
 def _tensors(declared: Any, values: Any) -> Iterator[tuple[str, Tensor]]:
@@ -91,14 +81,9 @@ def _is_random(test: TestCase, inputs: list[tuple[str, Tensor]]) -> bool:
     return bool(drops) or any(operator.startswith(_RANDOM_OPERATORS) for operator in operators)
 
 
-def _write_tensor(path: Path, name: str, tensor: Tensor) -> dict[str, Any]:
-    path.write_bytes(to_bytes(tensor))
-    return {
-        "name": name,
-        "shape": tensor.shape,
-        "dtype": type_name(tensor.dtype),
-        "file": path.name,
-    }
+def _add_tensor(case: CaseBuilder, file: str, name: str, tensor: Tensor) -> dict[str, Any]:
+    case.files[file] = to_bytes(tensor)
+    return {"name": name, "shape": tensor.shape, "dtype": type_name(tensor.dtype), "file": file}
 
 
 def _tolerances(test: TestCase, tensor: Tensor) -> dict[str, Tolerance]:

@@ -1,7 +1,11 @@
-"""Making a manifest's weights as one safetensors file in the cache, a piece at a time."""
+"""A case's weights, seeded or from a checkpoint, as one safetensors file in the cache.
+
+A checkpoint is a diffusers folder, or a repository on the Hugging Face hub.
+"""
 
 import hashlib
 import json
+import re
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +15,14 @@ from typing import TypeVar
 
 from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import ParameterManifest, TensorEntry, WeightsSource, seeded_values
-from mlassay.cases.checkpoint import checkpoint_file
 from mlassay.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
+from mlassay.storage.download import hub_download, hub_listing
 from mlassay.storage.files import MIB
 
 WEIGHTS_FILE = "weights.safetensors"
 _ALIGNMENT = 64
-
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 Weight = TypeVar("Weight", bound=TensorEntry)
 
@@ -160,3 +164,38 @@ def _header(parameters: Sequence[TensorEntry]) -> tuple[bytes, int]:
         offset = end
     header = json.dumps(entries, separators=(",", ":")).encode()
     return header + b" " * (-(len(header) + 8) % _ALIGNMENT), offset
+
+
+def checkpoint_file(checkpoint: str, name: str, revision: str | None, base: Path) -> Path:
+    """Return one file of a checkpoint. Only a repository has a revision; a folder is in `base`."""
+    if revision is not None:
+        return hub_download(checkpoint, name, revision)
+    path = base / Path(checkpoint).expanduser() / name
+    if not path.is_file():
+        raise OptionalFileError(f"{path} is absent")
+    return path
+
+
+def find_component(checkpoint: str, component: str) -> tuple[list[str], str | None]:
+    """Return the names of a component's weight files and, for a repository, its commit.
+
+    `checkpoint` is a whole pipeline or that component alone, as a folder or as
+    OWNER/REPOSITORY[@REVISION]. The fp16 variant is preferred: it is half the download.
+    """
+    folder = Path(checkpoint).expanduser()
+    repository, _, wanted = checkpoint.partition("@")
+    if folder.is_dir():
+        found = [*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")]
+        names, revision = [path.relative_to(folder).as_posix() for path in found], None
+    elif _REPOSITORY.fullmatch(repository):
+        names, revision = hub_listing(repository, wanted or None)
+    else:
+        raise BadFileError(f"{checkpoint} is neither a folder nor a repository's name")
+    shard = r"(-\d+-of-\d+)?"
+    for prefix in (f"{component}/", ""):
+        for variant in (r"\.fp16", ""):
+            stem = f"{prefix}(diffusion_pytorch_)?model"
+            pattern = rf"{stem}({variant}{shard}|{shard}{variant})\.safetensors"
+            if matching := sorted(name for name in names if re.fullmatch(pattern, name)):
+                return matching, revision
+    raise BadFileError(f"{checkpoint} holds no safetensors file for '{component}'")

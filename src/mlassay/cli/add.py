@@ -16,7 +16,7 @@ from mlassay.errors import UnfitError
 from mlassay.options import full_path
 from mlassay.storage.cache import Cache
 
-Value = TypeVar("Value")
+Parsed = TypeVar("Parsed")
 
 _FORMS = {
     "--dim": "NAME=SIZE[,SIZE...]",
@@ -66,24 +66,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlassay.adding.add import Request, add_model
-    from mlassay.adding.inputs import InputChoices, UserData
+    from mlassay.adding.add import add_model
+    from mlassay.adding.request import AddRequest, UserData
 
-    choices = InputChoices(
+    request = AddRequest(
         data=[UserData(_files("--input", args.input), _files("--expected", args.expected))],
         sizes=_by_name("--dim", args.dim, _sizes),
         ranges=_by_name("--range", args.range, _bounds),
         seed=args.seed,
-    )
-    request = Request(
-        choices,
         dynamic=args.dynamic,
         trusted=args.trust,
         function=args.function,
         reference_config=args.reference_config,
         force=args.force,
     )
-    add_model(args.model, full_path(args.to), request, Cache(args.cache_dir), _report)
+    cache = Cache(args.cache_dir)
+    for warning in add_model(args.model, full_path(args.to), request, cache, _report):
+        _report(f"warning: {warning}")
     _report(f"To test it: mlassay run {shlex.quote(str(args.to))}")
     return 0
 
@@ -92,8 +91,8 @@ def _report(line: str) -> None:
     print(line, flush=True)
 
 
-def _by_name(option: str, texts: list[str], parse: Callable[[str], Value]) -> dict[str, Value]:
-    found: dict[str, Value] = {}
+def _by_name(option: str, texts: list[str], parse: Callable[[str], Parsed]) -> dict[str, Parsed]:
+    found: dict[str, Parsed] = {}
     for text in texts:
         name, _, value = text.partition("=")
         if name in found:

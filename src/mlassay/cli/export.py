@@ -81,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
-        asked = _by_suite(args.cases or (["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]))
+        all_suites = ["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]
+        asked = _by_suite(args.cases or all_suites)
         if args.to and len(asked) > 1:
             raise UnfitError(f"--to names one suite, but the cases are of {' and '.join(asked)}")
         for name, cases in asked.items():
@@ -104,15 +105,15 @@ def _remake(
     name: str, suite: Path, cases: list[str], args: argparse.Namespace, cache: Cache
 ) -> None:
     if name == "quantization":
-        from mlassay.recipes import quantization_suite
+        from mlassay.recipes import quantization
 
-        quantization_suite.remake_cases(suite, cases, _report)
+        quantization.remake_cases(suite, cases, _report)
         return
     _require_extra()
     if name == "models":
-        from mlassay.recipes import models_suite
+        from mlassay.recipes import models
 
-        models_suite.remake_cases(suite, cases, cache, _report)
+        models.remake_cases(suite, cases, cache, _report)
     else:
         from mlassay.recipes.sdxl.remake import remake_cases
 

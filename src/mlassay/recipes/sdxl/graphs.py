@@ -8,7 +8,7 @@ import torch
 from iree.turbine import aot
 from torch import Tensor, nn
 
-from mlassay.adding.torch_to_mlir import mlir_text, with_iree_operators
+from mlassay.adding.torch_export import mlir_text, with_iree_operators
 from mlassay.recipes.sdxl.networks import SdxlNetwork
 
 _aten = torch.ops.aten

@@ -1,14 +1,11 @@
 """The ONNX form of an SDXL network. It takes the weights and references of the MLIR form."""
 
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
-from mlassay.adding.torch_to_onnx import traced, weightless_graph
-from mlassay.cases.case_file import CaseFile, WeightsSpec
-from mlassay.cases.drafts import draft_files, evaluator_of, seeded_samples
-from mlassay.cases.stored_outputs import store_tolerances
-from mlassay.cases.values import made_input
+from mlassay.adding.torch_export import traced, weightless_graph
+from mlassay.cases.builder import CaseBuilder, by_name, seeded_samples
+from mlassay.cases.stored_outputs import StoredOutput, store_tolerances
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES, arguments
 from mlassay.recipes.sdxl.recipes import NetworkRecipe
 from mlassay.references.onnx_checks import Simulator
@@ -31,20 +28,17 @@ def onnx_graph(recipe: NetworkRecipe) -> bytes:
 
 
 def with_lower_precisions(
-    document: CaseFile, contents: Mapping[str, bytes], report: Report
-) -> tuple[CaseFile, dict[str, bytes]]:
+    case: CaseBuilder, outputs: Sequence[StoredOutput], report: Report
+) -> list[StoredOutput]:
     """Give the seeded outputs of an f32 case tolerances for configs that lower its precision."""
-    with tempfile.TemporaryDirectory() as draft, draft_files(Path(draft), document) as files:
-        for name, content in contents.items():
-            Path(draft, name).write_bytes(content)
-        evaluator = evaluator_of(files, [made_input(item) for item in document.inputs])
-    samples = seeded_samples(document.inputs, evaluator.arguments)
-    lower = Simulator(evaluator, document.precision).lower_checks(samples, report)
-    outputs, stored = [], dict(contents)
-    for output in document.weights["seeded"].outputs:
-        checks = {key: sampled(lower[key][output.name], output.sample_step) for key in lower}
-        tolerances, bounds = store_tolerances(checks, Path(output.file).stem)
-        outputs.append(output.model_copy(update={"tolerances": output.tolerances | tolerances}))
-        stored |= bounds
-    weights = {**document.weights, "seeded": WeightsSpec(outputs=tuple(outputs))}
-    return document.model_copy(update={"weights": weights}), stored
+    inputs = by_name(case.document.inputs)
+    simulator = Simulator(case.evaluator(inputs), case.document.precision)
+    lower = simulator.lower_checks(seeded_samples(inputs), report)
+    stored = []
+    for output in outputs:
+        spec = output.spec
+        checks = {key: sampled(lower[key][spec.name], spec.sample_step) for key in lower}
+        tolerances, bounds = store_tolerances(checks, Path(spec.file).stem)
+        spec = spec.model_copy(update={"tolerances": spec.tolerances | tolerances})
+        stored.append(StoredOutput(spec, output.files | bounds))
+    return stored

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mlassay.cases.builder import copy_case, read_case, recorded_path, write_pin
+from mlassay.cases.builder import CaseBuilder, copy_case, recorded_path
 from mlassay.cases.case_file import (
     CASE_FILE,
     InputSpec,
@@ -40,13 +40,14 @@ def pin_archives(
 ) -> None:
     """`inputs` are those that gave the expected outputs; with none, they were the case's own."""
     bundled = bundled_suite()
-    cases = sorted(bundled.glob(f"*/*/{CASE_FILE}"))
-    names = select(asked, (case.parent.relative_to(bundled).as_posix() for case in cases))
+    case_files = sorted(bundled.glob(f"*/*/{CASE_FILE}"))
+    names = select(asked, (file.parent.relative_to(bundled).as_posix() for file in case_files))
     if len(names) != 1:
         raise UnfitError("--archive pins one case at a time: name it, as in full/unet")
     copy_case(names[0], bundled, suite)
     folder = suite / names[0]
-    document = read_case(folder)
+    case = CaseBuilder.editing(folder)
+    document = case.document
     if archives.keys() != document.parameters.keys():
         needed = " ".join(f"--archive {scope}=FILE" for scope in document.parameters)
         raise UnfitError(f"{folder} needs exactly {needed}")
@@ -55,13 +56,14 @@ def pin_archives(
         _output(folder, spec, path) for spec, path in _paired(seeded, expected, "--expected")
     ]
     given = _paired(document.inputs, inputs, "--input") if inputs else []
-    own_inputs = dict(_input(spec, path) for spec, path in given)
+    own_inputs = [_input(case, spec, path) for spec, path in given]
     sources = {}
     for scope, path in archives.items():
         _check_archive(path, read_document(folder / document.parameters[scope], ParameterManifest))
         files = {path.name: cache.file_digest(path)}
         sources[scope] = WeightsSource(archive=recorded_path(path, folder), files=files)
-    write_pin(folder, sources, outputs, own_inputs)
+    case.set_weights("real_weights", outputs, sources, own_inputs)
+    case.write(folder)
     report(f"pinned real weights in {folder}")
 
 
@@ -86,10 +88,10 @@ def _read(spec: TensorEntry, path: Path) -> Tensor:
     return values
 
 
-def _input(spec: InputSpec, path: Path) -> tuple[InputSpec, bytes]:
+def _input(case: CaseBuilder, spec: InputSpec, path: Path) -> InputSpec:
     file = f"real_weights.input.{spec.name}.npy"
-    content = npy_bytes(_read(spec, path).astype(DTYPES[spec.dtype]))
-    return InputSpec(name=spec.name, shape=spec.shape, dtype=spec.dtype, file=file), content
+    case.files[file] = npy_bytes(_read(spec, path).astype(DTYPES[spec.dtype]))
+    return InputSpec(name=spec.name, shape=spec.shape, dtype=spec.dtype, file=file)
 
 
 def _output(folder: Path, seeded: OutputSpec, path: Path) -> StoredOutput:

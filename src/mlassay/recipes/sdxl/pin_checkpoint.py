@@ -6,12 +6,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from mlassay.cases.builder import copy_case, read_case, recorded_path, write_pin
+from mlassay.cases.builder import CaseBuilder, copy_case, read_case, recorded_path
 from mlassay.cases.case import Case, FileFinder
 from mlassay.cases.case_file import CASE_FILE, Parameter, ParameterManifest, WeightsSource
-from mlassay.cases.checkpoint import checkpoint_file, find_component
 from mlassay.cases.suite import Suite
-from mlassay.cases.weights import real_weights
+from mlassay.cases.weights import checkpoint_file, find_component, real_weights
 from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.element_types import Tensor
@@ -57,7 +56,9 @@ def pin_checkpoints(
             derive_output(name, "real_weights", RECIPES[name].precision, evaluation)
             for evaluation in evaluate(RECIPES[name], weights.values)
         ]
-        write_pin(suite / name, weights.sources, outputs)
+        case = CaseBuilder.editing(suite / name)
+        case.set_weights("real_weights", outputs, weights.sources)
+        case.write(suite / name)
         report(f"pinned real weights in {suite / name}")
 
 

@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlassay.cases.builder import has_case, read_case, to_json, write_case
-from mlassay.cases.case_file import CaseFile, WeightsKind, WeightsSpec
+from mlassay.cases.builder import CaseBuilder, has_case, read_case, to_json
+from mlassay.cases.case_file import WeightsSpec
 from mlassay.cases.onnx_model import MODEL_FILE
-from mlassay.cases.stored_outputs import StoredOutput, files_of
+from mlassay.cases.stored_outputs import StoredOutput
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.recipes.sdxl.catalog import RECIPES
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES, arguments, evaluate, run_as_int8
@@ -34,12 +34,11 @@ def remake_cases(suite: Path, asked: Sequence[str], drop_pins: bool, report: Rep
 def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
     """Add the cases whose modules these link and the suite lacks, each before its caller."""
     asked = {recipe.name for recipe in recipes}
-    needed = {
-        linked.name: linked
-        for recipe in recipes
-        for linked in recipe.link_order()
-        if linked.name in asked or not has_case(suite / linked.name)
-    }
+    needed = {}
+    for recipe in recipes:
+        for linked in recipe.link_order():
+            if linked.name in asked or not has_case(suite / linked.name):
+                needed[linked.name] = linked
     return list(needed.values())
 
 
@@ -66,18 +65,17 @@ def _pin_to_keep(recipe: Recipe, suite: Path) -> WeightsSpec | None:
 
 def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Report) -> None:
     outputs = _seeded_outputs(recipe)
-    weights: dict[WeightsKind, WeightsSpec] = {
-        "seeded": WeightsSpec(outputs=tuple(output.spec for output in outputs))
-    }
-    if recipe.group != "blocks" and "mlir" in recipe.forms:
-        weights["splats"] = WeightsSpec()
-    if pin or (recipe.group == "full" and recipe.takes_checkpoints):
-        weights["real_weights"] = pin or WeightsSpec()
-    files = files_of(outputs) | _model_files(recipe)
-    document = _document(recipe, weights)
+    case = _start_case(recipe)
+    case.set_weights("seeded", outputs)
     if "mlir" not in recipe.forms and recipe.precision == "f32":
-        document, files = with_lower_precisions(document, files, report)
-    write_case(suite / recipe.name, document, files)
+        case.set_weights("seeded", with_lower_precisions(case, outputs, report))
+    if recipe.group != "blocks" and "mlir" in recipe.forms:
+        case.set_weights("splats")
+    if pin:
+        case.keys["weights"]["real_weights"] = pin
+    elif recipe.group == "full" and recipe.takes_checkpoints:
+        case.set_weights("real_weights")
+    case.write(suite / recipe.name)
 
 
 def _seeded_outputs(recipe: Recipe) -> list[StoredOutput]:
@@ -90,28 +88,28 @@ def _seeded_outputs(recipe: Recipe) -> list[StoredOutput]:
     return [derive_output(name, "seeded", recipe.precision, item) for item in evaluations]
 
 
-def _document(recipe: Recipe, weights: dict[WeightsKind, WeightsSpec]) -> CaseFile:
+def _start_case(recipe: Recipe) -> CaseBuilder:
     def path(owner: Recipe, file: str) -> str:
         return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
 
-    modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
-    return CaseFile.model_validate(
-        {
-            "file_format": "mlassay_case_v1",
-            "description": recipe.description,
-            "marks": ["full"] if recipe.group == "full" else [],
-            "precision": recipe.precision,
-            **({"modules": modules, "function": "main"} if "mlir" in recipe.forms else {}),
-            "onnx": MODEL_FILE if "onnx" in recipe.forms else None,
-            "parameters": {
-                scope: path(network, _manifest_file(scope))
-                for network in recipe.networks()
-                for scope in parameters_by_scope(network.skeleton(), network.precision)
-            },
-            "inputs": recipe.inputs,
-            "weights": weights,
-        }
+    parameters = {}
+    for network in recipe.networks():
+        for scope in parameters_by_scope(network.skeleton(), network.precision):
+            parameters[scope] = path(network, _manifest_file(scope))
+    case = CaseBuilder(
+        _model_files(recipe),
+        description=recipe.description,
+        marks=["full"] if recipe.group == "full" else [],
+        precision=recipe.precision,
+        parameters=parameters,
+        inputs=recipe.inputs,
     )
+    if "mlir" in recipe.forms:
+        modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
+        case.keys.update(modules=modules, function="main")
+    if "onnx" in recipe.forms:
+        case.keys["onnx"] = MODEL_FILE
+    return case
 
 
 def _model_files(recipe: Recipe) -> dict[str, bytes]:

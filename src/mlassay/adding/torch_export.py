@@ -1,13 +1,15 @@
-"""PyTorch modules to ONNX graphs that name their weights and do not hold them."""
+"""PyTorch modules to MLIR, through iree-turbine, and to ONNX. Neither form holds the weights."""
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir
 import torch
+from iree.compiler.passmanager import PassManager
+from iree.turbine import aot
 from onnx import ModelProto, TensorProto
 from onnxscript import opset18
 from onnxscript.onnx_types import TensorType
@@ -30,6 +32,24 @@ def traced(module: nn.Module, arguments: Sequence[Tensor], *, dynamic_batch: boo
     dynamic = shapes.dynamic_shapes(module, inputs) if dynamic_batch else None
     with warnings.catch_warnings(action="ignore"):
         return torch.export.export(module.eval(), inputs, dynamic_shapes=dynamic)
+
+
+def with_iree_operators(
+    program: Any, rewrites: Mapping[Any, Callable[..., Any]] | None = None
+) -> Any:
+    """Decompose the operators that IREE does not lower, and those that `rewrites` names."""
+    table = aot.current_aot_decompositions()
+    table[torch.ops.aten.concat.default] = torch.cat  # IREE has no lowering for this alias.
+    table.update(rewrites or {})
+    return program.run_decompositions(table)
+
+
+def mlir_text(exported: Any) -> bytes:
+    """Not bytecode, which older releases of IREE refuse."""
+    module = exported.mlir_module
+    # Locations hold the exporting machine's paths. Repeated constants are most of the size.
+    PassManager.parse("builtin.module(strip-debuginfo, cse)", module.context).run(module)
+    return f"{str(module).rstrip()}\n".encode()
 
 
 def weightless_graph(
@@ -80,7 +100,9 @@ def _concat(tensors: Sequence[TensorType], dim: int = 0) -> Any:
 
 def _name_weights(model: ModelProto, origins: Mapping[str, Origin]) -> None:
     graph = model.graph
-    used = {name for node in graph.node for name in node.input}
+    used: set[str] = set()
+    for node in graph.node:
+        used.update(node.input)
     for info in graph.input:
         if info.name in origins and info.name in used:
             shape = [size for size in dimensions(info) if isinstance(size, int)]
