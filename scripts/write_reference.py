@@ -13,6 +13,7 @@ from typing import Any
 
 from mlassay.cli import main as cli
 from mlassay.cli import run
+from mlassay.config.checks import json_schema
 from mlassay.config.configs import config_model
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -80,7 +81,7 @@ def _help(action: argparse.Action) -> str:
 
 
 def config_keys_page() -> str:
-    schema = config_model().model_json_schema()
+    schema = json_schema(config_model())
     blocks = [
         NOTICE,
         "# Config keys",

@@ -1,17 +1,25 @@
 """What `mlassay check` holds a config to: its JSON Schema, and the rules that go beyond it."""
 
+import ast
+import inspect
 import json
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
 
 from mlassay.cases.case import Case
 from mlassay.cases.case_file import CaseFile
 from mlassay.cases.suite import SuiteFile
 from mlassay.config.configs import Config, bundled_configs, config_model, load_config
+from mlassay.config.entry_points import BACKENDS, registered
 from mlassay.config.lists import (
     ListIndex,
     ListName,
@@ -136,6 +144,41 @@ def write_schemas(folder: Path) -> list[Path]:
     }
     paths = {folder / f"{name}.schema.json": model for name, model in models.items()}
     for path, model in paths.items():
-        schema = _SCHEMA_HEADER | model.model_json_schema()
+        schema = _SCHEMA_HEADER | json_schema(model)
         write_atomically(path, json.dumps(schema, indent=2) + "\n")
     return list(paths)
+
+
+def json_schema(model: type[BaseModel]) -> dict[str, Any]:
+    """Return the model's JSON Schema, in which each key's docstring is its description."""
+    return model.model_json_schema(schema_generator=_WithDocstrings)
+
+
+class _WithDocstrings(GenerateJsonSchema):
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        result, model = super().model_schema(schema), schema["cls"]
+        docstrings = _key_docstrings(model)
+        if model is config_model():  # It has copies of these sections' keys.
+            for backend in registered(BACKENDS).values():
+                if backend.section.at_top_level:
+                    docstrings |= _key_docstrings(backend.section)
+        for name, field in model.model_fields.items():
+            if name in docstrings:
+                key = result["properties"][field.alias or name]
+                key.setdefault("description", docstrings[name])
+        return result
+
+
+def _key_docstrings(model: type[BaseModel]) -> dict[str, str]:
+    docstrings = {}
+    for cls in reversed(model.__mro__[: model.__mro__.index(BaseModel)]):
+        try:
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+        except OSError:  # A plug-in may make its class at run time.
+            continue
+        assert isinstance(definition, ast.ClassDef)
+        for statements in pairwise(definition.body):
+            match statements:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docstrings[name] = inspect.cleandoc(text)
+    return docstrings

@@ -34,9 +34,8 @@ class Document(BaseModel):
     """A part of a file that people write. An unknown key is refused: it is usually a typo."""
 
     # Deferred, since a run uses few of these and building each one delays every start.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
-    )
+    # For the same reason it is `checks.json_schema` that reads the keys' docstrings, not pydantic.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def read_document(path: Path, model: type[ModelT]) -> ModelT:
