@@ -27,6 +27,7 @@ from mlassay.metrics import COMPILE_TIME
 from mlassay.options import full_path
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
+from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import write_stored
@@ -75,15 +76,12 @@ def run(args: argparse.Namespace) -> int:
     old_file, new_file = map(_begin_results, (args.against_results_file, args.results_file))
     workspace = Workspace(run_options(args), Progress(sys.stderr))
     workspace.check_writable()
+
     configs = load_configs(args.config_files)
     found = find_cases(args.paths, workspace.cache, directories=workspace.options.directories)
     cases = choose_cases(found, args.weights, full=args.full)
     new = targets_for(configs, cases, workspace)
-    old = old_side.targets(args, new)
-    if old and args.update_baseline:
-        raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
-    if args.against_results_file and not old:
-        raise UnfitError("--against-results-file needs an old config or compiler: see --help")
+    old = _old_targets(args, new)
     sides = [old, new] if old else [new]
     baselines = Baselines(args.baselines or _default_baselines())
     for side in sides:
@@ -91,17 +89,28 @@ def run(args: argparse.Namespace) -> int:
         refuse_unfit(side)
     if args.strict_checks:
         check_lists(new, cases, args.paths)
+
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
     # A baseline that came out too high by chance would hide every later rise.
     in_doubt = _cost_measured if args.update_baseline else partial(_cost_regressed, baselines)
     runs = benchmark_all(sides, cases, budget, announce, in_doubt)
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
+
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
         if path:
             write_stored(path, result)
     code = _compare(args, *runs) if old else _gate(args, runs[0], baselines)
     return _INTERRUPTED if runs[0].incomplete else code
+
+
+def _old_targets(args: argparse.Namespace, new: list[Target]) -> list[Target]:
+    old = old_side.targets(args, new)
+    if old and args.update_baseline:
+        raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
+    if args.against_results_file and not old:
+        raise UnfitError("--against-results-file needs an old config or compiler: see --help")
+    return old
 
 
 def _cost_measured(benchmarks: Sequence[Benchmark]) -> bool:
@@ -154,8 +163,9 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     for check in checks:
         label = check.benchmark.record.label
         parts += [f"{label}: {text}" for text in programs.regressions_text(check.program)]
-    for benchmark in run.benchmarks if TIME_KERNELS.value_in(args) else ():
-        parts += report.kernel_times_text(benchmark)
+    if TIME_KERNELS.value_in(args):
+        for benchmark in run.benchmarks:
+            parts += report.kernel_times_text(benchmark)
     print("\n\n".join([*parts, report.verdict_line(run, checks)]))
     perf_common.publish(
         args, report.verdict_of(run, checks), list(report.render_benchmarks(run, checks))

@@ -1,4 +1,4 @@
-"""What `bench`, `compare` and `history` share."""
+"""Options and reporting that the commands which deal in times share."""
 
 import argparse
 from collections.abc import Callable

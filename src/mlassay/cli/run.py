@@ -5,6 +5,7 @@ suites run.
 """
 
 import argparse
+import gc
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -19,9 +20,13 @@ def run(arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         return _print_help()
     _replace_earlier_results(arguments)
-    from mlassay.plugin.hooks import run_pytest
+    gc.disable()  # Saves a tenth of the start. The plugin resumes it once the tests are collected.
+    try:
+        from mlassay.plugin.hooks import run_pytest
 
-    return run_pytest(arguments)
+        return run_pytest(arguments)
+    finally:
+        gc.enable()
 
 
 def _replace_earlier_results(arguments: Sequence[str]) -> None:

@@ -16,7 +16,6 @@ from mlassay.cases.case import Case
 from mlassay.ci.log_stream import without_commands
 from mlassay.ci.runner import identify_job
 from mlassay.errors import MlassayError
-from mlassay.history.garbage import gc_paused
 from mlassay.pipeline.target import Target
 from mlassay.plugin import fixture, patches
 from mlassay.plugin.collection import RECORDS, CaseItem, Collection, makes_records, tests_by_id
@@ -120,12 +119,16 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection() -> Generator[None, Any, Any]:
-    """All that is made here lasts for the run, so looking for garbage in it only costs time."""
-    with gc_paused():
-        collected = yield
+def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
+    """All that is made up to here lasts for the run, so looking for garbage only costs time."""
+    resume = gc.isenabled() or session.config.option.cases_only  # `mlassay run` paused it earlier.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
         gc.freeze()
-    return collected
+        if resume:
+            gc.enable()
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
