@@ -22,8 +22,8 @@ from mlassay.config.configs import DEFAULT_CONFIG, find_config, load_config
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.report.markdown import Table
-from mlassay.report.wording import percent_text
+from mlassay.text.markdown import Table
+from mlassay.text.wording import percent_text
 
 SIZE = 256
 MOST_FALSE_ALARMS, FEWEST_FOUND = 1 / 40, 18 / 20

@@ -211,6 +211,8 @@ class Record(Measured):
     outcome: Outcome
     reason: str = ""
     """Why it was skipped or expected to fail, or which list to edit."""
+    intermittent: bool = False
+    """It is green, and an entry for an intermittent failure applied to it."""
     skip_kind: SkipKind | None = None
     extent: Extent = Extent.NOTHING
     run_requested: bool = True

@@ -2,7 +2,7 @@ import pytest
 
 from mlassay.bench.comparison import Change, Rules, Times, judge
 from mlassay.records import Extent, Outcome, write_results, write_stored
-from mlassay.report.markdown import within
+from mlassay.text.markdown import within
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of
 
 OLD = benchmark(times=noisy(10, 12, seed=1))

@@ -14,7 +14,7 @@ from mlassay.bench.results import BenchmarkRun
 from mlassay.cases.case_file import CaseFile, ParameterManifest
 from mlassay.cases.suite import SuiteFile
 from mlassay.ci.files import Receipt, WorkflowVerdict
-from mlassay.ci.plan import Plan
+from mlassay.ci.plan import WorkflowPlan
 from mlassay.cli.main import main
 from mlassay.config.configs import config_model
 from mlassay.config.lists import ListsFile
@@ -29,7 +29,7 @@ MODELS = {
     "kept/suite.json": SuiteFile,
     "kept/added/case.json": CaseFile,
     "parameters.json": ParameterManifest,
-    "plan.json": Plan,
+    "plan.json": WorkflowPlan,
     "results.json": Results,
     "benchmarks.json": BenchmarkRun,
     "baselines/cpu/compile-only.json": BaselineFile,

@@ -87,6 +87,7 @@ def test_an_intermittent_failure_is_green_and_shown_either_way():
     verdicts = [decide(SEEN[seen], entry) for seen in ("verified", "run crash")]
     assert [verdict.outcome for verdict in verdicts] == [P, X]
     assert all("(intermittent): a race" in verdict.reason for verdict in verdicts)
+    assert all(verdict.intermittent for verdict in verdicts)
 
 
 def test_splats_say_nothing_of_an_entry_that_may_be_about_numbers():

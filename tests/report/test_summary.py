@@ -56,6 +56,13 @@ def test_thousands_of_failures_fit_githubs_limit_and_stay_well_formed():
     assert "more causes are left out" in summary
 
 
+def test_an_intermittent_failure_is_a_warning_by_its_field_and_not_by_its_words():
+    listed, other = record("listed"), record("other")
+    listed.reason, listed.intermittent = "passed this time", True
+    other.reason = "seen once (intermittent)"
+    assert wording.notices(results(listed, other)) == ["listed [cpu]: passed this time"]
+
+
 def test_a_large_green_run_is_counted_not_listed():
     summary = render_summary(results(*(record(f"c{n}") for n in range(1000))))
     assert "| 1,000 cases | 1,000 passed (1,000 verified) |" in summary

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 import yaml
 
-from mlassay.ci.plan import PLAN_FILE, Plan
+from mlassay.ci.plan import PLAN_FILE, WorkflowPlan
 from mlassay.config.reading import read_document
 from support import CHECKOUT
 
-PLAN = read_document(CHECKOUT / PLAN_FILE, Plan)
+PLAN = read_document(CHECKOUT / PLAN_FILE, WorkflowPlan)
 FILES = sorted((CHECKOUT / ".github").glob("*/**/*.yml"))
 JOBS = {
     file.stem: yaml.safe_load(file.read_text())["jobs"]

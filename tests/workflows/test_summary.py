@@ -82,13 +82,13 @@ def test_a_lost_or_damaged_file_is_red(summarize, job, check, file):
     assert summarize(**{job: "success"}).startswith("## ❌")
 
 
-def test_a_tick_in_markdown_is_shown_but_is_no_verdict(summarize):
+def test_a_tick_in_markdown_is_no_verdict(summarize):
     part = hand_over("gpu", "times", benchmark(), status="green")
     part.report.unlink()
     part.summary.write_text("## ✅ Fine\n")
     text = summarize(gpu="success")
-    assert text.startswith("## ⚪ Nothing failed, with 1 inconclusive")
-    assert "## ✅ Fine" in text
+    assert text.startswith("## ❌ Failed: GPU")
+    assert "Lost results" in text
 
 
 def test_an_exit_code_outweighs_green_results(summarize):

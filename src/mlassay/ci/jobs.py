@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from mlassay.ci.files import Part, Receipt
-from mlassay.ci.plan import Kind, Plan
+from mlassay.ci.plan import Kind, WorkflowPlan
 from mlassay.errors import UnfitError
 from mlassay.process.signals import guarded
 from mlassay.records import write_stored
@@ -17,7 +17,7 @@ from mlassay.records import write_stored
 _PROGRAMS = {"mlassay": [sys.executable, "-m", "mlassay"], "python": [sys.executable]}
 
 
-def run_job(plan: Plan, key: str, shard: str | None) -> dict[str, int]:
+def run_job(plan: WorkflowPlan, key: str, shard: str | None) -> dict[str, int]:
     """Run every check, also after one has failed, and return their exit codes."""
     checks = plan.checks_of(key)
     if shard and (whole := [check for check in checks if plan.kind(check) is not Kind.TESTS]):
@@ -28,8 +28,10 @@ def run_job(plan: Plan, key: str, shard: str | None) -> dict[str, int]:
     return {check: _run_check(plan, check, part, shard) for check, part in parts.items()}
 
 
-def _run_check(plan: Plan, check: str, part: Part, shard: str | None) -> int:
-    command = [*plan.command(check), *([f"--shard={shard}"] if shard else [])]
+def _run_check(plan: WorkflowPlan, check: str, part: Part, shard: str | None) -> int:
+    command = plan.command(check)
+    if shard:
+        command.append(f"--shard={shard}")
     command.append(f"--summary-file={part.summary}")
     if plan.kind(check) is not Kind.HISTORY:
         command.append(f"--results-file={part.results}")

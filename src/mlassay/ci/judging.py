@@ -1,22 +1,29 @@
-"""Judging a workflow's jobs. Only what a job handed over can make it green."""
+"""`mlassay github summary`: judging a workflow's jobs, and summarizing them all in one place.
 
+A check is green only if its job handed over the files that show it. XFAIL updates are written as
+copies of the configs, for a person to commit.
+"""
+
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from mlassay.bench.results import read_run
-from mlassay.ci.files import Part, Receipt
-from mlassay.ci.plan import Kind, Plan, PlannedJob
-from mlassay.errors import BadFileError
+from mlassay.ci.files import PROPOSALS_FOLDER, Part, Receipt
+from mlassay.ci.plan import Kind, PlannedJob, WorkflowPlan
+from mlassay.errors import BadFileError, MlassayError
 from mlassay.records import Results, read_results, read_stored
 from mlassay.report.merging import merge_results
-from mlassay.report.summary import verdict_of
+from mlassay.report.summary import render_summary, verdict_of
 from mlassay.report.verdicts import Report, Status, Verdict
-from mlassay.storage.files import read_text
+from mlassay.storage.files import write_atomically
 from mlassay.text import markdown as md
+from mlassay.text.wording import counted
+from mlassay.xfails.updates import plan_update
 
-Ending = Literal["success", "failure", "cancelled", "skipped"]
+JobEnding = Literal["success", "failure", "cancelled", "skipped"]
 """How GitHub says that a job ended."""
 
 _BAD_ENDINGS = {
@@ -25,9 +32,17 @@ _BAD_ENDINGS = {
     "skipped": "The job did not run.",
 }
 
+_FOLD_BYTES = 400
+"""Set aside for a fold's tags and title."""
+
+_DIFF_LINES = 100
+_LINE_LENGTH = 200
+
 
 @dataclass(frozen=True)
 class CheckResult:
+    """One row of the summary. `check` is empty if the row is about the job as a whole."""
+
     job: str
     check: str
     status: Status
@@ -42,19 +57,22 @@ class CheckResult:
         return self.status is Status.RED
 
 
-def judge_jobs(plan: Plan, endings: Mapping[str, Ending]) -> list[CheckResult]:
-    return [result for key, ending in endings.items() for result in _judge_job(plan, key, ending)]
+def judge_jobs(plan: WorkflowPlan, endings: Mapping[str, JobEnding]) -> list[CheckResult]:
+    results: list[CheckResult] = []
+    for key, ending in endings.items():
+        results += _judge_job(plan, key, ending)
+    return results
 
 
-def _judge_job(plan: Plan, key: str, ending: Ending) -> Iterator[CheckResult]:
+def _judge_job(plan: WorkflowPlan, key: str, ending: JobEnding) -> Iterator[CheckResult]:
     job = plan.job(key)
     if ending == "skipped" and job.skipped_if:
         yield CheckResult(job.name, "", Status.SKIPPED, md.text(f"Not run, as {job.skipped_if}."))
         return
-    checks = () if ending == "skipped" else job.checks
-    judged = [
-        _judge_check(job, check, plan.kind(check), Part.found(key, check)) for check in checks
-    ]
+    judged = []
+    if ending != "skipped":
+        for check in job.checks:
+            judged.append(_judge_check(job, check, plan.kind(check), Part.found(key, check)))
     yield from judged
     # A job can die after its checks, and a second attempt can leave the first one's files.
     if ending != "success" and not any(result.red for result in judged):
@@ -77,8 +95,8 @@ def _judge_check(job: PlannedJob, check: str, kind: Kind, parts: list[Part]) -> 
             report = Report(verdict=verdict_of(tests), sections=[])
         else:
             if kind is Kind.BENCHMARKS:
-                read_run(parts[0].results)
-            report = _report(parts[0], code)
+                read_run(parts[0].results)  # Only to find a lost or damaged file.
+            report = read_stored(parts[0].report, Report)
     except BadFileError as error:
         why = f"It exited with {code}: see the job's log." if code else f"Lost results: {error}"
         return CheckResult(job.name, check, Status.RED, md.text(why))
@@ -88,15 +106,6 @@ def _judge_check(job: PlannedJob, check: str, kind: Kind, parts: list[Part]) -> 
     elif tests and tests.incomplete:
         line += f". {md.text(tests.incomplete.splitlines()[0][:200])}"
     return CheckResult(job.name, check, status, line, tests, report.sections)
-
-
-def _report(part: Part, exit_code: int) -> Report:
-    if part.report.exists():
-        return read_stored(part.report, Report)
-    # Release 0.1 handed over only Markdown, which is shown but never judged.
-    status = Status.RED if exit_code else Status.INCONCLUSIVE
-    verdict = Verdict(status=status, line=f"It exited with {exit_code}, and left no verdict.")
-    return Report(verdict=verdict, sections=[read_text(part.summary)])
 
 
 def _results(part: Part, receipt: Receipt) -> Results:
@@ -110,3 +119,80 @@ def _results(part: Part, receipt: Receipt) -> Results:
     for record in results.records:
         record.config_file, record.case_folder = here(record.config_file), here(record.case_folder)
     return results
+
+
+def render_workflow(results: Sequence[CheckResult], notes: Sequence[str], limit: int) -> str:
+    """Give the verdict, a row for each check, then as much detail as fits in `limit` bytes."""
+    cells = [
+        [result.job, result.check, md.Markdown(f"{result.status.mark} {result.line}")]
+        for result in results
+    ]
+    sections = [
+        workflow_verdict(results).heading,
+        md.Table(["Job", "Check", "Result"], cells).markdown(),
+        *notes,
+    ]
+    detailed = sorted(
+        (result for result in results if result.tests or result.sections),
+        key=lambda result: not result.red,
+    )
+    for index, result in enumerate(detailed):
+        # The red ones share all the room, and the others what they leave.
+        sharing = sum(other.red == result.red for other in detailed[index:])
+        room = limit - sum(len(section.encode()) + 2 for section in sections)
+        details = _details(result, room // sharing - _FOLD_BYTES)
+        sections.append(md.folded(f"{result.status.mark} {result.job}: {result.check}", details))
+    return md.within(sections, limit)
+
+
+def workflow_verdict(results: Sequence[CheckResult]) -> Verdict:
+    if red := dict.fromkeys(result.job for result in results if result.red):
+        return Verdict(status=Status.RED, line=f"Failed: {md.text(', '.join(red))}")
+    skipped = sum(result.status is Status.SKIPPED for result in results)
+    unsure = sum(result.status not in (Status.GREEN, Status.SKIPPED) for result in results)
+    gaps = []
+    if skipped:
+        gaps.append(f"{skipped} not run")
+    if unsure:
+        gaps.append(f"{unsure} inconclusive")
+    if gaps:
+        line = f"Nothing failed, with {' and '.join(gaps)}"
+        return Verdict(status=Status.INCONCLUSIVE, line=line)
+    return Verdict(status=Status.GREEN, line=f"{counted(len(results), 'check')} passed")
+
+
+def _details(result: CheckResult, room: int) -> str:
+    if result.tests:
+        return render_summary(result.tests, limit=room).rstrip()
+    return md.within(result.sections, room).rstrip()
+
+
+def propose_lists(results: Sequence[CheckResult]) -> list[str]:
+    """Write copies of the configs with updated XFAIL lists, and return Markdown on them."""
+    shutil.rmtree(PROPOSALS_FOLDER, ignore_errors=True)
+    # All checks together, as several may need an edit to the same file.
+    records = []
+    for result in results:
+        if result.tests:
+            records += result.tests.records
+    if all(record.outcome.green for record in records):
+        return []
+    try:
+        edits = [
+            edit for edit in plan_update(records).edits if edit.path.is_relative_to(Path.cwd())
+        ]
+    except MlassayError as error:
+        return [md.text(f"No XFAIL update can be suggested: {error}"[:1000])]
+    if not edits:
+        return []
+    lines = []
+    for edit in edits:
+        write_atomically(PROPOSALS_FOLDER / edit.path.relative_to(Path.cwd()), edit.after)
+        lines += [line[:_LINE_LENGTH] for line in edit.diff().splitlines()]
+    if len(lines) > _DIFF_LINES:
+        lines[_DIFF_LINES:] = [f"and {len(lines) - _DIFF_LINES:,} more lines"]
+    return [
+        "The artifact `proposed-lists` holds the configs with updated XFAIL lists. Unpack it over "
+        "the checkout, unless a failure is a regression.",
+        md.folded("Suggested XFAIL update", md.code_block("\n".join(lines), "diff")),
+    ]

@@ -45,7 +45,7 @@ def _is_known(command: str) -> str:
     return command
 
 
-Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
+PlanName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
 """It becomes the name of a file and of an artifact."""
 Arguments = Annotated[str, AfterValidator(_splits)]
 
@@ -53,20 +53,20 @@ Arguments = Annotated[str, AfterValidator(_splits)]
 class PlannedJob(Document):
     name: str
     """As the workflow names it."""
-    checks: tuple[Name, ...] = ()
+    checks: tuple[PlanName, ...] = ()
     """With none, the job is judged by how it ended."""
     skipped_if: str | None = None
     """When the workflow leaves it out. Without this, a skip is red."""
 
 
-class Plan(Document):
+class WorkflowPlan(Document):
     file_format: Literal["mlassay_ci_plan_v1"]
     test_arguments: Arguments = ""
     """For every `mlassay run`, before its own."""
     benchmark_arguments: Arguments = ""
-    checks: dict[Name, Annotated[str, AfterValidator(_is_known)]]
+    checks: dict[PlanName, Annotated[str, AfterValidator(_is_known)]]
     """Command lines. They are split as by a shell, but none runs them."""
-    jobs: dict[Name, PlannedJob]
+    jobs: dict[PlanName, PlannedJob]
     """By their ids in the workflows."""
 
     @model_validator(mode="after")

@@ -1,21 +1,37 @@
-"""Posting a workflow's verdict: as the one comment on a pull request, or the one tracking issue.
+"""Posting a workflow's verdict through GitHub's REST API: as a comment, or as the tracking issue.
 
-A trusted workflow posts the comment after the untrusted one has ended. The issue is open for as
-long as the nightly run is red.
+A trusted workflow posts a pull request's one comment after the untrusted one has ended. The issue
+is open for as long as the nightly run is red.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlassay.ci.api import Repository
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
 from mlassay.ci.files import WorkflowVerdict
 from mlassay.ci.runner import job_url
-from mlassay.errors import BadFileError
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.records import Stored, read_stored
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
+
+_VARIABLES = ("GITHUB_API_URL", "GITHUB_REPOSITORY", "GITHUB_TOKEN")
+_PAGE_SIZE = 100
+_TIMEOUT_SECONDS = 60
+# Never POST: one that failed may still have made its comment, and a second would double it.
+_RETRY = Retry(
+    total=3,
+    backoff_factor=0.5,
+    status_forcelist=(429, 500, 502, 503, 504),
+    allowed_methods=("GET", "PATCH"),
+    raise_on_status=False,
+)
 
 BODY_LIMIT = 65_536
 """GitHub refuses a comment or an issue with more characters."""
@@ -28,6 +44,52 @@ _ISSUE_TITLE = "The nightly run has a regression or a failure"
 _FENCE = re.compile(r"`{3,}")
 # GitHub finds these after it has removed backslashes, and MLIR is full of @names.
 _MENTION = re.compile(r"@(?=\w)|#(?=\d)")
+
+
+class Repository:
+    """The API of the repository that the environment names, with the job's token."""
+
+    def __init__(self) -> None:
+        if absent := [name for name in _VARIABLES if not os.environ.get(name)]:
+            raise UnfitError(f"set {', '.join(absent)} to reach GitHub")
+        api, name, token = (os.environ[name] for name in _VARIABLES)
+        self._url = f"{api.rstrip('/')}/repos/{name}"
+        self._session = requests.Session()
+        self._session.mount(self._url, HTTPAdapter(max_retries=_RETRY))
+        self._session.headers["Accept"] = "application/vnd.github+json"
+        self._authorization = f"Bearer {token.strip()}"
+
+    def each(self, path: str) -> Iterator[dict[str, Any]]:
+        """Yield a list's items, through all of its pages. Issues and pulls are the open ones."""
+        for page in count(1):
+            items = self._call("GET", path, params={"per_page": _PAGE_SIZE, "page": page})
+            yield from items
+            if len(items) < _PAGE_SIZE:
+                return
+
+    def create(self, path: str, **fields: str) -> Any:
+        return self._call("POST", path, json=fields)
+
+    def update(self, path: str, **fields: str) -> Any:
+        return self._call("PATCH", path, json=fields)
+
+    def _call(self, method: str, path: str, **content: Any) -> Any:
+        url = f"{self._url}/{path}"
+        try:
+            reply = self._session.request(
+                method, url, auth=self._sign, timeout=_TIMEOUT_SECONDS, **content
+            )
+            if reply.ok:
+                return reply.json()
+        except requests.RequestException as error:
+            raise UnfitError(f"{method} {url} failed: {error}") from error
+        hint = "; check the token's permissions" if reply.status_code in (401, 403, 404) else ""
+        raise UnfitError(f"{method} {url} gave {reply.status_code}: {reply.text[:300]}{hint}")
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """As a plain header, the token would lose to an entry in the runner's .netrc."""
+        request.headers["Authorization"] = self._authorization
+        return request
 
 
 def red_verdict(line: str) -> WorkflowVerdict:
@@ -75,28 +137,28 @@ def _without_mentions(lines: Iterable[str]) -> Iterator[str]:
             fence = opening[0]
 
 
-class _Source(Stored):
+class _HeadRepository(Stored):
     id: int
 
 
-class Run(Stored):
+class WorkflowRun(Stored):
     id: int
     event: str
     conclusion: str | None
     html_url: str
     head_sha: str
     head_branch: str | None
-    head_repository: _Source | None
+    head_repository: _HeadRepository | None
 
 
 class RunEvent(Stored):
     """The payload of `workflow_run`. Unlike the artifacts, the run cannot have forged it."""
 
-    workflow_run: Run
+    workflow_run: WorkflowRun
 
 
 def post_comment(
-    repository: Repository, run: Run, verdict: WorkflowVerdict, author: str
+    repository: Repository, run: WorkflowRun, verdict: WorkflowVerdict, author: str
 ) -> Iterator[str]:
     """Yield what was done."""
     if run.conclusion != "success" and not verdict.red:
@@ -118,7 +180,7 @@ def post_comment(
             yield f"updated {own['html_url']}"
 
 
-def _was_tested(pull: dict[str, Any], run: Run) -> bool:
+def _was_tested(pull: dict[str, Any], run: WorkflowRun) -> bool:
     head = pull["head"]
     if head["sha"] != run.head_sha:
         return False
@@ -128,7 +190,7 @@ def _was_tested(pull: dict[str, Any], run: Run) -> bool:
     return run.head_repository is not None and source == (run.head_repository.id, run.head_branch)
 
 
-def _is_newer(body: str, run: Run) -> bool:
+def _is_newer(body: str, run: WorkflowRun) -> bool:
     """A fork's own run may end after the approved one, which has the GPU's results too."""
     found = re.match(rf"{_COMMENT_MARKER} (\w+) (\d+) -->", body)
     return found is not None and found[1] == run.head_sha and int(found[2]) > run.id

@@ -19,7 +19,8 @@ def summary_room(summary_file: Path | None) -> int | None:
         return md.SUMMARY_LIMIT
     if not (name := os.environ.get(_SUMMARY_VARIABLE)):
         return None
-    return md.SUMMARY_LIMIT - (Path(name).stat().st_size if Path(name).exists() else 0) - 1
+    used = Path(name).stat().st_size if Path(name).exists() else 0
+    return md.SUMMARY_LIMIT - used - 1
 
 
 def write_summary(summary_file: Path | None, markdown: str) -> None:

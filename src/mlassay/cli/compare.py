@@ -1,6 +1,6 @@
 """Compare two runs of `mlassay bench`, and print the table for a pull request as Markdown.
 
-The exit code is 1 if a row is slower, is worse as compiled or has failed. It is 4 if no row could
+The exit code is 1 if a row is slower, has a code regression or has failed. It is 4 if no row could
 be compared.
 """
 

@@ -14,16 +14,26 @@ from pathlib import Path
 from pydantic import RootModel
 
 from mlassay.bench.results import read_any_results
-from mlassay.ci.api import Repository
 from mlassay.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict
 from mlassay.ci.history_branch import append_to_branch
 from mlassay.ci.jobs import run_job
-from mlassay.ci.judging import Ending, judge_jobs
-from mlassay.ci.plan import PLAN_FILE, Plan
-from mlassay.ci.posts import VERDICT_LIMIT, RunEvent, post_comment, read_verdict, track_issue
-from mlassay.ci.proposals import propose_lists
+from mlassay.ci.judging import (
+    JobEnding,
+    judge_jobs,
+    propose_lists,
+    render_workflow,
+    workflow_verdict,
+)
+from mlassay.ci.plan import PLAN_FILE, WorkflowPlan
+from mlassay.ci.posts import (
+    VERDICT_LIMIT,
+    Repository,
+    RunEvent,
+    post_comment,
+    read_verdict,
+    track_issue,
+)
 from mlassay.ci.step_summary import summary_room, write_summary
-from mlassay.ci.summary import render_workflow, verdict_of
 from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, room_for_triage, with_triage
 from mlassay.cli import perf_common
 from mlassay.cli import triage as triage_command
@@ -76,9 +86,9 @@ def shard(text: str) -> str:
 
 def _run(args: argparse.Namespace) -> int:
     """Run a job's checks, and keep their results. The exit code is 1 if any fails."""
-    codes = run_job(read_document(PLAN_FILE, Plan), args.job, args.shard)
+    codes = run_job(read_document(PLAN_FILE, WorkflowPlan), args.job, args.shard)
     for check, code in codes.items():
-        print(f"{check}: {f'exited with {code}' if code else 'as expected'}")
+        print(f"{check}: exited with {code}" if code else f"{check}: as expected")
     return int(any(codes.values()))
 
 
@@ -96,7 +106,7 @@ def _triage(args: argparse.Namespace) -> int:
 def _summary(args: argparse.Namespace) -> int:
     """Write one summary of the jobs, and corrected configs. The exit code is 1 if it is red."""
     VERDICT_FILE.unlink(missing_ok=True)  # An earlier one must not outlive a failure here.
-    plan = read_document(PLAN_FILE, Plan)
+    plan = read_document(PLAN_FILE, WorkflowPlan)
     results = judge_jobs(plan, _endings(args, plan))
     notes, red = propose_lists(results), any(result.red for result in results)
     if (room := summary_room(args.summary_file)) is not None:
@@ -108,15 +118,15 @@ def _summary(args: argparse.Namespace) -> int:
     for result in results:
         name = ", ".join(filter(None, [result.job, result.check]))
         print(f"{result.status.mark} {name}: {result.line}")
-    print(verdict_of(results))
+    print(workflow_verdict(results))
     return int(red)
 
 
 class _Needed(Stored):
-    result: Ending
+    result: JobEnding
 
 
-def _endings(args: argparse.Namespace, plan: Plan) -> dict[str, Ending]:
+def _endings(args: argparse.Namespace, plan: WorkflowPlan) -> dict[str, JobEnding]:
     if args.jobs:  # Their files alone say how they went.
         return {key: "success" for key in args.jobs if plan.checks_of(key)}
     context = RootModel[dict[str, _Needed]]

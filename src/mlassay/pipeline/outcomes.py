@@ -39,6 +39,7 @@ class Decision:
     reason: str = ""
     disproved: tuple[Listing, ...] = ()
     """The entries that this test shows to be wrong."""
+    intermittent: bool = False
 
 
 def list_for(failure: Failure) -> ListName | None:
@@ -82,7 +83,8 @@ def decide(seen: Observation, listings: Iterable[Listing]) -> Decision:
     outcome = Outcome.FLAKY if seen.retried else Outcome.PASSED
     for listing in expected:
         if listing.entry.intermittent and _was_tried(listing, seen):
-            return Decision(outcome, f"passed this time; {listed_reason(listing)}")
+            reason = f"passed this time; {listed_reason(listing)}"
+            return Decision(outcome, reason, intermittent=True)
     return Decision(outcome)
 
 
@@ -105,7 +107,8 @@ def _decide_failure(
         # Other entries of the same list may be for other ways in which this test fails.
         disproved = tuple(listing for listing in disproved if listing.list_name is not needed)
         if not disproved:
-            return Decision(Outcome.EXPECTED_FAILURE, listed_reason(excuses[0]))
+            reason, intermittent = listed_reason(excuses[0]), excuses[0].entry.intermittent
+            return Decision(Outcome.EXPECTED_FAILURE, reason, intermittent=intermittent)
     outcome = Outcome.TIMEOUT if failure.kind is FailureKind.TIMEOUT else Outcome.FAILED
     reason = "; ".join(_why_wrong(listing, failure) for listing in disproved)
     return Decision(outcome, reason, disproved)

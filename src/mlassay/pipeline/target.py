@@ -338,6 +338,7 @@ def _choose_attempt(in_resident: Attempt, fresh: Attempt) -> Attempt:
 def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     job = attempt.job
     record.outcome, record.reason = decision.outcome, decision.reason
+    record.intermittent = decision.intermittent
     record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags

@@ -1,1 +1,6 @@
-"""What people read after a run, made from records alone."""
+"""What people read after a run, made from records alone.
+
+Each command has a module that gives its `Verdict` and its Markdown: `summary` for tests,
+`benchmarks`, `comparison`, `regressions` for a history, `triage` and `sensitivity`. Start at
+`summary.render_summary`. Tables and phrases come from `mlassay.text`.
+"""

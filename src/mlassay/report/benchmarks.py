@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlassay.bench.baselines import Check, can_be_baseline
 from mlassay.bench.comparison import Change
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
-from mlassay.metrics import Metric
-from mlassay.records import Outcome, SkipKind, Stage
+from mlassay.records import Outcome, Record, SkipKind
 from mlassay.report import programs
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
@@ -16,22 +15,30 @@ from mlassay.text import wording
 from mlassay.text.markdown import Table
 
 _KERNELS_SHOWN = 10
-_HELD = "within baseline"
+_WITHIN_BASELINE = "within baseline"
 _UNSUITED = "not for this config"
 _LOST = "with a figure missing"
 _RED = ("failed", _LOST, "regressed")
-_STANDINGS = (*_RED, Change.NOISY, "no baseline", "not timed", "unchecked", _HELD, _UNSUITED)
+_RESULTS = (
+    *_RED,
+    Change.NOISY,
+    "no baseline",
+    "not timed",
+    "unchecked",
+    _WITHIN_BASELINE,
+    _UNSUITED,
+)
 
 
 def is_red(run: BenchmarkRun, checks: Sequence[Check]) -> bool:
     if run.incomplete is not None or run.as_test_results().tested_nothing:
         return True
-    return any(_standing(check) in _RED for check in checks)
+    return any(_result(check) in _RED for check in checks)
 
 
 def verdict_line(run: BenchmarkRun, checks: Sequence[Check]) -> str:
-    counts = Counter(map(_standing, checks))
-    parts = [f"{counts[word]:,} {word}" for word in _STANDINGS if counts[word]]
+    counts = Counter(map(_result, checks))
+    parts = [f"{counts[word]:,} {word}" for word in _RESULTS if counts[word]]
     start = "Unfinished run of " if run.incomplete else ""
     return f"{start}{wording.counted(len(checks), 'benchmark')}: {', '.join(parts) or 'none ran'}"
 
@@ -40,13 +47,13 @@ def verdict_of(run: BenchmarkRun, checks: Sequence[Check]) -> Verdict:
     status = Status.INCONCLUSIVE
     if is_red(run, checks):
         status = Status.RED
-    elif set(map(_standing, checks)) - {_UNSUITED} == {_HELD}:
+    elif set(map(_result, checks)) - {_UNSUITED} == {_WITHIN_BASELINE}:
         status = Status.GREEN
     return Verdict(status=status, line=verdict_line(run, checks))
 
 
 def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[str]:
-    """Yield the Markdown sections, the most needed first."""
+    """Yield the Markdown sections, the most important first."""
     yield verdict_of(run, checks).heading
     if run.incomplete:
         yield md.code_block(run.incomplete)
@@ -54,16 +61,21 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     for check in checks:
         if parts := programs.regressions_markdown(check.program):
             yield "\n\n".join([f"### {md.text(check.benchmark.record.label)}", *parts])
-    for record in (b.record for b in run.benchmarks if not b.record.outcome.green):
-        title = f"{record.label}: {wording.headline(record)[:300]}"
-        yield md.folded(title, md.code_block(wording.failure_text(record)))
+    for benchmark in run.benchmarks:
+        if not benchmark.record.outcome.green:
+            yield folded_failure(benchmark.record.label, benchmark.record)
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
     yield from what_was_measured(run)
 
 
+def folded_failure(name: str, record: Record) -> str:
+    title = f"{name}: {wording.headline(record)[:300]}"
+    return md.folded(title, md.code_block(wording.failure_text(record)))
+
+
 def what_was_measured(run: BenchmarkRun, side: str = "") -> Iterator[str]:
-    yield f"### What was measured{f': {side}' if side else ''}"
+    yield f"### What was measured: {side}" if side else "### What was measured"
     yield _stacks(run).markdown()
     if runner := next((b.record.runner for b in run.benchmarks if b.record.runner), None):
         harness = wording.build_text(runner.harness_version, runner.harness_commit)
@@ -78,15 +90,15 @@ def tables(checks: Sequence[Check]) -> Iterator[Table]:
         header = ["Case", "Config", "Output", "Median, ms", "95% interval", "p95, ms", "Batch"]
         header += ["Inferences/s", "Peak memory", "Time against baseline"]
         yield Table(header, list(map(_time_row, to_run)), range(3, 9))
-    records = [(check, check.benchmark.record) for check in checks]
-    if built := [check for check, r in records if r.binary_bytes or not r.run_requested]:
-        metrics = wording.metrics_of(record for _, record in records)
-        stages = wording.building_stages(record for _, record in records)
-        figures = [*map(str.capitalize, stages), *(metric.title for metric in metrics)]
-        rows = [_program_row(check, stages, metrics) for check in built]
-        yield Table(
-            ["Case", "Config", *figures, "Against baseline"], rows, range(2, 2 + len(figures))
-        )
+    columns = programs.FigureColumns([check.benchmark.record for check in checks])
+    rows = []
+    for check in checks:
+        record = check.benchmark.record
+        if record.binary_bytes or not record.run_requested:
+            rows.append(_program_row(check, columns))
+    if rows:
+        header = ["Case", "Config", *columns.header, "Against baseline"]
+        yield Table(header, rows, range(2, len(header) - 1))
 
 
 def kernel_times_text(benchmark: Benchmark) -> list[str]:
@@ -96,7 +108,8 @@ def kernel_times_text(benchmark: Benchmark) -> list[str]:
     return [f"{benchmark.record.label}: {programs.times_overview(benchmark)}", table.aligned()]
 
 
-def _standing(check: Check) -> str:
+def _result(check: Check) -> str:
+    """Return the one of `_RESULTS` under which the verdict line counts the benchmark."""
     if not check.benchmark.record.outcome.green:
         return "failed"
     if check.benchmark.record.skip_kind is SkipKind.UNSUITED:
@@ -111,7 +124,7 @@ def _standing(check: Check) -> str:
         return "no baseline"
     if check.time and check.time.change is Change.NOISY:
         return Change.NOISY
-    return "unchecked" if check.benchmark.unchecked else _HELD
+    return "unchecked" if check.benchmark.unchecked else _WITHIN_BASELINE
 
 
 def _time_row(check: Check) -> list[str]:
@@ -137,25 +150,19 @@ def _time_verdict(check: Check) -> str:
     if check.time is None:
         return "no baseline"
     change, effect = check.time.change, check.time.effect
-    verdict = f"{'❌ ' if change is Change.SLOWER else ''}{change}"
+    verdict = f"❌ {change}" if change is Change.SLOWER else change
     if effect is None:
         return verdict
     middle, low, high = map(wording.percent_text, (effect.change, effect.low, effect.high))
     return f"{verdict}: {middle} ({low} to {high})"
 
 
-def _program_row(check: Check, stages: Sequence[Stage], metrics: Sequence[Metric]) -> list[str]:
+def _program_row(check: Check, columns: programs.FigureColumns) -> list[str]:
     record = check.benchmark.record
     if record.binary_bytes is None:
-        blanks = [""] * (len(stages) + len(metrics))
+        blanks = [""] * len(columns.header)
         return [record.name, record.config, *blanks, wording.status_word(record)]
-    return [
-        record.name,
-        record.config,
-        *wording.stage_cells(record, stages),
-        *wording.figure_cells(record, metrics),
-        _program_verdict(check),
-    ]
+    return [record.name, record.config, *columns.cells(record), _program_verdict(check)]
 
 
 def _program_verdict(check: Check) -> str:
@@ -174,7 +181,8 @@ def _stacks(run: BenchmarkRun) -> Table:
         runtime = "none: compiled only"
         if stack and hardware:
             runtime = wording.build_text(stack.runtime_version, stack.runtime_commit)
-            hardware += f" ({stack.driver})" if stack.driver else ""
+            if stack.driver:
+                hardware += f" ({stack.driver})"
         rows.append([config, wording.compiler_text(record), runtime, hardware or ""])
     return Table(["Config", "Compiler", "Runtime", "Device"], rows)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from mlassay.bench.comparison import Change, ComparedBenchmark, Gap, RunComparison
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
+from mlassay.metrics import TIME
 from mlassay.report import programs
+from mlassay.report.benchmarks import folded_failure
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -27,7 +29,7 @@ _MARKS: dict[Change | Gap, str] = {
     Change.IDENTICAL: "✅",
     Gap.COMPILED: "⚙️",
 }
-_DOUBTS = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
+_INCONCLUSIVE = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
 
 
 def verdict_of(comparison: RunComparison) -> Verdict:
@@ -40,20 +42,20 @@ def verdict_of(comparison: RunComparison) -> Verdict:
         start = "Regression" if counts[Change.SLOWER] or regressed else "Failure"
     elif not comparison.compared:
         status, start = Status.INCONCLUSIVE, "Nothing was compared"
-    elif any(counts[doubt] for doubt in _DOUBTS) or comparison.lost_old_times:
+    elif any(counts[verdict] for verdict in _INCONCLUSIVE) or comparison.lost_old_times:
         status, start = Status.DOUBTFUL, "Inconclusive"
     else:
         status, start = Status.GREEN, "No regression"
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
     if worse := comparison.worse_programs:
-        parts[-1] += f"; {len(worse):,} of {len(comparison.rows):,} worse as compiled"
+        parts[-1] += f"; {len(worse):,} of {len(comparison.rows):,} with a code regression"
     if lost := comparison.lost_old_times:
         parts[-1] += f"; the old run failed or stopped before it timed {len(lost):,}"
     return Verdict(status=status, line=f"{start}: {', '.join(parts) or 'no rows'}")
 
 
 def render_comparison(comparison: RunComparison) -> Iterator[str]:
-    """Yield the Markdown sections, the most needed first."""
+    """Yield the Markdown sections, the most important first."""
     rows = comparison.rows
     yield verdict_of(comparison).heading
     if timed := [row for row in rows if row.verdict is not Gap.COMPILED]:
@@ -70,9 +72,12 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
             f"The new run was on {new}, and the old on {old}. Two runners can differ in speed "
             "even if their hardware is alike."
         )
-    if failed := [row for row in rows if row.new and row.verdict is Gap.FAILED]:
-        yield "### Accuracy and other failures"
-        yield from map(_failure, failed)
+    failures = []
+    for row in rows:
+        if row.new and row.verdict is Gap.FAILED:
+            failures.append(folded_failure(row.name, row.new.record))
+    if failures:
+        yield from ["### Accuracy and other failures", *failures]
     yield from filter(None, map(_causes, rows))
 
 
@@ -96,40 +101,39 @@ def _rate_change(time_change: float) -> str:
 
 
 def _verdict(row: ComparedBenchmark) -> str:
-    said, new = str(row.verdict), row.new
+    text, new = str(row.verdict), row.new
     if new and row.verdict is Gap.FAILED:
-        said = wording.status_word(new.record)
-        said += ", and failed before" if row.old and not row.old.record.outcome.green else ""
+        text = wording.status_word(new.record)
+        if row.old and not row.old.record.outcome.green:
+            text += ", and failed before"
     elif new and not new.samples_ms:
-        said += f" ({wording.status_word(new.record)})"
+        text += f" ({wording.status_word(new.record)})"
     elif row.old and not row.old.samples_ms and row.verdict is Gap.ADDED:
-        said += f" (was {wording.status_word(row.old.record)})"
+        text += f" (was {wording.status_word(row.old.record)})"
     elif new and new.unchecked:
-        said += " (output unchecked)"
-    return f"{_MARKS[row.verdict]} {said}"
+        text += " (output unchecked)"
+    return f"{_MARKS[row.verdict]} {text}"
 
 
 def _programs(rows: list[ComparedBenchmark]) -> Table:
     """Show each figure of the compiled programs, with the old one where that differs."""
-    records = [side.record for row in rows for side in (row.new, row.old) if side]
-    metrics, stages = wording.metrics_of(records), wording.building_stages(records)
-    header = ["Program", *map(str.capitalize, stages), *(metric.title for metric in metrics)]
+    records = []
+    for row in rows:
+        records += [side.record for side in (row.new, row.old) if side]
+    columns = programs.FigureColumns(records)
+    header = ["Program", *columns.header, "Compare"]
+    return Table(header, [_program_row(row, columns) for row in rows], range(1, len(header) - 1))
 
-    def cells(row: ComparedBenchmark) -> list[str]:
-        assert row.program is not None
-        new, old = (
-            [*wording.stage_cells(side.record, stages), *wording.figure_cells(side.record, metrics)]
-            for side in (row.new, row.old)
-            if side
-        )
-        figures = [
-            now if now == before or not (now and before) else f"{now}, was {before}"
-            for now, before in zip(new, old, strict=True)
-        ]
-        changes = programs.changes_text(row.program) or "same"
-        return [row.name, *figures, "; ".join([changes, *programs.caveats(row.program, "old run")])]
 
-    return Table([*header, "Compare"], list(map(cells, rows)), range(1, len(header)))
+def _program_row(row: ComparedBenchmark, columns: programs.FigureColumns) -> list[str]:
+    assert row.program
+    assert row.new
+    assert row.old
+    cells = [row.name]
+    for new, old in zip(columns.cells(row.new.record), columns.cells(row.old.record), strict=True):
+        cells.append(f"{new}, was {old}" if new and old and new != old else new)
+    changes = programs.changes_text(row.program) or "same"
+    return [*cells, "; ".join([changes, *programs.caveats(row.program, "old run")])]
 
 
 def _method(comparison: RunComparison) -> str:
@@ -137,11 +141,9 @@ def _method(comparison: RunComparison) -> str:
         row.old and row.new and row.old.pairing and row.old.pairing == row.new.pairing
         for row in comparison.rows
     )
-    how = (
-        "The two sides took turns in one run."
-        if paired
-        else "The two sides ran apart, so a change in the machine would show as a change in rate."
-    )
+    how = "The two sides ran apart, so a change in the machine would show as a change in rate."
+    if paired:
+        how = "The two sides took turns in one run."
     return (
         "Rates are inferences per second. Diff is estimated from all processes, not from the two "
         "rates. A row is slower or faster if its time changed by at least "
@@ -159,7 +161,9 @@ def _side(name: str, run: BenchmarkRun) -> list[str]:
         list(filter(None, (hardware_of(record) or host_of(record) for record in records))),
         [_runners(run)],
     ]
-    started = f"{run.started:%Y-%m-%d %H:%M} UTC{' (unfinished)' if run.incomplete else ''}"
+    started = f"{run.started:%Y-%m-%d %H:%M} UTC"
+    if run.incomplete:
+        started += " (unfinished)"
     return [name, *("; ".join(dict.fromkeys(column)) for column in columns), started]
 
 
@@ -167,28 +171,15 @@ def _runners(run: BenchmarkRun) -> str:
     return "; ".join(sorted({b.record.runner.name for b in run.benchmarks if b.record.runner}))
 
 
-def _failure(row: ComparedBenchmark) -> str:
-    assert row.new is not None
-    record = row.new.record
-    title = f"{row.name}: {wording.headline(record)[:300]}"
-    return md.folded(title, md.code_block(wording.failure_text(record)))
-
-
 def _causes(row: ComparedBenchmark) -> str:
     """Name the kernels and passes behind a red row."""
     parts = programs.regressions_markdown(row.program) if row.program else []
     if row.verdict is Change.SLOWER and (changes := row.kernel_changes()[:_KERNELS_SHOWN]):
-        cells = [
-            [
-                change.name,
-                *(
-                    "" if ms is None else wording.ms_text(ms)
-                    for ms in (change.new_ms, change.old_ms)
-                ),
-                f"{'-' if change.added_ms < 0 else '+'}{wording.ms_text(abs(change.added_ms))}",
-            ]
-            for change in changes
-        ]
+        cells = []
+        for change in changes:
+            new, old = (wording.figure_text(TIME, ms) for ms in (change.new_ms, change.old_ms))
+            sign = "-" if change.added_ms < 0 else "+"
+            cells.append([change.name, new, old, sign + wording.ms_text(abs(change.added_ms))])
         header = ["Kernels that changed most", "New", "Old", "Change"]
         parts.append(Table(header, cells, (1, 2, 3)).markdown())
     return "\n\n".join([f"### {md.text(row.name)}", *parts]) if parts else ""

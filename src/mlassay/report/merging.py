@@ -1,4 +1,4 @@
-"""Joining the results of several jobs, and checking that together they are whole."""
+"""Joining the results of several jobs, and checking that together they are complete."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -17,13 +17,15 @@ def merge_results(parts: Mapping[str, Results]) -> Results:
     problems = [f"{name}: {part.incomplete}" for name, part in parts.items() if part.incomplete]
     problems += _shard_problems(parts)
     problems += _mixed_origins(parts)
-    records = [record for part in parts.values() for record in part.records]
+    records, warnings = [], []
+    for part in parts.values():
+        records += part.records
+        warnings += part.warnings
     runs = Counter(record.label for record in records)
     if twice := sorted(name for name, count in runs.items() if count > 1):
         problems.append(
             f"Tests that appear more than once ({len(twice)}): {', '.join(twice[:_NAMED])}"
         )
-    warnings = [text for part in parts.values() for text in part.warnings]
     return Results(
         file_format="mlassay_results_v1",
         started=min(part.started for part in parts.values()),

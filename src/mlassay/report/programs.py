@@ -1,10 +1,11 @@
-"""What benchmark reports say about one compiled program: its changes, and its kernels' times."""
+"""What reports say about compiled programs: their figures, changes and kernel times."""
 
 from collections.abc import Iterator, Sequence
 
 from mlassay.bench.programs import KernelRise, ProgramComparison, Regression
 from mlassay.bench.results import Benchmark
-from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric
+from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric, program_metrics
+from mlassay.records import Record, Stage, Step
 from mlassay.text import markdown as md
 from mlassay.text import wording
 from mlassay.text.markdown import Table
@@ -12,16 +13,50 @@ from mlassay.text.markdown import Table
 _MOST_NAMED = 10
 
 
+class FigureColumns:
+    """A table's columns for the time of each stage, and for each metric that some record has."""
+
+    def __init__(self, records: Sequence[Record], *, with_run: bool = False) -> None:
+        self._stages = [Stage.COMPILE, Stage.RUN] if with_run else [Stage.COMPILE]
+        measured: set[str] = set()
+        for record in records:
+            measured.update(record.figures)
+            if _steps(record, Stage.QUANTIZE) and Stage.QUANTIZE not in self._stages:
+                self._stages.insert(0, Stage.QUANTIZE)
+        self._metrics = [metric for metric in program_metrics() if metric.name in measured]
+        self.header = [*map(str.capitalize, self._stages), *(m.title for m in self._metrics)]
+
+    def cells(self, record: Record) -> list[str]:
+        times = [time_cell(_steps(record, stage)) for stage in self._stages]
+        figures = record.figures
+        return times + [wording.figure_text(m, figures.get(m.name)) for m in self._metrics]
+
+
+def time_cell(steps: Sequence[Step]) -> str:
+    """Return their total time. A cached step counts with the time that it first took."""
+    if not steps:
+        return ""
+    time = wording.seconds_text(sum(step.seconds for step in steps))
+    return f"{time} (cached)" if any(step.cached for step in steps) else time
+
+
+def _steps(record: Record, stage: Stage) -> list[Step]:
+    return [step for step in record.steps if step.stage is stage]
+
+
 def changes_text(comparison: ProgramComparison) -> str:
     """Say in a line what changed, or return "" if nothing did."""
     moved = {change.metric: change for change in comparison.changes}
-    if SIZE in moved:  # Otherwise the same change would be told twice.
+    if SIZE in moved:  # Otherwise the same change would be listed twice.
         moved.pop(SIZE_WITH_WEIGHTS, None)
-    parts = [f"no figure for {_labels(comparison.lost)}"] if comparison.lost else []
+    parts = []
+    if comparison.lost:
+        parts.append(f"no figure for {_labels(comparison.lost)}")
     parts += map(wording.change_text, moved.values())
     hidden = [r.change.metric for r in comparison.regressions if not r.change.worsened]
     parts += [f"a kernel newly counts in {metric.label}" for metric in hidden]
-    return f"{'❌ ' if comparison.red else ''}{', '.join(parts)}"
+    line = ", ".join(parts)
+    return f"❌ {line}" if comparison.red else line
 
 
 def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
@@ -37,7 +72,7 @@ def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
 def regressions_markdown(comparison: ProgramComparison) -> list[str]:
     """Show the first regression's table, and fold the others."""
     parts: list[str] = []
-    for sentence, table in _explained(comparison):
+    for sentence, table in _regression_details(comparison):
         if table is None:
             parts.append(md.text(sentence))
         elif parts:
@@ -50,11 +85,11 @@ def regressions_markdown(comparison: ProgramComparison) -> list[str]:
 def regressions_text(comparison: ProgramComparison) -> list[str]:
     return [
         f"{sentence}\n{table.aligned()}" if table else sentence
-        for sentence, table in _explained(comparison)
+        for sentence, table in _regression_details(comparison)
     ]
 
 
-def _explained(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
+def _regression_details(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
     """For each regression, yield a sentence, and a table of the kernels or passes behind it.
 
     Spills and the like come first: they are often the cause of a change in size.
@@ -65,7 +100,7 @@ def _explained(comparison: ProgramComparison) -> Iterator[tuple[str, Table | Non
         sentence = f"{change.metric.title}: {new}, and {old} before."
         if (count := len(regression.kernels or regression.passes)) > _MOST_NAMED:
             sentence += f" These are the {_MOST_NAMED} largest of {count:,} rises."
-        yield sentence, _behind(regression)
+        yield sentence, _cause_table(regression)
 
 
 def kernel_rise_table(metric: Metric, rises: Sequence[KernelRise]) -> Table:
@@ -78,16 +113,13 @@ def kernel_rise_table(metric: Metric, rises: Sequence[KernelRise]) -> Table:
     return Table(["Kernel", "New", "Old"], list(map(cells, rises[:_MOST_NAMED])), (1, 2))
 
 
-def _behind(regression: Regression) -> Table | None:
+def _cause_table(regression: Regression) -> Table | None:
     if regression.kernels:
         return kernel_rise_table(regression.change.metric, regression.kernels)
-    rows = [
-        [
-            rise.name,
-            *(wording.seconds_text(s) if s else "" for s in (rise.new_seconds, rise.old_seconds)),
-        ]
-        for rise in regression.passes[:_MOST_NAMED]
-    ]
+    rows = []
+    for rise in regression.passes[:_MOST_NAMED]:
+        times = [wording.seconds_text(s) if s else "" for s in (rise.new_seconds, rise.old_seconds)]
+        rows.append([rise.name, *times])
     return Table(["Pass that grew", "New", "Old"], rows, (1, 2)) if rows else None
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlassay.metrics import METRICS, Metric
-from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage
-from mlassay.report.phases import phase_table
+from mlassay.metrics import METRICS
+from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage, Step
+from mlassay.report.programs import FigureColumns, time_cell
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -45,21 +45,15 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
         yield from (_cause(line, group, rows, examples) for line, group in causes[:rows])
         yield from _more(len(causes) - rows, "causes")
     if xfail_diff:
-        lines = xfail_diff.splitlines()
-        body = [
-            "Apply it with `mlassay update-xfails RESULTS.json`, unless a failure is a regression.",
-            md.code_block("\n".join(lines[: 5 * rows]), "diff"),
-            *_more(len(lines) - 5 * rows, "lines"),
-        ]
-        yield md.folded("The change that would make the lists true", "\n\n".join(body))
+        yield _xfail_update(xfail_diff, 5 * rows)
     if notices := wording.notices(results):
         yield "### Warnings"
         yield _bullets(notices, min(rows, 25))
     if records:
         yield from _reasons(records, rows)
         yield from _measurements(records, rows)
-        yield from phase_table(records, rows)
-        yield _provenance(results)
+        yield from _phases(records, rows)
+        yield _versions(results)
 
 
 def verdict_of(results: Results) -> Verdict:
@@ -67,27 +61,38 @@ def verdict_of(results: Results) -> Verdict:
     if not results.green:
         status = Status.RED
     elif all(record.outcome is Outcome.SKIPPED for record in results.records):
-        status = Status.SKIPPED  # It is not red, but neither has it verified anything.
+        status = Status.SKIPPED  # Nothing failed, and nothing was verified.
     elif results.idle_configs:
         status = Status.DOUBTFUL
     return Verdict(status=status, line=md.text(wording.verdict_line(results)))
 
 
+def _xfail_update(diff: str, limit: int) -> str:
+    lines = diff.splitlines()
+    body = [
+        "Apply it with `mlassay update-xfails RESULTS.json`, unless a failure is a regression.",
+        md.code_block("\n".join(lines[:limit]), "diff"),
+        *_more(len(lines) - limit, "lines"),
+    ]
+    return md.folded("Suggested XFAIL update", "\n\n".join(body))
+
+
 def _grid(records: list[Record], limit: int) -> str:
-    configs = list(dict.fromkeys(sorted(record.config for record in records)))
+    configs = sorted({record.config for record in records})
     cells = {(record.name, record.config): _cell(record) for record in records}
     red = {record.name for record in records if not record.outcome.green}
     # A case that none of the configs can take is only counted, so that it does not bury the rest.
     taken = {record.name for record in records if record.skip_kind is not SkipKind.UNSUITED}
     names = sorted({r.name for r in records}, key=lambda n: (n not in red, n not in taken, n))
-    shown = names[: len(taken) if len(taken) <= limit else min(len(red), limit)]
-    rows = [[name, *(cells.get((name, c), "") for c in configs)] for name in shown]
-    if len(shown) < len(names):
-        rest = set(names[len(shown) :])
-        counts = [
-            wording.tally(r for r in records if r.config == c and r.name in rest) for c in configs
-        ]
-        rows.append([f"{len(rest):,} {'more ' if shown else ''}cases", *counts])
+    count = len(taken) if len(taken) <= limit else min(len(red), limit)
+    rows = []
+    for name in names[:count]:
+        rows.append([name, *(cells.get((name, config), "") for config in configs)])
+    if rest := set(names[count:]):
+        row = [f"{len(rest):,} more cases" if count else f"{len(rest):,} cases"]
+        for config in configs:
+            row.append(wording.tally(r for r in records if r.config == config and r.name in rest))
+        rows.append(row)
     return md.Table(["Case", *configs], rows).markdown()
 
 
@@ -101,7 +106,9 @@ def _own_configs(records: list[Record], limit: int) -> Iterator[str]:
 
 def _goldens(records: list[Record], limit: int) -> Iterator[str]:
     by_name = {metric.name: metric for metric in METRICS}
-    checks = [(record, check) for record in records for check in record.goldens]
+    checks = []
+    for record in records:
+        checks += [(record, check) for check in record.goldens]
     rows = []
     for record, check in sorted(checks, key=lambda pair: pair[1].passes):
         metric, figures = by_name[check.metric], (check.value, check.golden, check.limit)
@@ -127,7 +134,8 @@ def _cause(line: str, group: list[Record], rows: int, examples: int) -> str:
         for record in group[:examples]
     ]
     if others := group[examples:]:
-        parts += ["Also:"] if examples else []
+        if examples:
+            parts.append("Also:")
         parts.append(_bullets([record.label for record in others], rows))
     count = wording.counted(len(group), "test")
     return md.folded(f"{count}: {line[:300]}", "\n\n".join(parts))
@@ -152,32 +160,52 @@ def _reasons(records: list[Record], limit: int) -> Iterator[str]:
 
 def _measurements(records: list[Record], limit: int) -> Iterator[str]:
     compiled = [record for record in records if record.binary_bytes is not None]
-    if compiled:
-        metrics = wording.metrics_of(compiled)
-        stages = [*wording.building_stages(compiled), Stage.RUN]
-        titles = [*(metric.title for metric in metrics), *map(str.capitalize, stages)]
-        header = ["Case", "Config", *titles, "Relative L2 error"]
-        rows = [
-            [record.name, record.config, *_figures(record, metrics, stages)]
-            for record in compiled[:limit]
-        ]
-        body = [
-            md.Table(header, rows, range(2, len(header))).markdown(),
-            *_more(len(compiled) - limit, "tests"),
-        ]
-        yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
+    if not compiled:
+        return
+    columns = FigureColumns(compiled, with_run=True)
+    rows = []
+    for record in compiled[:limit]:
+        errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
+        error = f"{max(errors):.1e}" if errors else ""
+        rows.append([record.name, record.config, *columns.cells(record), error])
+    header = ["Case", "Config", *columns.header, "Relative L2 error"]
+    table = md.Table(header, rows, range(2, len(header)))
+    body = [table.markdown(), *_more(len(compiled) - limit, "tests")]
+    yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
 
 
-def _figures(record: Record, metrics: Sequence[Metric], stages: Sequence[Stage]) -> list[str]:
-    errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
-    return [
-        *wording.figure_cells(record, metrics),
-        *wording.stage_cells(record, stages),
-        f"{max(errors):.1e}" if errors else "",
-    ]
+def _phases(records: list[Record], limit: int) -> Iterator[str]:
+    """Show where the time and memory of each quantizing test went, the slowest test first."""
+    waiting = list(filter(_quantizes, records))
+    waiting.sort(key=lambda record: -sum(step.seconds for step in record.steps))
+    rows: list[list[str]] = []
+    while waiting and len(rows) < limit:
+        record = waiting.pop(0)
+        phases = [["", "", *_phase_cells(step, record)] for step in record.steps if step.device]
+        phases[0][:2] = record.name, record.config
+        rows += phases
+    if not rows:
+        return
+    header = ["Case", "Config", "Stage", "Phase", "Device", "Time", "Peak host memory"]
+    body = [md.Table(header, rows, right=[5, 6]).markdown()]
+    if waiting:
+        body.append(f"This leaves out {wording.counted(len(waiting), 'quicker test')}.")
+    yield md.folded("Calibrating, quantizing, compiling and loading", "\n\n".join(body))
 
 
-def _provenance(results: Results) -> str:
+def _quantizes(record: Record) -> bool:
+    return any(step.stage is Stage.QUANTIZE and step.device for step in record.steps)
+
+
+def _phase_cells(step: Step, record: Record) -> list[str]:
+    device = str(step.device)
+    if step.device == "GPU" and record.stack and record.stack.device:
+        device = record.stack.device
+    memory = wording.size_text(step.peak_memory_bytes) if step.peak_memory_bytes else ""
+    return [step.stage, step.name, device, time_cell([step]), memory]
+
+
+def _versions(results: Results) -> str:
     rows = []
     # Merged results may hold several compilers for one config.
     builds = {(r.config, wording.compiler_text(r)): r for r in results.records if r.stack}

@@ -48,4 +48,4 @@ class Report(Stored):
     file_format: Literal["mlassay_report_v1"] = "mlassay_report_v1"
     verdict: Verdict
     sections: list[str]
-    """Markdown, the most needed first. Any of them can be left out for lack of room."""
+    """Markdown, the most important first. Any of them can be left out for lack of room."""

@@ -1,10 +1,10 @@
-"""The phrases that the terminal and the job summary share."""
+"""Numbers and records in plain text, for messages, the terminal and summaries alike."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from mlassay.metrics import Metric, MetricChange, Unit, program_metrics
-from mlassay.records import Extent, FailureKind, Outcome, Record, Results, Stage
+from mlassay.metrics import Metric, MetricChange, Unit
+from mlassay.records import Extent, FailureKind, Outcome, Record, Results
 
 _PLURALS = {
     Outcome.ERROR: "errors",
@@ -25,11 +25,13 @@ def tally(records: Iterable[Record]) -> str:
     outcomes = Counter(record.outcome for record in records)
     extents = Counter(record.extent for record in records if record.outcome is Outcome.PASSED)
     parts = []
-    for outcome in filter(outcomes.get, Outcome):
-        count = outcomes[outcome]
-        part = f"{count:,} {outcome if count == 1 else _PLURALS.get(outcome, outcome)}"
+    for outcome in Outcome:
+        if not (count := outcomes[outcome]):
+            continue
+        word = outcome if count == 1 else _PLURALS.get(outcome, outcome)
+        part = f"{count:,} {word}"
         if outcome is Outcome.PASSED:
-            how_far = [f"{extents[key]:,} {word}" for key, word in _EXTENTS.items() if extents[key]]
+            how_far = [f"{extents[key]:,} {name}" for key, name in _EXTENTS.items() if extents[key]]
             part += f" ({', '.join(how_far)})"
         elif verified := sum(r.outcome is outcome and _failed_yet_verified(r) for r in records):
             part += f" ({verified:,} with verified numbers)"
@@ -38,8 +40,9 @@ def tally(records: Iterable[Record]) -> str:
 
 
 def verdict_line(results: Results) -> str:
-    unfinished = "Unfinished run: " if results.incomplete and results.records else ""
-    line = f"{unfinished}{tally(results.records)}"
+    line = tally(results.records)
+    if results.incomplete and results.records:
+        line = f"Unfinished run: {line}"
     if idle := results.idle_configs:
         line += f"; nothing was tested under {', '.join(idle)}"
     elif results.tested_nothing:
@@ -77,16 +80,15 @@ def failure_text(record: Record) -> str:
     failure = record.failure
     if failure is None:
         return f"{record.outcome}: {record.reason}"
-    tries = len(record.retried_failures) + 1
-    parts = [
-        headline(record),
-        failure.details,
-        record.reason[:1].upper() + record.reason[1:],
-        f"It failed on all {tries} tries." if tries > 1 else "",
-        "\n  ".join(["Images:", *record.images]) if record.images else "",
-        f"To repeat it:\n  {failure.command}" if failure.command else "",
-        f"To triage it:\n  {record.triage_command}" if record.triage_command else "",
-    ]
+    parts = [headline(record), failure.details, record.reason[:1].upper() + record.reason[1:]]
+    if record.retried_failures:
+        parts.append(f"It failed on all {len(record.retried_failures) + 1} tries.")
+    if record.images:
+        parts.append("\n  ".join(["Images:", *record.images]))
+    if failure.command:
+        parts.append(f"To repeat it:\n  {failure.command}")
+    if record.triage_command:
+        parts.append(f"To triage it:\n  {record.triage_command}")
     return "\n\n".join(filter(None, parts))
 
 
@@ -108,7 +110,7 @@ def notices(results: Results) -> list[str]:
         if record.outcome is Outcome.FLAKY:
             first = record.retried_failures[0]
             lines.append(f"{label}: flaky; passed on a retry after {first.stage}: {first.cause}")
-        if record.outcome.green and "(intermittent)" in record.reason:
+        if record.intermittent:
             lines.append(f"{label}: {record.reason}")
     return lines
 
@@ -155,7 +157,8 @@ def counted(count: int, thing: str) -> str:
 
 
 def build_text(version: str | None, commit: str | None) -> str:
-    return f"{version or 'local build'}{f' ({commit[:10]})' if commit else ''}"
+    version = version or "local build"
+    return f"{version} ({commit[:10]})" if commit else version
 
 
 def compiler_text(record: Record) -> str:
@@ -181,29 +184,3 @@ def change_text(change: MetricChange) -> str:
     if change.metric.unit is Unit.COUNT or not change.old:
         return f"{change.metric.label} {change.new - change.old:+,.0f}"
     return f"{change.metric.label} {percent_text(change.new / change.old - 1)}"
-
-
-def metrics_of(records: Iterable[Record]) -> list[Metric]:
-    """Return the metrics that any of the records has, as the columns of a table."""
-    names = {name for record in records for name in record.figures}
-    return [metric for metric in program_metrics() if metric.name in names]
-
-
-def building_stages(records: Iterable[Record]) -> list[Stage]:
-    """Return the stages that built the records' programs, as the columns of a table."""
-    quantized = any(step.stage is Stage.QUANTIZE for record in records for step in record.steps)
-    return [Stage.QUANTIZE, Stage.COMPILE] if quantized else [Stage.COMPILE]
-
-
-def stage_cells(record: Record, stages: Iterable[Stage]) -> list[str]:
-    """Return the time that each stage took. A cached one shows the time that it took then."""
-    cells = []
-    for stage in stages:
-        steps = [step for step in record.steps if step.stage is stage]
-        cached = " (cached)" if any(step.cached for step in steps) else ""
-        cells.append(seconds_text(sum(step.seconds for step in steps)) + cached if steps else "")
-    return cells
-
-
-def figure_cells(record: Record, metrics: Iterable[Metric]) -> list[str]:
-    return [figure_text(metric, record.figures.get(metric.name)) for metric in metrics]
