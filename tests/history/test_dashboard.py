@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from mlassay.bench.results import BenchmarkRun
-from mlassay.ci.files import RESULTS_FOLDER, Part
+from mlassay.ci.jobs import RESULTS_FOLDER, Part
 from mlassay.cli.main import main
 from mlassay.records import read_stored, write_stored
 from perf_samples import WRONG_OUTPUT, stepped

@@ -13,7 +13,7 @@ from mlassay.bench.baselines import BaselineFile
 from mlassay.bench.results import BenchmarkRun
 from mlassay.cases.case_file import CaseFile, ParameterManifest
 from mlassay.cases.suite import SuiteFile
-from mlassay.ci.files import Receipt, WorkflowVerdict
+from mlassay.ci.jobs import Receipt, WorkflowVerdict
 from mlassay.ci.plan import WorkflowPlan
 from mlassay.cli.main import main
 from mlassay.config.configs import config_model

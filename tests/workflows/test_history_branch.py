@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from mlassay.ci import history_branch as branch
-from mlassay.ci.files import Part
+from mlassay.ci.jobs import Part
 from mlassay.history.series import load_history
 from mlassay.history.store import entries_of
 from mlassay.records import write_stored

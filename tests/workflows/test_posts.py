@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlassay.ci.files import VERDICT_FILE, WorkflowVerdict
+from mlassay.ci.jobs import VERDICT_FILE, WorkflowVerdict
 from mlassay.records import write_stored
 from workflows.stand_ins.api import FORK_ID, run_event
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from mlassay.ci.files import VERDICT_FILE, Part, Receipt, WorkflowVerdict
+from mlassay.ci.jobs import VERDICT_FILE, Part, Receipt, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
 from mlassay.records import Failure, read_stored, write_results, write_stored
-from mlassay.report.verdicts import Report, Verdict
+from mlassay.report.verdicts import ReportFile, Verdict
 from perf_samples import WRONG_OUTPUT, benchmark, run_of
 
 PLAN = {
@@ -33,7 +33,7 @@ def hand_over(job, check, *benchmarks, code=0, status=None, details=""):
     write_results(part.results, run if status else run.as_test_results())
     if status:
         verdict = Verdict(status=status, line="as reported")
-        write_stored(part.report, Report(verdict=verdict, sections=[verdict.heading, details]))
+        write_stored(part.report, ReportFile(verdict=verdict, sections=[verdict.heading, details]))
     write_stored(
         part.receipt, Receipt(file_format="mlassay_ci_receipt_v1", exit_code=code, checkout="/x")
     )

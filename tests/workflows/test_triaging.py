@@ -1,7 +1,7 @@
 """A red job's triage reaches the tracking issue."""
 
 from harness import run_cases
-from mlassay.ci.files import Part
+from mlassay.ci.jobs import Part
 from mlassay.ci.posts import BODY_LIMIT
 from mlassay.report.triage import SECTIONS_FILE, TriageReport
 from perf_samples import WRONG_OUTPUT, benchmark

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Literal
 
 from mlassay.bench.results import read_run
-from mlassay.ci.files import PROPOSALS_FOLDER, Part, Receipt
+from mlassay.ci.jobs import PROPOSALS_FOLDER, Part, Receipt
 from mlassay.ci.plan import Kind, PlannedJob, WorkflowPlan
 from mlassay.errors import BadFileError, MlassayError
 from mlassay.records import Results, read_results, read_stored
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import render_summary, verdict_of
-from mlassay.report.verdicts import Report, Status, Verdict
+from mlassay.report.verdicts import ReportFile, Status, Verdict
 from mlassay.storage.files import write_atomically
 from mlassay.text import markdown as md
 from mlassay.text.wording import counted
@@ -92,11 +92,11 @@ def _judge_check(job: PlannedJob, check: str, kind: Kind, parts: list[Part]) -> 
         code = max((receipt.exit_code for receipt in receipts.values()), key=abs)
         if kind is Kind.TESTS:
             tests = merge_results({p.folder.name: _results(p, r) for p, r in receipts.items()})
-            report = Report(verdict=verdict_of(tests), sections=[])
+            report = ReportFile(verdict=verdict_of(tests), sections=[])
         else:
             if kind is Kind.BENCHMARKS:
                 read_run(parts[0].results)  # Only to find a lost or damaged file.
-            report = read_stored(parts[0].report, Report)
+            report = read_stored(parts[0].report, ReportFile)
     except BadFileError as error:
         why = f"It exited with {code}: see the job's log." if code else f"Lost results: {error}"
         return CheckResult(job.name, check, Status.RED, md.text(why))

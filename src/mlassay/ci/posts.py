@@ -14,7 +14,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from mlassay.ci.files import WorkflowVerdict
+from mlassay.ci.jobs import WorkflowVerdict
 from mlassay.ci.runner import job_url
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.records import Stored, read_stored

@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from mlassay.ci.files import Part, WorkflowVerdict
+from mlassay.ci.jobs import Part, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
 from mlassay.errors import BadFileError
 from mlassay.records import read_results

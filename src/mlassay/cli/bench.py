@@ -32,9 +32,10 @@ from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
-from mlassay.report import programs, wording
+from mlassay.report import programs
 from mlassay.report.comparison import render_comparison, verdict_of
 from mlassay.storage.files import GrowingFile, check_writable
+from mlassay.text import wording
 
 _BASELINES = Path("benchmarks/baselines")
 _INTERRUPTED = 2

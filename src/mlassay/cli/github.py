@@ -14,9 +14,8 @@ from pathlib import Path
 from pydantic import RootModel
 
 from mlassay.bench.results import read_any_results
-from mlassay.ci.files import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict
 from mlassay.ci.history_branch import append_to_branch
-from mlassay.ci.jobs import run_job
+from mlassay.ci.jobs import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict, run_job
 from mlassay.ci.judging import (
     JobEnding,
     judge_jobs,

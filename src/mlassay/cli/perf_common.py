@@ -9,8 +9,8 @@ from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.errors import UnfitError
 from mlassay.options import full_path, seconds
 from mlassay.records import write_stored
-from mlassay.report.markdown import within
-from mlassay.report.verdicts import Report, Verdict
+from mlassay.report.verdicts import ReportFile, Verdict
+from mlassay.text.markdown import within
 
 
 def exit_code(comparison: RunComparison) -> int:
@@ -71,6 +71,6 @@ def add_report_files(parser: argparse.ArgumentParser) -> None:
 
 def publish(args: argparse.Namespace, verdict: Verdict, sections: list[str]) -> None:
     if args.report_file:
-        write_stored(args.report_file, Report(verdict=verdict, sections=sections))
+        write_stored(args.report_file, ReportFile(verdict=verdict, sections=sections))
     if (room := summary_room(args.summary_file)) is not None:
         write_summary(args.summary_file, within(sections, room))

@@ -1,10 +1,12 @@
 """The stored files, loaded into a series for each metric and into the outcomes of each night."""
 
+import gc
 import math
 import operator
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlassay.errors import BadFileError
-from mlassay.history.garbage import gc_paused
 from mlassay.history.outcomes import Night, NightCollector, Timeline
 from mlassay.history.store import Header, HistoryRow, Key, RunSource, read_file, stored_files
 from mlassay.metrics import METRICS, TIME, Figures, Metric, Unit
@@ -94,7 +95,19 @@ class History:
         return sorted({*self.figures, *self.timelines})
 
 
-@gc_paused()
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """For building something large that lasts: each collection would walk all of it, to no gain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_gc_paused()
 def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     files = stored_files(folder)
     if not files and not missing_ok:

@@ -42,7 +42,7 @@ class Verdict(Stored):
         return f"## {self}"
 
 
-class Report(Stored):
+class ReportFile(Stored):
     """What --report-file holds: a command's verdict, and the summary that goes with it."""
 
     file_format: Literal["mlassay_report_v1"] = "mlassay_report_v1"
