@@ -59,6 +59,7 @@ def _run_module(argv, cwd, environment, log, prepare):
     os.environ.update(environment)
     tempfile.tempdir = None  # It remembers the server's TMPDIR.
     sys.path.remove(str(Path(__file__).parent))
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.argv = argv
     with Path(log).open("w") as stream:
         os.dup2(stream.fileno(), 1)

@@ -121,20 +121,13 @@ def run_pytest(cwd, *arguments):
 
 def run_module(cwd, argv, env=None):
     """Return the exit code of `python -m *argv`, and what it wrote to both streams."""
-    environment = os.environ | (env or {})
     with tempfile.NamedTemporaryFile() as log:
-        if env and "PYTHONPATH" in env:  # Python reads it only as it starts.
-            command = [sys.executable, "-m", *map(str, argv)]
-            done = subprocess.run(command, cwd=cwd, env=environment, stdout=log, stderr=log)
-            code = done.returncode
-        else:
-            process = fork_module(argv, cwd, environment, log.name)
-            try:
-                process.join()
-            finally:
-                process.kill()  # The test may have timed out.
-            code = process.exitcode
-        return code, Path(log.name).read_text()
+        process = fork_module(argv, cwd, os.environ | (env or {}), log.name)
+        try:
+            process.join()
+        finally:
+            process.kill()  # The test may have timed out.
+        return process.exitcode, Path(log.name).read_text()
 
 
 def processes_marked(mark):

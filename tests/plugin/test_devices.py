@@ -1,13 +1,14 @@
 """Sharing GPUs. CI has none, so a wrapper runs on the CPU and logs the device it was given."""
 
-import subprocess
+import os
 from collections import defaultdict
 
 import pytest
 
 from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
-from support import mlassay_command, write_case, write_config
+from forks import fork_module
+from support import write_case, write_config
 
 WRAPPER = """#!/bin/sh
 for a; do shift; [ "$a" = --device=cuda ] && a=--device=local-sync; set -- "$@" "$a"; done
@@ -41,9 +42,13 @@ def gpu_suite(tmp_path, monkeypatch):
 
 def test_four_workers_of_two_jobs_never_overlap_on_one_of_two_devices(gpu_suite, tmp_path):
     gpu_suite(12, LOG_USE)
-    commands = [mlassay_command(*RUN, "-n2", f"--results-file={job}.json") for job in "ab"]
-    jobs = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
-    assert [job.wait() for job in jobs] == [0, 0]
+    jobs = []
+    for name in "ab":
+        argv = ["mlassay", *RUN, "-n2", f"--results-file={name}.json"]
+        jobs.append(fork_module(argv, tmp_path, dict(os.environ), tmp_path / f"{name}.log"))
+    for job in jobs:
+        job.join()
+    assert [job.exitcode for job in jobs] == [0, 0]
     events, busy, most_busy = defaultdict(list), 0, 0
     for line in (tmp_path / "bin/iree-run-module.log").read_text().splitlines():
         device, event = line.split()

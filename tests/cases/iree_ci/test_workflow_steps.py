@@ -8,6 +8,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from pathlib import Path
 from safetensors.numpy import load_file, save
 
 import mlassay as api
@@ -20,7 +21,7 @@ from mlassay.history.store import entries_of
 from mlassay.numerics.element_types import describe
 from mlassay.records import read_results
 from mlassay.storage.cache import Cache
-from support import CHECKOUT, CPU_FLAGS, mlassay_command, write_config
+from support import CHECKOUT, CPU_FLAGS, run_module, write_config
 
 ENCODERS = CHECKOUT / "suites/sdxl/tiny/prompt_encoder"
 HOST_FLAGS = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
@@ -28,13 +29,8 @@ HOST_FLAGS = [*CPU_FLAGS[:2], "--iree-llvmcpu-target-cpu=host"]
 
 def step(command, **variables):
     """Run a step as it is written, without the --results-file that our other tests add."""
-    done = subprocess.run(
-        mlassay_command("run", *shlex.split(command)),
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    code, output = run_module(Path.cwd(), ["mlassay", "run", *shlex.split(command)], variables)
+    assert code == 0, output
 
 
 @pytest.fixture
