@@ -32,6 +32,7 @@ def add(folder, command):
     return run
 
 
+@pytest.mark.slow
 def test_a_model_with_external_data_is_verified_at_each_batch_size(add, folder, tmp_path, mlassay):
     model = save_linear(tmp_path / "from" / "linear.onnx", data="weights.bin")
     assert add(model, "--dim", "n=1,3") == ""

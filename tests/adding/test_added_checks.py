@@ -57,6 +57,7 @@ def test_a_mask_hides_no_logit_at_any_precision(add, fill):
         assert not compare(negated_row, check).matches
 
 
+@pytest.mark.slow
 def test_int8_allows_for_clipping_by_calibration(add):
     nodes = [
         ("MatMul", ["x", "w"], "a", {}),
@@ -137,6 +138,7 @@ def test_a_padded_int8_by_uint8_convolution_has_its_true_sum_on_any_cpu(add):
     assert np.array_equal(call.references[0].values.reshape(expected.shape), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "name"), [(TensorProto.BFLOAT16, "bf16"), (TensorProto.DOUBLE, "f64")]
 )

@@ -40,6 +40,7 @@ def tools_with_timer(folder, script):
     return folder
 
 
+@pytest.mark.slow
 def test_a_case_is_verified_timed_and_described(bench, tmp_path):
     done, found = bench("--summary-file", "summary.md")
     benchmark, summary = found["abs"], (tmp_path / "summary.md").read_text()
@@ -55,6 +56,7 @@ def test_a_case_is_verified_timed_and_described(bench, tmp_path):
     assert all(fact in summary for fact in (*facts, benchmark.record.stack.compiler_version))
 
 
+@pytest.mark.slow
 def test_another_stack_is_timed_with_its_kernels_and_memory(command, tmp_path):
     case = CHECKOUT / "suites/quantization/float/matmul"
     options = ("--budget", "20", "--precision", "1000")  # Few processes, long enough to sample.
@@ -103,6 +105,7 @@ def test_updating_the_baselines_fails_if_nothing_was_tested(bench, server, tmp_p
     assert (done.code, found["gone"].record.outcome) == (1, Outcome.SKIPPED)
 
 
+@pytest.mark.slow
 def test_two_compilers_take_turns_and_compare_gives_the_same_verdict(bench, command, tmp_path):
     log = tmp_path / "order"
     old = tools_with_timer(tmp_path / "old", f"printf o >> {log}")

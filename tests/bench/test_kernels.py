@@ -28,6 +28,7 @@ def cpu(tmp_path):
     write_config(tmp_path / "cpu.json")
 
 
+@pytest.mark.slow
 def test_kernels_are_listed_and_held_against_another_config(command, amd):
     listed = command("kernels", "case", "--config-files", "new.json")
     assert "1 kernel, 1 launched per call, 1 spilling, 1 without matrix cores" in listed.out
@@ -53,6 +54,7 @@ def test_the_gate_and_a_comparison_name_the_kernel_that_got_worse(command, amd, 
     assert [NAME in line for line in lines if "vector_spills" in line] == [True]
 
 
+@pytest.mark.slow
 def test_the_flag_behind_the_spills_is_found(mlassay, amd):
     configs = ("--config-files", "new.json", "old.json")
     done = mlassay("bisect", "flags", "case", *configs, "--by", "spills")
@@ -70,6 +72,7 @@ def test_a_bundle_keeps_the_kernels_but_not_the_compile_cost(command, amd, tmp_p
     assert "compile_cpu_seconds" not in loaded.figures
 
 
+@pytest.mark.slow
 def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
     (tmp_path / "case/model.mlir").write_text(matmuls(("f32", "f32"), ("i8", "i32")))
     inputs = [f"--input=64x64x{kind}=1\n" for kind in ("f32", "f32", "i8", "i8")]
@@ -85,6 +88,7 @@ def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
     assert "TFLOP/s" in command(*timed).out
 
 
+@pytest.mark.slow
 def test_a_slower_compile_is_red_only_if_it_stays_slower(command, cpu, tmp_path):
     """The compiler does its work four times, except in its second, third and fifth compile."""
     slow = 'case $calls in 2|3|5) ;; *) for n in 1 2 3; do "$real" "$@" 2>/dev/null; done;; esac'
@@ -101,6 +105,7 @@ def test_a_slower_compile_is_red_only_if_it_stays_slower(command, cpu, tmp_path)
     assert 2 * once.figures["compile_cpu_seconds"] < always.figures["compile_cpu_seconds"]
 
 
+@pytest.mark.slow
 def test_a_lost_dispatch_count_is_an_error(command, cpu, tmp_path):
     command(*BENCH, "--config-files", "cpu.json", "--update-baseline")
     mute = 'for a; do shift; case $a in *statistics*) ;; *) set -- "$@" "$a";; esac; done'
@@ -109,6 +114,7 @@ def test_a_lost_dispatch_count_is_an_error(command, cpu, tmp_path):
     assert (done.code, "no figure for dispatches" in done.out) == (1, True)
 
 
+@pytest.mark.slow
 def test_size_with_weights_counts_those_that_lie_outside_the_binary(command, tmp_path):
     case = CHECKOUT / "suites/sdxl/blocks/group_norm"
     write_config(tmp_path / "cpu.json")

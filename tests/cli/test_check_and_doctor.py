@@ -4,6 +4,7 @@ from mlassay.config import checks
 from support import write_case, write_config
 
 
+@pytest.mark.slow
 def test_check_reports_every_problem(mlassay, tmp_path):
     write_case(tmp_path / "suite/a")
     (write_case(tmp_path / "suite/b") / "case.json").write_text('{"modles": []}')
@@ -39,6 +40,7 @@ def test_the_rules_for_a_bundled_config(tmp_path, monkeypatch, name, keys, says)
     assert says in problem
 
 
+@pytest.mark.slow
 def test_doctor_says_what_each_config_can_do_and_lacks(mlassay, tmp_path):
     write_config(tmp_path / "good.json")
     write_config(tmp_path / "flag.json", iree_compile_flags=["--iree-rocm-target-chip=gfx90a"])
@@ -55,6 +57,7 @@ def test_doctor_says_what_each_config_can_do_and_lacks(mlassay, tmp_path):
     assert "use --iree-rocm-target=gfx90a" in rows["flag"][2]
 
 
+@pytest.mark.slow
 def test_check_takes_a_cases_file_as_run_does(mlassay, tmp_path):
     case = write_case(tmp_path / "a")
     done = mlassay("check", case / "run_module_io_flags.txt")

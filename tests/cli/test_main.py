@@ -3,9 +3,12 @@
 import os
 import subprocess
 
+import pytest
+
 from support import mlassay_command
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_gets_one_message_and_keeps_the_exit_code(tmp_path):
     read_end, write_end = os.pipe()
     os.close(read_end)

@@ -147,6 +147,7 @@ def test_an_exact_metric_needs_one_night():
     assert changes([100, 101, 102, 103], slack=0.02) == [(3, 100, 103)]
 
 
+@pytest.mark.slow
 def test_the_detector_is_near_its_targets_on_a_sample():
     """The benchmark holds the targets themselves, with enough series to measure 1%."""
     power, random = runpy.run_path(str(CHECKOUT / "benchmarks/detector_power.py")), default_rng(0)

@@ -18,6 +18,8 @@ from mlassay.records import read_stored, write_stored
 from perf_samples import WRONG_OUTPUT, stepped
 from support import CHECKOUT, WRONG, write_case, write_config
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><img src=x onerror="document.title=1">&"'
 BROWSER_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

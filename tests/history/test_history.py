@@ -115,6 +115,7 @@ def test_adding_a_run_twice_or_with_a_bad_file_changes_nothing(history, tmp_path
     assert contents(tmp_path / "h") == before
 
 
+@pytest.mark.slow
 def test_concurrent_writers_lose_nothing(tmp_path):
     for night in range(20):
         write_stored(tmp_path / f"{night}.json", run_of(benchmark(times=[1]), night=night))
@@ -127,6 +128,7 @@ def test_concurrent_writers_lose_nothing(tmp_path):
     assert len(load_history(tmp_path / "h").series[UNET]) == len(contents(tmp_path / "h")) == 20
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_leaves_a_readable_history(history, add_nights, tmp_path):
     add_nights({"unet": noisy(100, 10)})
     write_stored(tmp_path / "run.json", run_of(benchmark(times=[100]), night=10))

@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import mlassay as public
 from mlassay import metrics
@@ -25,6 +26,7 @@ from support import CHECKOUT, write_case, write_config
 EXAMPLE = CHECKOUT / "examples/plugin"
 
 
+@pytest.mark.slow
 def test_a_package_adds_a_back_end_and_a_case_format(tmp_path, mlassay, model):
     source = shutil.copytree(EXAMPLE, tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
@@ -62,6 +64,7 @@ def test_the_example_uses_public_names_only():
     assert {"Backend", "Case"} < used <= set(public.__all__)
 
 
+@pytest.mark.slow
 def test_a_plug_in_that_cannot_be_loaded_stops_the_run(tmp_path, mlassay):
     (info := tmp_path / "site/broken-1.0.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: broken\nVersion: 1.0\n")

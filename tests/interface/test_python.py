@@ -20,6 +20,7 @@ def test_every_public_name_is_there_and_costs_nothing_until_used():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_model_is_added_and_verified(tmp_path, model):
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     case = mlassay.add(model, to=tmp_path / "given", inputs=[x])
@@ -34,6 +35,7 @@ def test_a_model_is_added_and_verified(tmp_path, model):
         mlassay.add(model, to=tmp_path / "more", inputs=[x, x])
 
 
+@pytest.mark.slow
 def test_a_red_test_is_a_result_and_a_bad_request_is_an_error(tmp_path):
     case, configs = write_case(tmp_path / "case", WRONG), [write_config(tmp_path / "c.json")]
     results = mlassay.run(case, configs=configs, timeout=60)
@@ -48,6 +50,7 @@ def test_a_red_test_is_a_result_and_a_bad_request_is_an_error(tmp_path):
         mlassay.run(tmp_path / "absent")
 
 
+@pytest.mark.slow
 def test_running_a_case_never_imports_the_exporters(tmp_path):
     code = (
         "import sys, mlassay; from mlassay.cli.main import main;"
@@ -64,6 +67,7 @@ def test_bench_finds_a_bundled_suite_and_takes_the_options_of_run(tmp_path, monk
     assert "quantization/float/matmul" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_help_of_run_starts_with_our_options(tmp_path):
     done = run_mlassay(tmp_path, "run", "--help")
     lines = done.output.splitlines()
@@ -87,6 +91,7 @@ def test_ordinary():
 """
 
 
+@pytest.mark.slow
 def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path, model):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["mlassay.plugin"]\n')
     (tmp_path / "test_models.py").write_text(USERS_TESTS)
@@ -104,6 +109,7 @@ def test_the_fixture_tests_a_model_under_each_config_beside_other_tests(tmp_path
     assert "| test_models/test_mine | ✅ verified | ✅ verified |" in summary
 
 
+@pytest.mark.slow
 def test_a_test_file_may_load_the_plugin_itself(tmp_path, model, monkeypatch):
     monkeypatch.setenv("IREE_TEST_CONFIG_FILES", ORT)
     (tmp_path / "test_models.py").write_text(f'pytest_plugins = ["mlassay.plugin"]\n{USERS_TESTS}')

@@ -77,6 +77,7 @@ def test_every_format_of_the_release_has_a_frozen_file():
     }
 
 
+@pytest.mark.slow
 def test_stored_cases_bundles_and_baselines_still_work(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "release"))
     outcomes = [record.outcome for record in mlassay.run("kept", configs="config.json").records]

@@ -19,6 +19,7 @@ from triage.faults import write_linears
 RUN = ("run", "suite", "--config-files", "c.json", "--summary-file", "s.md")
 
 
+@pytest.mark.slow
 def test_each_failure_ends_with_a_command_that_fits_it_and_works(mlassay, tmp_path):
     write_case(tmp_path / "suite/it's wrong", WRONG)
     write_case(tmp_path / "suite/my_unet", WRONG)
@@ -40,6 +41,7 @@ def test_each_failure_ends_with_a_command_that_fits_it_and_works(mlassay, tmp_pa
     assert mlassay(*shlex.split(commands["it's wrong"])[1:]).code == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_image_is_saved_beside_the_results(mlassay, tmp_path):
     shutil.copytree(CHECKOUT / "suites/sdxl/tiny/vae_decoder", tmp_path / "vae")
     image = np.load(path := tmp_path / "vae/seeded.image.npy")

@@ -11,6 +11,7 @@ from mlassay.process.running import Command
 from support import CHECKOUT, CPU_FLAGS, write_case, write_config, write_faulty_tools
 
 
+@pytest.mark.slow
 def test_a_remote_cache_that_is_down_does_not_make_a_config_unfit(tmp_path):
     (tmp_path / "blocked").touch()
     case, config = write_case(tmp_path / "case"), write_config(tmp_path / "c.json")
@@ -29,6 +30,7 @@ def test_a_tool_that_crashes_in_any_back_ends_probe_makes_the_config_unfit(tmp_p
         run_cases(write_case(tmp_path / "case"), write_config(tmp_path / "c.json"))
 
 
+@pytest.mark.slow
 def test_a_worker_probes_again_with_the_files_that_lie_beside_the_cases(mlassay, tmp_path):
     case = write_case(tmp_path / "suite/case")
     shutil.copy(CHECKOUT / "tests/backends/iree/matmul_spec.mlir", case / "my_spec.mlir")

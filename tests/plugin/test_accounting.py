@@ -45,6 +45,7 @@ def test_a_folder_that_may_not_be_read_is_an_error(tmp_path, monkeypatch):
     assert case.problem.endswith("closed: permission denied")
 
 
+@pytest.mark.slow
 def test_a_config_that_can_test_nothing_is_named_and_alone_is_not_green(mlassay, tmp_path):
     write_case(tmp_path / "suite/a")
     write_config(tmp_path / "c.json")
@@ -76,6 +77,7 @@ def test_a_refused_run_leaves_no_earlier_results(mlassay, tmp_path, wrong):
     assert (done.code, done.results.green) == (4, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mark", ["xfail", "skip", "skipif", "flaky"])
 def test_a_cases_mark_cannot_hide_its_failure(mlassay, tmp_path, mark):
     case = relu_case(tmp_path / "case")

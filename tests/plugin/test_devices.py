@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import pytest
 
+from forks import fork_module
 from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
-from forks import fork_module
 from support import write_case, write_config
 
 WRAPPER = """#!/bin/sh
@@ -40,6 +40,7 @@ def gpu_suite(tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.slow
 def test_four_workers_of_two_jobs_never_overlap_on_one_of_two_devices(gpu_suite, tmp_path):
     gpu_suite(12, LOG_USE)
     jobs = []

@@ -32,6 +32,8 @@ from support import (
     write_config,
 )
 
+pytestmark = pytest.mark.slow
+
 POINTS = int(os.environ.get("MLASSAY_DISRUPTIONS", 3))
 RIGHT_OUTCOMES = {"known": "expected failure", "right": "passed", "wrong": "failed"}
 MIB = 1 << 20

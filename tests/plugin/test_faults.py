@@ -46,6 +46,7 @@ def calls(tmp_path, tool):
     return len((tmp_path / f"bin/{tool}.count").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_crash_is_told_from_a_diagnostic_and_is_not_cached(run_faulty, mlassay, tmp_path):
     done = run_faulty(compiler='[ $calls = 1 ] && echo "a.mlir:1:1: error: x" >&2 && kill -SEGV $$')
     assert (done.record.outcome, done.record.failure.kind) == ("failed", "crash")
@@ -53,6 +54,7 @@ def test_a_crash_is_told_from_a_diagnostic_and_is_not_cached(run_faulty, mlassay
     assert mlassay(*RUN, "--iree-bin-dir", tmp_path / "bin").record.outcome == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "says"),
     [
@@ -68,6 +70,7 @@ def test_no_list_excuses_the_machine(run_faulty, fault, says):
     assert says in done.record.failure.cause
 
 
+@pytest.mark.slow
 def test_a_failure_without_a_temporary_folder_is_an_error_and_is_not_cached(tmp_path, monkeypatch):
     case = write_case(tmp_path / "case", source=f"{ABS}// {tmp_path}")
     config = write_config(tmp_path / "c.json", **LISTED_EVERYWHERE)
@@ -79,6 +82,7 @@ def test_a_failure_without_a_temporary_folder_is_an_error_and_is_not_cached(tmp_
     assert run_cases(case, config)[0].outcome == "passed"
 
 
+@pytest.mark.slow
 def test_a_crash_is_an_error_if_a_trivial_model_now_fails_too(run_faulty):
     # It leaves a compiler that crashes on anything.
     breaks = '''printf '#!/bin/sh\\nkill -SEGV $$' >"$0.new"; chmod +x "$0.new"; mv "$0.new" "$0"'''
@@ -105,6 +109,7 @@ def test_a_runtime_that_succeeds_without_results_is_red(run_faulty):
     assert run_faulty(runtime="exit 0").record.outcome == "failed"
 
 
+@pytest.mark.slow
 def test_a_pass_on_retry_is_shown_as_flaky_also_under_xdist(run_faulty):
     busy = "[ $calls = 1 ] && echo 'Device or resource busy' >&2 && exit 1"
     done = run_faulty("--retries=2", "-n1", runtime=busy)
@@ -141,6 +146,7 @@ def test_repeat_exposes_results_that_vary(run_faulty):
     assert "run 2 against run 1" in failure.details
 
 
+@pytest.mark.slow
 def test_each_retry_of_a_hang_gets_its_own_deadline_under_xdist(mlassay, tmp_path):
     write_case(tmp_path / "suite/case", "--input=1", HANG)
     write_config(tmp_path / "c.json")
@@ -156,11 +162,13 @@ def test_each_retry_of_a_hang_gets_its_own_deadline_under_xdist(mlassay, tmp_pat
     assert processes_marked(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_compile_hang_names_its_stage(run_faulty):
     record = run_faulty("--timeout=1", compiler="sleep 99").record
     assert (record.outcome, record.failure.stage) == ("timeout", "compile")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 1)])
 def test_a_signal_leaves_no_child_and_the_results_so_far(tmp_path, number, workers):
     write_case(tmp_path / "suite/a", source=f"{ABS}// {'Workers take the longest first.' * 99}")
@@ -186,6 +194,7 @@ def is_hanging(process):
         return "--input=1" in process.cmdline()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_an_error_in_the_results(run_faulty):
     done = run_faulty("-n1", runtime="kill -KILL $PPID; exit 0")
     assert (done.code, done.record.outcome, done.record.case) == (1, "error", "case")

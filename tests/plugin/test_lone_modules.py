@@ -1,9 +1,12 @@
 """An MLIR file that is named on its own."""
 
+import pytest
+
 import mlassay as package
 from support import ABS, UNCOMPILABLE, WRONG, write_case, write_config
 
 
+@pytest.mark.slow
 def test_only_the_named_files_are_compiled(mlassay, tmp_path):
     config = write_config(tmp_path / "cpu.json")
     for name, source in (("a_other", UNCOMPILABLE), ("bad", UNCOMPILABLE), ("good", ABS)):

@@ -12,6 +12,8 @@ from mlassay.backends.iree.tools import find_tool
 from mlassay.records import read_results
 from support import ABS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", "suite", "--config-files", "c.json")
 
 

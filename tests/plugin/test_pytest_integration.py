@@ -29,6 +29,7 @@ def plain_pytest(cwd, *arguments):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_records_junit_and_summary(mlassay, suite, tmp_path):
     (summary := tmp_path / "step.md").write_text("An earlier step.\n")
     done = mlassay(*RUN, "-n2", "--junitxml=j.xml", env={"GITHUB_STEP_SUMMARY": str(summary)})
@@ -56,6 +57,7 @@ def test_workers_give_the_same_records_junit_and_summary(mlassay, suite, tmp_pat
     assert record.stack.driver == "local-sync"
 
 
+@pytest.mark.slow
 def test_selection_and_last_failed_write_nothing_into_the_suite(suite, tmp_path):
     (suite / "conftest.py").write_text("raise SystemExit('the old harness')")
     (suite / "test_old.py").write_text("raise SystemExit('the old harness')")
@@ -100,6 +102,7 @@ def test_paths_outside_the_checkout_work_with_plain_pytest(suite, tmp_path):
     assert "tests/" not in bundled.output
 
 
+@pytest.mark.slow
 def test_another_projects_pytest_run_is_unchanged(suite, tmp_path):
     (tmp_path / "test_theirs.py").write_text("def test_it(): assert True")
     assert "collected 1 item" in plain_pytest(tmp_path).stdout
@@ -128,6 +131,7 @@ def test_an_unfit_config_gives_one_message_under_xdist_and_a_red_summary(mlassay
     assert (tmp_path / "s.md").read_text().startswith("## ❌ no tests ran")
 
 
+@pytest.mark.slow
 def test_stale_entries_are_those_that_the_whole_suite_lacks(mlassay, suite, tmp_path):
     write_config(tmp_path / "c.json", skip_run_tests=["wrong", "deep/wr*", "long_gone"])
     arguments = ("run", "suite/good", "--config-files", "c.json")

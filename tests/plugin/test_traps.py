@@ -11,6 +11,7 @@ from support import CHECKOUT, processes_marked, run_mlassay
 TRAPS = sorted(path.parent for path in (CHECKOUT / "tests/traps").glob("*/expect.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trap", TRAPS, ids=lambda trap: trap.name)
 def test_the_verdict_is_right(trap, tmp_path_factory):
     expect = json.loads((trap / "expect.json").read_text())

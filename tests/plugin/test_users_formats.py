@@ -51,6 +51,7 @@ def write_case_list(folder, source, flag_files, remote_files=()):
     (folder / "anything.json").write_text(json.dumps(document))
 
 
+@pytest.mark.slow
 def test_every_element_type_is_checked_both_ways(mlassay, tmp_path):
     def flags(function, given, *expected):
         outputs = "".join(f"--expected_output={value}\n" for value in expected)
@@ -75,6 +76,7 @@ def test_every_element_type_is_checked_both_ways(mlassay, tmp_path):
     assert mlassay(*RUN).outcomes == expected
 
 
+@pytest.mark.slow
 def test_a_config_of_2024_gives_inputs_parameters_and_a_second_module(mlassay, tmp_path):
     write_case_list(folder := tmp_path / "suite/unet", WEIGHTED, {"real_weights": ""})
     (tmp_path / "caller.mlir").write_text(CALLER)
@@ -138,6 +140,7 @@ def remote_suite(server, tmp_path):
     write_config(tmp_path / "c.json", expected_run_failures=["gone"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("remote_suite")
 def test_remote_files_come_once_for_selected_tests_outside_the_deadline(mlassay, server, tmp_path):
     assert mlassay(*RUN, "--skip-all-runs").code == 0

@@ -24,6 +24,7 @@ def assert_ended(pids, seconds=1):
                 time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_deadline_kills_children_that_left_the_group():
     done = run_tool(shell("sleep 99 & echo $!; setsid sleep 99 & echo $!; wait"), timeout=1)
     assert done.timed_out

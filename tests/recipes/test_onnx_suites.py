@@ -14,6 +14,7 @@ BUNDLED = bundled_suite().with_name("quantization")
 IMAGE = seeded_input("x", (3, 4, 8, 8), "f32", 0.0, 2.0)
 
 
+@pytest.mark.slow
 def test_the_quantization_suite_is_what_the_export_makes(export, suite):
     assert not export("quantization")
     names = {file.parent.relative_to(suite) for file in suite.rglob("case.json")}
@@ -62,6 +63,7 @@ def error_of(evaluator, expected):
     return np.linalg.norm(evaluator.run()[0]["y"] - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 def test_a_graph_without_weights_gives_pytorchs_result_with_them(network):
     graph, expected, evaluator = network
     assert graph.ByteSize() < 2000

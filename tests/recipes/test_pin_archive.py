@@ -44,6 +44,7 @@ def pinning(archive="right.irpa", expected="expected.npy"):
     return [CASE, "--archive", f"unet={archive}", "--expected", expected]
 
 
+@pytest.mark.slow
 def test_a_pinned_archive_verifies_until_it_is_replaced(export, run_case):
     assert not export(*pinning())
     assert run_case(CASE, "real_weights").extent is Extent.VERIFIED
@@ -105,6 +106,7 @@ def test_bad_input_is_explained_and_loses_nothing(export, snapshot, tmp_path, ar
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_without_torch_archives_can_be_pinned_and_remaking_names_the_extra(suite):
     def export_without_torch(*arguments):
         script = "import sys; sys.modules['torch'] = None; from mlassay.cli.main import main"

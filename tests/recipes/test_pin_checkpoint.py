@@ -20,6 +20,8 @@ from mlassay.recipes.sdxl.denoising import STEPS, euler_scheduler
 from mlassay.recipes.sdxl.evaluation import arguments
 from mlassay.records import Extent, FailureKind, Outcome
 
+pytestmark = pytest.mark.slow
+
 ENCODER = "tiny/prompt_encoder"
 SCOPES = ("text_encoder", "text_encoder_2", "unet", "vae")
 TEXT_WEIGHTS = "text_encoder_2/model.safetensors"

@@ -2,6 +2,7 @@ import html
 import re
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -96,6 +97,7 @@ def test_a_tools_output_cannot_leave_its_block():
     assert page.count("<details>") == page.count("</details>")
 
 
+@pytest.mark.slow
 @given(st.text("a_*`|[]()<>&\\!#~-+=: 1.\n", min_size=1).filter(str.strip))
 def test_any_text_stays_text_in_a_table(raw):
     page = to_html(markdown.Table(["h"], [[raw]]).markdown())

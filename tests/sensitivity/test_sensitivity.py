@@ -12,7 +12,6 @@ from onnx import helper
 from backends.onnx_support import F32, X, quantized_case, relu_case, write_onnx_case
 from harness import run_cases
 from mlassay.backends.onnxruntime.backend import OnnxRuntimeBackend
-from mlassay.cli.main import main
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.sensitivity.findings import Sensitivity, cost_of
 from mlassay.sensitivity.study import nodes_to_keep
@@ -40,16 +39,14 @@ def write_chain(folder, planted=2, named=True):
 
 
 @pytest.fixture
-def sensitivity(tmp_path, monkeypatch, capsys):
+def sensitivity(command):
     """Run the command on `chain` under a config with this section; return its code and text."""
-    monkeypatch.chdir(tmp_path)
 
     def run(*arguments, **stack):
         config = {"config_name": "mine", **(stack or {"onnxruntime": ORT})}
         Path("mine.json").write_text(json.dumps(config))
-        code = main(["sensitivity", "chain", "--config-files", "mine.json", *arguments])
-        printed = capsys.readouterr()
-        return code, printed.out + (printed.err if code == 4 else "")
+        done = command("sensitivity", "chain", "--config-files", "mine.json", *arguments)
+        return done.code, done.out + (done.err if done.code == 4 else "")
 
     return run
 
@@ -74,6 +71,7 @@ def test_the_planted_layer_is_first_and_the_simulation_is_true(
     assert output.cosine == pytest.approx(1 - output.relative_l2**2 / 2, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("named", "node"), [(True, "layer2"), (False, "p2")])
 def test_the_written_config_verifies_a_case_that_was_skipped(sensitivity, tmp_path, named, node):
     case = write_chain(tmp_path / "chain", named=named)

@@ -75,6 +75,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_pruning_takes_the_oldest_first_and_spares_what_a_running_job_uses(mlassay, tmp_path):
     def build(folder):
         (folder / "file").write_bytes(bytes(1 << 20))

@@ -25,6 +25,7 @@ def fetch(server, tmp_path, monkeypatch):
     return fetch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["truncate", "stall"])
 def test_a_broken_transfer_goes_on_where_it_stopped(fetch, server, fault):
     server.faults = [fault]

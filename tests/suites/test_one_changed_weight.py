@@ -9,6 +9,8 @@ from harness import run_cases
 from mlassay.cases.case_file import ParameterManifest, seeded_checksum
 from support import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 UNET = CHECKOUT / "suites/sdxl/tiny/unet_f32"
 
 

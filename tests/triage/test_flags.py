@@ -11,6 +11,8 @@ from triage.faults import (
     write_ort_config,
 )
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ("bisect", "flags", "case", "--config-files", "a.json", "b.json")
 AVOIDS_IT = "--iree-codegen-llvmgpu-use-tile-and-fuse-matmul=false"
 HARMLESS = [

@@ -54,6 +54,7 @@ def operators(done, tmp_path):
     return [network.nodes[layer].operator for layer in network.layers]
 
 
+@pytest.mark.slow
 def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(mlassay, tmp_path):
     write_edited_block(tmp_path / "case")
     done = mlassay(*LAYERS)
@@ -71,6 +72,7 @@ def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(mlassay, tm
     assert mlassay("repro", "piece").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edited", "found"),
     [
@@ -86,6 +88,7 @@ def test_a_changed_or_added_operation_is_found_inside_a_call(mlassay, tmp_path, 
     assert f"  {', '.join(found)} (model.mlir:" in done.output
 
 
+@pytest.mark.slow
 def test_a_build_that_fuses_wrongly_is_held_against_the_cpu(mlassay, tmp_path):
     """It drops a square root, but only where that is fused into an exponential."""
     write_chain(tmp_path / "case")
@@ -99,6 +102,7 @@ def test_a_build_that_fuses_wrongly_is_held_against_the_cpu(mlassay, tmp_path):
     assert "likely in their fusion" in done.output
 
 
+@pytest.mark.slow
 def test_a_lone_module_that_does_not_compile_is_reduced_with_no_device(mlassay, tmp_path):
     (tmp_path / "model.mlir").write_text(ONNX_DIALECT)
     gfx90a = ("--config-files", "iree_gfx90a_default", "--skip-all-runs")
@@ -110,6 +114,7 @@ def test_a_lone_module_that_does_not_compile_is_reduced_with_no_device(mlassay, 
     assert run_cases(tmp_path / "piece", "iree_cpu_default")[0].extent == "ran unchecked"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "says"), [("kill -SEGV $$", "SIGSEGV"), ("exec sleep 99", "timed out")]
 )
@@ -121,6 +126,7 @@ def test_a_crash_or_a_hang_of_the_compiler_is_reduced(mlassay, tmp_path, fault, 
     assert says in done.output
 
 
+@pytest.mark.slow
 def test_a_piece_that_crashes_when_run_gets_the_inputs_that_it_had(mlassay, tmp_path):
     write_case(tmp_path / "case", "--input=4xf32=-1 2 -3 4", TO_INTEGERS)
     runtime = write_faulty_tools(tmp_path / "bin") / "iree-run-module"
@@ -154,6 +160,7 @@ def test_every_window_of_a_bundled_model_is_a_valid_module(tmp_path):
     assert layers == len(network.layers)
 
 
+@pytest.mark.slow
 def test_a_reference_that_cannot_tell_is_refused_with_the_reason(mlassay, tmp_path):
     write_chain(tmp_path / "case", CHAIN[:1])
     write_case(tmp_path / "other", source=LINALG, flags="--input=1x4xf32=0\n--input=1")

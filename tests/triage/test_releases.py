@@ -51,6 +51,7 @@ def builds(tmp_path):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new"), [("", CRASH), (CRASH, "")])
 def test_the_first_build_that_differs_is_named_in_either_direction(mlassay, builds, old, new):
     done = mlassay(*builds(None, old, old, None, new, new, None))
@@ -70,6 +71,7 @@ def test_builds_that_do_not_differ_or_cannot_be_judged_blame_none(mlassay, build
     assert mlassay(*command[:-3], "b0", "b2").code == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["size", "dispatches", "time"])
 def test_a_change_of_size_dispatches_or_time_is_found(mlassay, builds, tmp_path, by):
     """The last build compiles a longer program, as a lost optimization would leave."""
@@ -86,6 +88,7 @@ def test_a_change_of_size_dispatches_or_time_is_found(mlassay, builds, tmp_path,
     ]
 
 
+@pytest.mark.slow
 def test_a_step_gives_the_exit_codes_of_git_bisect_run(mlassay, builds):
     builds("", CRASH, None)
 
@@ -125,6 +128,7 @@ def test_a_first_build_with_a_broken_runtime_does_not_stop_the_runs(mlassay, bui
     assert mlassay(*command).output.endswith("differs: b2\n")
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_leaves_no_tool_and_repeats_no_step(mlassay, builds, tmp_path):
     command = builds(CRASH, "[ $calls = 1 ] && sleep 99", ": last")
     environment = os.environ | {"TEST_MARK": str(tmp_path)}

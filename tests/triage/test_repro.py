@@ -39,6 +39,7 @@ def bare_python(folder):
     return folder / "bin/python"
 
 
+@pytest.mark.slow
 def test_a_compile_failure_goes_with_its_tuning_spec_versions_and_ir(mlassay, tmp_path):
     write_linears(tmp_path / "case", [128, 32], np.float16)
     shutil.copy(CHECKOUT / "tests/backends/iree/matmul_spec.mlir", tmp_path / "spec.mlir")
@@ -52,6 +53,7 @@ def test_a_compile_failure_goes_with_its_tuning_spec_versions_and_ir(mlassay, tm
     assert SPARSE_MFMA in (folder / "report.md").read_text().splitlines()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "given", "expected"),
     [("f32", "@x.bin", "1 1"), ("bf16", "1 2", "1 3"), ("i8", "1 -56", "1 2")],
@@ -71,6 +73,7 @@ def test_wrong_numbers_fail_the_script_until_they_are_right(
     assert subprocess.run([sys.executable, "compare.py"], cwd=folder).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("stack", ["onnxruntime", "migraphx"])
 def test_the_other_stacks_are_replayed_with_their_quantization(
@@ -117,6 +120,7 @@ def test_the_configs_own_python_is_used_only_where_it_exists(mlassay, tmp_path):
     assert "wrong numbers" in run_script(folder, sys.executable).stdout
 
 
+@pytest.mark.slow
 def test_large_weights_are_named_and_not_copied(tmp_path, monkeypatch):
     shutil.copytree(CHECKOUT / "suites/sdxl/blocks/group_norm", tmp_path / "case")
     np.save(path := tmp_path / "case/seeded.output.npy", 2 * np.load(path))
@@ -126,6 +130,7 @@ def test_large_weights_are_named_and_not_copied(tmp_path, monkeypatch):
     assert "| weights/unet.safetensors |" in (tmp_path / "out/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_bare_number_is_compared_as_the_test_compares_it(mlassay, tmp_path):
     write_case(
         tmp_path / "case", "--input=f32=2\n--expected_output=3.0", IDENTITY.format("tensor<f32>")
@@ -134,6 +139,7 @@ def test_a_bare_number_is_compared_as_the_test_compares_it(mlassay, tmp_path):
     assert "wrong numbers: 1 of 1" in run_elsewhere(mlassay(*REPRO), tmp_path)[1].stdout
 
 
+@pytest.mark.slow
 def test_a_hang_is_reproduced(mlassay, tmp_path):
     write_case(tmp_path / "case", "--input=1", HANG)
     write_config(tmp_path / "c.json")

@@ -5,6 +5,7 @@ import re
 from importlib.metadata import version
 
 import numpy as np
+import pytest
 from packaging.version import Version
 
 from harness import run_cases
@@ -26,6 +27,7 @@ def report_of(done, tmp_path):
     return (tmp_path / "triage/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_compile_failure_and_a_wrong_result_are_both_explained(mlassay, tmp_path):
     linears = write_linears(tmp_path / "linears", [128, 32], np.float16)
     bad = write_config(tmp_path / "bad.json", config_name="bad", iree_compile_flags=GFX90A)
@@ -81,6 +83,7 @@ def test_an_unfinished_run_is_not_just_said_to_have_no_red_test(mlassay, tmp_pat
     assert "results.json is of an unfinished run: It was killed." in done.output
 
 
+@pytest.mark.slow
 def test_the_release_named_is_the_one_that_brought_this_failure(mlassay, tmp_path, monkeypatch):
     """The oldest release has another fault, which the next one mended."""
     write_case(tmp_path / "case")
@@ -109,6 +112,7 @@ def test_a_local_build_is_not_blamed_for_the_installed_release(mlassay, tmp_path
     assert f"**Release.** It changed after 1.0, in {installed}." in report
 
 
+@pytest.mark.slow
 def test_flags_are_held_against_a_config_that_compiled_whatever_its_run_gave(mlassay, tmp_path):
     write_case(tmp_path / "case", WRONG)
     write_faulty_tools(tmp_path / "tools", f'case "$*" in *=O1*) {REFUSE};; esac')

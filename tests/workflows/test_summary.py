@@ -96,6 +96,7 @@ def test_an_exit_code_outweighs_green_results(summarize):
     assert "❌ It exited with -9, after: 1 passed" in summarize(cpu="success")
 
 
+@pytest.mark.slow
 def test_a_check_that_cannot_start_replaces_its_earlier_results(github):
     write_plan()
     hand_over("gpu", "times", benchmark(), status="green")

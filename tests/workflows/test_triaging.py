@@ -1,5 +1,7 @@
 """A red job's triage reaches the tracking issue."""
 
+import pytest
+
 from harness import run_cases
 from mlassay.ci.jobs import Part
 from mlassay.ci.posts import BODY_LIMIT
@@ -11,6 +13,7 @@ from workflows.test_posts import RED, write_verdict
 from workflows.test_summary import hand_over, write_plan
 
 
+@pytest.mark.slow
 def test_the_issue_quotes_as_many_causes_as_fit(github, api, tmp_path):
     part = Part.of("cpu-suites", "operators", "2/3")
     case = write_case(tmp_path / "case", source=UNCOMPILABLE)

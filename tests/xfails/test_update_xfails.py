@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from support import CPU_FLAGS, UNCOMPILABLE, WRONG, write_case, write_config
+
+pytestmark = pytest.mark.slow
 
 RUN = ("run", "suite", "--config-files", "c.json")
 CONFIG = f"""\ufeff// Our CPU runner.

@@ -95,6 +95,7 @@ runs = st.dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.dictionaries(st.sampled_from(LISTS), st.lists(entries, max_size=3)), st.booleans(), runs)
 def test_an_update_converges_or_names_the_conflict(project, lists, shared, run):

@@ -58,6 +58,7 @@ def own_case(tmp_path):
     return write_case(tmp_path / "case", source=f"{ABS}// {tmp_path}")
 
 
+@pytest.mark.slow
 def test_a_tuning_spec_changes_the_module_exactly_when_it_matches(compile_case, tmp_path):
     write_case(tmp_path / "case", "", MATMUL)
     untuned = compile_case(iree_compile_flags=GFX90A)
@@ -81,6 +82,7 @@ def test_a_file_that_an_old_config_names_is_found_beside_the_case(compile_case, 
     assert record.compile_flags[-1].endswith(f"={tmp_path}/case/my_spec.mlir")
 
 
+@pytest.mark.slow
 def test_flags_for_some_cases_are_probed_and_reach_only_those(compile_case, own_case):
     def extra(pattern, flag):
         return [{"cases": [pattern], "iree_compile_flags": [flag]}]
@@ -97,6 +99,7 @@ def test_a_threshold_among_the_flags_for_some_cases_is_refused(compile_case, own
         compile_case(case_flags=[{"iree_run_module_flags": ["--expected_f32_threshold=0"]}])
 
 
+@pytest.mark.slow
 def test_a_module_is_reused_wherever_its_source_lies(compile_case, own_case, tmp_path):
     first = compile_case()
     shutil.copytree(own_case, tmp_path / "copy")
@@ -107,6 +110,7 @@ def test_a_module_is_reused_wherever_its_source_lies(compile_case, own_case, tmp
     assert (was_cached(fresh), fresh.binary_sha256) == (False, first.binary_sha256)
 
 
+@pytest.mark.slow
 def test_whatever_can_change_the_module_misses_the_cache(
     compile_case, own_case, tmp_path, monkeypatch
 ):
@@ -157,6 +161,7 @@ def test_a_library_that_the_compiler_loads_is_part_of_its_build(tmp_path, shared
     assert before.digests != after.digests
 
 
+@pytest.mark.slow
 def test_what_a_flag_dumps_stays_out_of_the_case(compile_case, own_case):
     before = sorted(own_case.iterdir())
     flags = [*CPU_FLAGS, "--iree-hal-dump-executable-sources-to=sources"]
@@ -204,11 +209,13 @@ def test_an_unpacked_wheels_binary_is_used_and_not_its_wrapper(tmp_path, given):
     assert find_tool("iree-compile", tmp_path / given) == tool
 
 
+@pytest.mark.slow
 def test_a_small_source_gives_the_same_module_without_threads(compile_case, own_case):
     threaded = compile_case(iree_compile_flags=[*CPU_FLAGS, "--mlir-disable-threading=false"])
     assert compile_case().binary_sha256 == threaded.binary_sha256
 
 
+@pytest.mark.slow
 def test_a_flag_file_case_is_demoted_as_before_but_with_a_warning(tmp_path):
     case = write_case(tmp_path / "case", RIGHT.replace("f32", "f64"), ABS.replace("f32", "f64"))
     (demoted,) = api.run(case, configs=write_config(tmp_path / "default.json")).records
@@ -220,6 +227,7 @@ def test_a_flag_file_case_is_demoted_as_before_but_with_a_warning(tmp_path):
     assert (kept.extent, kept.warnings) == ("verified", [])
 
 
+@pytest.mark.slow
 def test_a_model_of_another_domain_reaches_the_compiler(mlassay, tmp_path):
     kind, node = (TensorProto.FLOAT, [4]), ("Binarizer", ["x"], "y", {"domain": "ai.onnx.ml"})
     path = save_model(tmp_path / "case" / "m.onnx", [node], {"x": kind}, {"y": kind})

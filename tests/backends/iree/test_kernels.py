@@ -24,6 +24,7 @@ def compile_for(chip, folder, *flags):
     return (folder / "module.vmfb").read_bytes(), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "types"),
     [
@@ -51,6 +52,7 @@ def test_the_facts_are_those_of_the_compilers_own_assembly(tmp_path, chip, types
         kernel_facts(module[: module.index(b"\x7fELF") + 100])
 
 
+@pytest.mark.slow
 def test_collecting_facts_changes_neither_the_module_nor_the_messages(tmp_path):
     (tmp_path / "model.mlir").write_text(matmuls(HALF))
     plain, messages = compile_for("gfx90a", tmp_path)
@@ -96,6 +98,7 @@ def test_a_name_tells_the_operation_and_its_work(name, operation, kind, flops):
     assert (kernel.operation, kernel.matrix_operation, kernel.flops) == (operation, kind, flops)
 
 
+@pytest.mark.slow
 @given(st.text("_xD019fi$ \n", max_size=30))
 def test_any_name_can_be_read(text):
     assert kernel_named(f"main_dispatch_0_{text}").name.endswith(text)

@@ -34,6 +34,8 @@ from support import (
     write_faulty_tools,
 )
 
+pytestmark = pytest.mark.slow
+
 UNWRITTEN = Path(__file__).with_name("unwritten.mlir").read_text()
 TWOS = "--input=64xf32=2\n--expected_output=64xf32=2\n"
 # It counts up in twos from its input to zero, so an odd number never ends.

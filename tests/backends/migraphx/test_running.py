@@ -87,6 +87,7 @@ def test_a_refusal_has_a_plain_cause_and_a_command_that_repeats_it(ref, tmp_path
     assert "NoSuchOperator" in pasted.stderr
 
 
+@pytest.mark.slow
 def test_a_hang_names_its_phase(ref, tmp_path):
     nodes = [
         helper.make_node("Expand", ["one", "size"], ["square"]),

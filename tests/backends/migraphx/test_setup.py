@@ -81,6 +81,7 @@ def test_a_broken_launcher_is_unfit(tmp_path, launcher, message):
         make_target(tmp_path, "migraphx", {"target": "ref", "launcher": [launcher]}).probe()
 
 
+@pytest.mark.slow
 def test_a_broken_install_stops_the_run_and_says_how_to_get_one(mlassay, tmp_path):
     case, root = relu_case(tmp_path / "case"), fake_root(tmp_path / "build")
     configs = "--config-files", "migraphx_ref_default"

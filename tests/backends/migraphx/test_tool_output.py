@@ -31,6 +31,7 @@ def test_both_formats_give_the_time_and_the_kernels(form, name, kernel, total):
     assert timing.kernels_ms == {name: float(kernel)}
 
 
+@pytest.mark.slow
 @given(st.integers(0, len(NEW)), st.text(max_size=20))
 def test_a_damaged_report_gives_no_time_or_a_positive_one(cut, noise):
     timing = parse_report(NEW.format(name="gemm", kernel=1, total=2)[:cut] + noise)

@@ -26,6 +26,7 @@ def prepare_int8(target, case):
     return target.backend._int8(job).prepare(job, model, read_outline(model.path))
 
 
+@pytest.mark.slow
 def test_an_absent_provider_stops_the_run_before_any_test(mlassay, tmp_path):
     config = write_section(tmp_path, "onnxruntime", {"providers": ["CpuExecutionProvider"]})
     done = mlassay("run", embedding_case(tmp_path / "case").folder, "--config-files", config)
@@ -46,6 +47,7 @@ def test_nodes_that_fall_back_fail_the_test_and_are_listed(ort, tmp_path):
     assert "Gather 'lookup'" in failure.details
 
 
+@pytest.mark.slow
 def test_allowed_nodes_are_listed_too_and_the_cpu_is_named_as_the_device(ort, tmp_path):
     target = ort(providers=IDLE, allow_cpu_fallback=True)
     assert target.probe().driver == "CPUExecutionProvider"
@@ -67,6 +69,7 @@ def test_the_providers_options_are_passed_on_with_a_model_cache_of_ours(ort):
     assert target.backend.precision == "f16"
 
 
+@pytest.mark.slow
 def test_the_provider_gets_a_table_since_without_one_it_does_not_quantize(ort, tmp_path):
     target, case = ort(**migraphx(migraphx_int8_enable=True)), embedding_case(tmp_path / "case")
     source = prepare_int8(target, case)

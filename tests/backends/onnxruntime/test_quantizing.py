@@ -36,6 +36,7 @@ def samples_of(case, **calibration):
     return calibration_samples(Calibration(**calibration), files, case.folder.parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "int8", [{}, {"activations": "uint8", "symmetric": False, "per_channel": True}]
 )
@@ -94,6 +95,7 @@ def test_a_tensorrt_table_sets_the_scales_and_must_be_whole(ort, tmp_path):
     assert record.failure.cause.endswith("tensors: sum")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [{"method": "percentile", "percentile": 99}, {"method": "entropy"}]
 )

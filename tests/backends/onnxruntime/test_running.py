@@ -86,6 +86,7 @@ def test_timing_gives_samples_and_kernels(ort, tmp_path):
     assert {"Gather", "MatMul"} <= timing.kernels_ms.keys()
 
 
+@pytest.mark.slow
 def test_a_reproducer_finds_an_output_that_follows_one_without_a_reference(mlassay, tmp_path):
     nodes = [helper.make_node("Neg", ["x"], ["unchecked"]), helper.make_node("Abs", ["x"], ["y"])]
     case = write_onnx_case(tmp_path / "case", nodes, {"x": X}, {"unchecked": -X, "y": X})

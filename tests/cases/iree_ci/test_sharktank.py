@@ -6,6 +6,7 @@ from mlassay.xfails.updates import plan_update
 from support import CPU_FLAGS
 
 
+@pytest.mark.slow
 def test_goldens_go_by_sku_and_all_are_reported(suites, monkeypatch):
     suites.sharktank_quality()
     suites.sharktank_benchmark(

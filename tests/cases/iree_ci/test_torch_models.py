@@ -50,6 +50,7 @@ def test_thresholds_are_honoured_and_a_weak_one_is_flagged(suites):
     assert [r.variant for r in results.records if "weak check" in str(r.warnings)] == ["weak"]
 
 
+@pytest.mark.slow
 def test_modules_keep_their_own_flags_and_are_compiled_once(suites):
     second = suites.module(
         "twice", suites.twice, [*CPU_FLAGS, "--iree-vm-bytecode-module-strip-source-map"]
@@ -215,6 +216,7 @@ def test_parameters_are_read_from_text_only(tmp_path):
         parameters_of(source)
 
 
+@pytest.mark.slow
 def test_a_malformed_test_is_still_selected_by_its_markers(suites, mlassay):
     suites.torch_model("module", modules=["net/modules/absent"])
     suites.torch_model("key", markers=None, marker=["cpu"])

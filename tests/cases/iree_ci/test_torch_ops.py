@@ -34,6 +34,7 @@ def write_op(suites, name, reference=PRODUCT, **changes):
     return folder
 
 
+@pytest.mark.slow
 def test_outputs_are_judged_as_allclose_would(suites):
     write_op(suites, "right")
     write_op(suites, "reseeded", seed=6)
@@ -53,6 +54,7 @@ def test_outputs_are_judged_as_allclose_would(suites):
     assert [r.name for r in results.records if r.warnings] == ["AB/weak"]
 
 
+@pytest.mark.slow
 def test_a_benchmark_is_held_against_the_configs_golden_time(suites):
     for name in ("quick", "slow", "unlisted"):
         write_op(suites, name, mode="benchmark", expected_output=None)

@@ -1,14 +1,12 @@
 """The commands of IREE's workflows with `mlassay run` for `pytest`, and triage of their tests."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from pathlib import Path
 from safetensors.numpy import load_file, save
 
 import mlassay as api
@@ -59,6 +57,7 @@ def clip(suites, shared_cache):
     )
 
 
+@pytest.mark.slow
 def test_sdxl_through_the_steps_of_both_model_formats(suites, clip):
     module = suites.module("clip", clip.mlir, HOST_FLAGS)
     inputs = [{"url": url, "value": value} for url, value in clip.inputs]
@@ -124,6 +123,7 @@ def test_sdxl_through_the_steps_of_both_model_formats(suites, clip):
     assert all(s.cached for r in results.records for s in r.steps if s.stage == "compile")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_selected_test_without_its_device_stops_the_run(suites, mlassay, workers):
     suites.torch_model("on_cpu")
@@ -137,6 +137,7 @@ def test_a_selected_test_without_its_device_stops_the_run(suites, mlassay, worke
     assert not suites.server.requests
 
 
+@pytest.mark.slow
 def test_each_distinct_set_is_probed_once(suites, monkeypatch):
     probed, probe = [], IreeBackend.probe
 
@@ -154,6 +155,7 @@ def test_each_distinct_set_is_probed_once(suites, monkeypatch):
     assert len(set(probed)) == 2
 
 
+@pytest.mark.slow
 def test_a_bundle_carries_modules_with_their_own_flags(suites):
     modules = [suites.module(), suites.module("twice", suites.twice, [*CPU_FLAGS, "--verify=true"])]
     suites.torch_model("linked", modules=modules, flags=["--function=twice"], expected_outputs=None)
@@ -166,6 +168,7 @@ def test_a_bundle_carries_modules_with_their_own_flags(suites):
     assert not (suites.root / "empty/v1/compiled").exists()
 
 
+@pytest.mark.slow
 def test_a_red_test_names_all_that_a_reproducer_needs(suites, capsys):
     suites.torch_model("wrong", expected_outputs=[{"value": "4xf32=1"}])
     (suites.root / "torch_models/net/modules").rename(suites.root / "modules")
