@@ -114,9 +114,9 @@ def _as_text(benchmarks: list[Benchmark], pairs: list[KernelPair] | None) -> str
         counts = Counter(map(report.change_word, pairs))
         words = ("added", "removed", "changed", "unchanged")
         parts.append(", ".join(f"{counts[word]:,} {word}" for word in words))
-    table = (
-        report.kernel_table(new.record.kernels) if pairs is None else report.changes_table(pairs)
-    )
+        table = report.changes_table(pairs)
+    else:
+        table = report.kernel_table(new.record.kernels)
     if table.rows:
         parts.append(table.aligned())
     if new.kernels_ms:
