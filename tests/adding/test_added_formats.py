@@ -168,3 +168,21 @@ def test_a_saved_program_keeps_its_example_and_takes_other_sizes(torch, tmp_path
     assert np.load(folder / example.outputs[0].file) == pytest.approx(module(x).detach().numpy())
     assert (seeded.inputs[0].shape, seeded.inputs[0].seeded.spread) == ((1, 40), 1)
     programs(folder, BOTH)
+
+
+def test_a_form_that_cannot_be_exported_is_a_warning_unless_it_is_the_last(
+    torch, tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise RuntimeError("no lowering")
+
+    module = torch.nn.Linear(40, 8)
+    monkeypatch.setattr("mlassay.adding.torch_model.weightless_graph", fail)
+    with pytest.warns(UserWarning, match="gets no model.onnx.*no lowering"):
+        case = read_case(mlassay.add(module, to=tmp_path / "one", inputs=[X]))
+    assert (case.modules, case.onnx) == (("model.mlir",), None)
+    assert "The model has no ONNX form" in case.outputs[0].source
+
+    monkeypatch.setattr("mlassay.adding.torch_model.mlir_text", fail)
+    with pytest.raises(mlassay.UnfitError, match=r"(?s)neither.*no model.mlir.*no lowering"):
+        mlassay.add(module, to=tmp_path / "none", inputs=[X])

@@ -54,7 +54,9 @@ def fixes_shapes(model: UserModel, request: AddRequest) -> bool:
     if not (model.can_be_fixed and model.has_dynamic_inputs) or request.dynamic:
         return False
     varying = {sizes for sizes in request.sizes.values() if len(sizes) > 1}
-    return len(request.data) == 1 and len(varying) <= 1 and not any(0 in s for s in varying)
+    if any(0 in sizes for sizes in varying):
+        return False
+    return len(request.data) == 1 and len(varying) <= 1
 
 
 def _size_lists(request: AddRequest) -> set[tuple[int, ...]]:

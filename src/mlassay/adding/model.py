@@ -59,8 +59,9 @@ class UserModel(ABC):
     """Whether a run can fix its dynamic dimensions to the sizes of a test."""
 
     def __init__(self, origin: str, report: Report) -> None:
-        self.origin, self.report = origin, report
-        """`origin` is how messages name the model."""
+        self.report = report
+        self.origin = origin
+        """How messages name the model."""
         self.examples: Mapping[str, Tensor] = {}
         """The inputs with which it was traced."""
         self.table_rows: dict[str, int] = {}
@@ -137,7 +138,10 @@ def with_named_dimensions(declared: TensorType, name: str) -> TensorType:
 
 def precision_of(type_names: Collection[str]) -> str:
     """Return the narrowest float type that a model uses, which sets the size of its errors."""
-    return next((name for name in ("bf16", "f16", "f32", "f64") if name in type_names), "f32")
+    for name in ("bf16", "f16", "f32", "f64"):
+        if name in type_names:
+            return name
+    return "f32"
 
 
 def _noisy(values: Tensor, size: float, random: np.random.Generator) -> Tensor:

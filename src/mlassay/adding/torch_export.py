@@ -94,8 +94,10 @@ def _concat(tensors: Sequence[TensorType], dim: int = 0) -> Any:
     """PyTorch promotes a mix of f16 and f32 here, and its exporter does not."""
     values: list[Any] = list(tensors)
     widest = max((value.dtype for value in values), key=lambda dtype: dtype.itemsize)
-    alike: list[Any] = [v if v.dtype == widest else opset18.Cast(v, to=widest) for v in values]
-    return opset18.Concat(*alike, axis=dim)
+    for index, value in enumerate(values):
+        if value.dtype != widest:
+            values[index] = opset18.Cast(value, to=widest)
+    return opset18.Concat(*values, axis=dim)
 
 
 def _name_weights(model: ModelProto, origins: Mapping[str, Origin]) -> None:

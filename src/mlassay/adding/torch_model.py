@@ -219,7 +219,7 @@ def read_module(source: Any, request: AddRequest, report: Report) -> tuple[Torch
         raise UnfitError(f"{name} needs example inputs, and the same ones in each data set")
     axes = set(request.sizes) | varying_axes(data)
     examples = max(data, key=lambda inputs: sum(values.size for values in inputs.values()))
-    flat = FlatModule(module, _arranging(module, list(examples)))
+    flat = FlatModule(module, _arranger(module, list(examples)))
     model = TorchModel(flat, examples, axes, name, report)
     if len(data) == 1:  # They are the model's examples now, which `dims` may resize.
         data = [{}]
@@ -247,8 +247,10 @@ def read_program(source: str, report: Report) -> TorchModel:
     axes = dynamic_axes(_signature(program, examples))
 
     def arrange(inputs: Sequence[torch.Tensor]) -> Any:
-        tensors = dict(zip(places, inputs, strict=True))
-        return pytree.tree_unflatten([tensors.get(*pair) for pair in enumerate(leaves)], layout)
+        arguments = list(leaves)  # What is not a tensor stays as in the example.
+        for place, tensor in zip(places, inputs, strict=True):
+            arguments[place] = tensor
+        return pytree.tree_unflatten(arguments, layout)
 
     return TorchModel(FlatModule(program.module(), arrange), examples, axes, str(path), report)
 
@@ -270,7 +272,7 @@ def _named_inputs(module: nn.Module, data: UserData) -> dict[str, Tensor]:
     return {name: found[name] for name in names if name in found}
 
 
-def _arranging(module: nn.Module, names: list[str]) -> Arrange:
+def _arranger(module: nn.Module, names: list[str]) -> Arrange:
     declared = _parameter_names(module)
     count = 0  # Inputs go by position up to the first that is left out, and then by keyword.
     while count < len(names) and names[count] in (f"input_{count}", *declared[count : count + 1]):

@@ -240,10 +240,6 @@ def _write_files(folder: Path, contents: Mapping[str, bytes | Path]) -> None:
         raise UnfitError(f"cannot write {folder}: {error.strerror}") from error
 
 
-def write_case(folder: Path, document: CaseFile, files: Mapping[str, bytes | Path]) -> None:
-    CaseBuilder(files, **document.model_dump(by_alias=True)).write(folder)
-
-
 def copy_case(name: str, origin: Path, suite: Path) -> None:
     """Copy a case, and those whose modules it links, unless the suite already has them."""
     if has_case(suite / name):
@@ -266,10 +262,15 @@ def copy_case(name: str, origin: Path, suite: Path) -> None:
 def recorded_path(path: Path, folder: Path) -> str:
     """Relative to the case for a path in its suite, which can then move; otherwise absolute."""
     path, folder = path.expanduser().resolve(), folder.resolve()
-    return os.path.relpath(path, folder) if path.is_relative_to(folder.parents[1]) else str(path)
+    if path.is_relative_to(folder.parents[1]):
+        return os.path.relpath(path, folder)
+    return str(path)
 
 
 def _real_weights_files(document: CaseFile) -> set[str | None]:
     pin = document.weights.get("real_weights", WeightsSpec())
-    bounds = {one.by_element for spec in pin.outputs for one in spec.tolerances.values()}
-    return bounds | {spec.file for spec in pin.outputs} | {spec.file for spec in pin.inputs or ()}
+    names = {spec.file for spec in pin.inputs or ()}
+    for output in pin.outputs:
+        names.add(output.file)
+        names.update(tolerance.by_element for tolerance in output.tolerances.values())
+    return names

@@ -1,4 +1,4 @@
-"""mlassay's own case format: a `case.json` beside the model. `spec.case_file` has its model."""
+"""mlassay's own case format: a `case.json` beside the model. `case_file.py` has its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -13,11 +13,7 @@ from mlassay.cases.case_file import OutputSpec
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import (
-    Checks,
-    proven,
-    sampled,
-)
+from mlassay.references.tolerances import Checks, proven, sampled
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,10 @@ class StoredOutput:
 
 
 def files_of(outputs: Iterable[StoredOutput]) -> dict[str, bytes]:
-    return {name: content for output in outputs for name, content in output.files.items()}
+    files: dict[str, bytes] = {}
+    for output in outputs:
+        files |= output.files
+    return files
 
 
 def store_checks(

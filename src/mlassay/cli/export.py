@@ -81,8 +81,8 @@ def run(args: argparse.Namespace) -> int:
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
-        all_suites = ["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]
-        asked = _by_suite(args.cases or all_suites)
+        default = ["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]
+        asked = _by_suite(args.cases or default)
         if args.to and len(asked) > 1:
             raise UnfitError(f"--to names one suite, but the cases are of {' and '.join(asked)}")
         for name, cases in asked.items():
