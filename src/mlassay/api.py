@@ -57,8 +57,11 @@ def run(
         raise UnfitError(
             "these are all full-size models: give full=True" if found else "no case found"
         )
-    names = [configs] if isinstance(configs, str | os.PathLike) else configs or ()
-    targets = targets_for(load_configs([os.fspath(name) for name in names]), chosen, workspace)
+
+    if isinstance(configs, str | os.PathLike):
+        configs = [configs]
+    names = [os.fspath(config) for config in configs or ()]
+    targets = targets_for(load_configs(names), chosen, workspace)
     records = []
     try:
         probe_all(targets, chosen)

@@ -23,7 +23,7 @@ from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
 from mlassay.records import Extent, Failure, FailureKind, GoldenCheck, OutputError, Stage, Step
 
-_Results = list[Tensor | None]
+_RunOutputs = list[Tensor | None]
 """One for each reference of an invocation; None where the output has no reference."""
 
 
@@ -89,7 +89,7 @@ class Attempt:
         self.extent, self._seconds_per_run = Extent.COMPILED, self.job.seconds_left
         return self.program
 
-    def run(self, invocation: Invocation) -> _Results:
+    def run(self, invocation: Invocation) -> _RunOutputs:
         """Run the program on a leased device. Each run may take all the time the compile left."""
         assert self.program is not None
         with self._on_device(self._seconds_per_run):
@@ -173,7 +173,7 @@ class Attempt:
 
     def _run_and_compare(self, invocation: Invocation, runs: int) -> None:
         """Compare each run with the references, and each later run with the first as well."""
-        first: _Results = []
+        first: _RunOutputs = []
         wrong: StageError | None = None
         for number in range(1, runs + 1):
             try:
@@ -192,14 +192,14 @@ class Attempt:
             raise wrong
         self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
 
-    def _compare(self, results: _Results, invocation: Invocation) -> StageError | None:
+    def _compare(self, results: _RunOutputs, invocation: Invocation) -> StageError | None:
         compared = _compare_all(results, invocation.references)
         self.outputs = [_output_error(output) for output in compared]
         self.wrong_image = _wrong_image(compared)
         return self._mismatch(compared)
 
     def _compare_with_first(
-        self, first: _Results, results: _Results, invocation: Invocation, number: int
+        self, first: _RunOutputs, results: _RunOutputs, invocation: Invocation, number: int
     ) -> None:
         references = [
             None if reference is None or result is None else reference.with_values(result)
@@ -245,7 +245,7 @@ class Attempt:
             self.job.progress.end()
 
 
-def _compare_all(results: _Results, references: Sequence[Reference | None]) -> list[_Compared]:
+def _compare_all(results: _RunOutputs, references: Sequence[Reference | None]) -> list[_Compared]:
     compared = []
     for result, reference in zip(results, references, strict=True):
         if reference is not None:
