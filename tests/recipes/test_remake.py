@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 pytest.importorskip("torch", reason="needs the export extra")
 
 from mlassay.cases.builder import copy_case, has_case, read_case
+from mlassay.recipes.sdxl.architectures import FULL, TINY, skeleton
 from mlassay.recipes.sdxl.catalog import RECIPES
 from mlassay.recipes.sdxl.evaluation import run
 from mlassay.recipes.sdxl.seeding import seeded_weight
@@ -42,6 +43,13 @@ def test_pytorch_still_gives_the_bundled_reference(name):
         # On another CPU some of a quantized network's values round to the next level.
         atol = output.tolerances["f16"].atol if RECIPES[name].quantized else 5e-4
         np.testing.assert_allclose(values, np.load(bundled_suite() / name / output.file), atol=atol)
+
+
+def test_the_tiny_unet_has_every_kind_of_block_of_the_full_one():
+    def kinds(size):
+        return {type(module).__name__ for module in skeleton(size, "unet").modules()}
+
+    assert kinds(TINY) == kinds(FULL) >= {"DownBlock2D", "UNetMidBlock2DCrossAttn", "Upsample2D"}
 
 
 def test_a_remade_case_verifies_and_is_the_same_every_time(export, run_case, suite, snapshot):

@@ -130,6 +130,36 @@ def test_the_full_models_have_the_size_of_sdxl(scope: str, count: int) -> None:
     assert sum(math.prod(parameter.shape) for parameter in parameters) == count
 
 
+def kinds_in_mlir(name):
+    """Each operation, with the ranks and element types of its operands and results."""
+    kinds = set()
+    for line in (SUITE / name / "model.mlir").read_text().splitlines():
+        if operation := re.search(r'= (torch\.[\w.]+(?: "[\w.]+")?)', line):
+            types = re.findall(r"vtensor<\[([\d,]*)\],(\w+)>", line)
+            kinds.add((operation[1], *((len(sizes.split(",")), dtype) for sizes, dtype in types)))
+    return kinds
+
+
+def kinds_of_layer(name):
+    """Each parameter's path without its numbers, with its filter's size if it has one."""
+    parameters = manifest(name, "unet").parameters
+    return {(re.sub(r"\.\d+", "", item.name), item.shape[2:]) for item in parameters}
+
+
+@pytest.mark.parametrize(("tiny", "full"), [("unet_f16", "unet"), ("unet_int8", "unet_int8")])
+def test_a_tiny_unet_has_every_kind_of_operation_and_layer_of_the_full_one(tiny, full):
+    assert len(kinds_in_mlir(f"full/{full}")) > 30
+    assert kinds_in_mlir(f"tiny/{tiny}") == kinds_in_mlir(f"full/{full}")
+    assert kinds_of_layer(f"tiny/{tiny}") == kinds_of_layer(f"full/{full}")
+
+
+def test_the_tiny_onnx_unet_has_every_operator_of_the_full_one():
+    tiny, full = (
+        read_graph(SUITE / name / "model.onnx") for name in ("tiny/unet_f16", "full/unet")
+    )
+    assert {node.op_type for node in tiny.graph.node} == {node.op_type for node in full.graph.node}
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].onnx])
 def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) -> None:
     case = CASES[name]
@@ -160,8 +190,15 @@ def test_a_quantized_unet_has_int8_weights_by_channel_and_static_input_scales(na
         layer = weight.name.removesuffix(".weight")
         assert parameters[f"{layer}.weight_scale"].shape == weight.shape[:1]
         assert parameters[f"{layer}.input_scale"].shape == (1,)
-    count = sum(math.prod(item.shape) for item in parameters.values())
-    assert sum(math.prod(item.shape) for item in weights) > 0.9 * count
+    matrices = [item for item in parameters.values() if len(item.shape) > 1]
+    stays_float = re.compile(r"time_emb|add_embedding|conv_in|conv_out")
+    assert weights == [item for item in matrices if not stays_float.search(item.name)]
+
+
+def test_nine_tenths_of_the_full_quantized_unet_are_int8():
+    parameters = manifest("full/unet_int8", "unet").parameters
+    in_int8 = sum(math.prod(item.shape) for item in parameters if item.dtype == "i8")
+    assert in_int8 > 0.9 * sum(math.prod(item.shape) for item in parameters)
 
 
 def test_the_unet_for_int8_configs_is_the_full_one_with_other_queries() -> None:

@@ -34,7 +34,7 @@ def piece_of(done, tmp_path):
 @pytest.mark.parametrize(
     ("unet", "name"),
     [
-        ("unet_8x8", "mid_block.attentions.0.transformer_blocks.1.ff.net.2.weight"),
+        ("unet_8x8", "mid_block.attentions.0.transformer_blocks.0.ff.net.2.weight"),
         ("unet_f16", "mid_block.resnets.0.conv1.weight"),  # The next norm all but cancels it.
     ],
 )

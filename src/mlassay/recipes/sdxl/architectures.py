@@ -1,4 +1,4 @@
-"""The four networks of SDXL base 1.0, at their real size and at a narrow one."""
+"""The four networks of SDXL base 1.0, at their real size and at a tiny one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,12 +19,7 @@ _SHARED_SETTINGS: dict[str, dict[str, Any]] = {
     # The checkpoint's `eos_token_id` of 2 makes transformers pool at the highest token id.
     "text_encoder": {"hidden_act": "quick_gelu", "eos_token_id": 2, "bos_token_id": 0},
     "text_encoder_2": {"hidden_act": "gelu", "eos_token_id": 2, "bos_token_id": 0},
-    "unet": {
-        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        "addition_embed_type": "text_time",
-        "use_linear_projection": True,
-    },
+    "unet": {"addition_embed_type": "text_time", "use_linear_projection": True},
     "vae": {
         "down_block_types": ("DownEncoderBlock2D",) * 4,
         "up_block_types": ("UpDecoderBlock2D",) * 4,
@@ -75,6 +70,8 @@ FULL = Size(
         "text_encoder": _clip(width=768, layers=12, heads=12),
         "text_encoder_2": _clip(width=1280, layers=32, heads=20),
         "unet": {
+            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+            "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
             "block_out_channels": (320, 640, 1280),
             "layers_per_block": 2,
             "transformer_layers_per_block": (1, 2, 10),
@@ -96,10 +93,13 @@ TINY = Size(
         "text_encoder": _clip(width=32, layers=3, heads=2),
         "text_encoder_2": _clip(width=64, layers=3, heads=2),
         "unet": {
-            "block_out_channels": (32, 64, 128),
-            "layers_per_block": 2,
-            "transformer_layers_per_block": (1, 1, 2),
-            "attention_head_dim": (1, 2, 4),
+            # Compile time grows with the number of layers, so each kind of block appears once.
+            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+            "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+            "block_out_channels": (32, 64),
+            "layers_per_block": 1,
+            "transformer_layers_per_block": 1,
+            "attention_head_dim": (1, 2),
             "norm_num_groups": 8,
             # IREE 3.14 cannot compile the 2x128 by 128x32 product of the default for gfx90a.
             "time_embedding_dim": 96,
