@@ -52,10 +52,10 @@ def calibration_samples(calibration: Calibration, files: FileFinder, base: Path)
             raise BadFileError(f"no calibration sample matches {base / pattern}")
         return [read_sample(base / name, inputs) for name in names]
     count = calibration.samples if any(item.seeded for item in inputs) else 1
-    return [
-        {item.name: load_input(reseeded(item, step), files) for item in inputs}
-        for step in range(1, count + 1)
-    ]
+    samples = []
+    for step in range(1, count + 1):
+        samples.append({item.name: load_input(reseeded(item, step), files) for item in inputs})
+    return samples
 
 
 def read_sample(path: Path, inputs: Sequence[InputSpec]) -> Sample:
