@@ -69,12 +69,13 @@ def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]
             document=stated,
         )
 
-    if document.data_sets:
-        return [
-            case(document.model_copy(update={key: getattr(one, key) for key in _SIZED}), one.name)
-            for one in document.data_sets
-        ]
-    return [case(document, kind, kind) for kind in document.weights] or [case(document)]
+    cases = []
+    for data_set in document.data_sets:
+        values = {key: getattr(data_set, key) for key in _SIZED}
+        cases.append(case(document.model_copy(update=values), data_set.name))
+    if not cases:
+        cases = [case(document, kind, kind) for kind in document.weights]
+    return cases or [case(document)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,19 +125,21 @@ class JsonCase(Case):
             weights = self.onnx_model(files).weights
             source = weights.source if weights else None
             return source.stat().st_size if isinstance(source, Path) else 0
-        paths = map(files.locate, self.document.parameters.values())
-        manifests = [read_document(path, ParameterManifest) for path in paths]
-        parameters = [parameter for manifest in manifests for parameter in manifest.parameters]
-        return sum(byte_count(p.shape, DTYPES[p.dtype]) for p in parameters)
+        size = 0
+        for name in self.document.parameters.values():
+            manifest = read_document(files.locate(name), ParameterManifest)
+            size += sum(byte_count(p.shape, DTYPES[p.dtype]) for p in manifest.parameters)
+        return size
 
     def onnx_form(self) -> Self:
         document = self.document.model_copy(update={"modules": (), "function": None})
         return replace(self, modules=(), document=document)
 
     def has_tolerances(self, precision: str) -> bool | None:
-        # A kind of weights that compares nothing goes with the kinds that do.
-        of_any_kind = [output for spec in self.document.weights.values() for output in spec.outputs]
-        outputs = self._own_values.outputs or of_any_kind
+        outputs = self._own_values.outputs
+        if not outputs:  # A kind of weights that compares nothing goes with the kinds that do.
+            for spec in self.document.weights.values():
+                outputs += spec.outputs
         inexact = [output for output in outputs if output.tolerances]
         if not inexact:
             return None
