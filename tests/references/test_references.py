@@ -17,7 +17,7 @@ def test_the_tolerance_is_a_multiple_of_the_measured_error():
     output = derive(WIDE * np.float32(1.001))
     tolerance = output.spec.tolerances["f16"]
     assert (tolerance.atol, tolerance.relative_l2) == (0.008, 0.004)
-    assert "largest 0.002, relative L2 0.001" in tolerance.basis
+    assert "largest error, 0.002, and 4 times the relative L2 error, 0.001" in tolerance.basis
     np.testing.assert_array_equal(np.load(io.BytesIO(output.files[output.spec.file])), WIDE)
 
 

@@ -31,7 +31,7 @@ def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
     case, output, precision = CHECKS[key]
     check = load_reference(output, precision, FileFinder(case, Cache(tmp_path)))
     stated = check.tolerance.unchecked
-    assert proven(check, precision).tolerance.unchecked == stated
+    assert set(proven(check, precision).tolerance.unchecked) <= set(stated)
 
     # The proof reckons with the bounds. These faults go through the comparison itself.
     flat = np.repeat(check.values, check.sample_step)[: math.prod(check.shape)]

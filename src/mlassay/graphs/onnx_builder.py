@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from mlassay.graphs.onnx_graphs import bodies_of
+from mlassay.graphs.onnx_graphs import bodies_of, value_types
 from mlassay.numerics.element_types import Tensor
 
 
@@ -40,8 +41,7 @@ class GraphBuilder:
 
 def rebuilding(model: ModelProto, prefix: str) -> tuple[ModelProto, GraphBuilder]:
     """Return a copy of the model without its nodes, and a builder to write them again."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     del copy.graph.node[:]
     return copy, GraphBuilder(copy.graph, prefix)
 
@@ -88,12 +88,6 @@ class Rewriter:
                 self._rewrite(body)
             self.write(node)
         self.build, self.types = outer
-
-
-def value_types(graph: GraphProto) -> dict[str, int]:
-    infos = [*graph.input, *graph.value_info, *graph.output]
-    types = {info.name: info.type.tensor_type.elem_type for info in infos}
-    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
 
 
 def _rename_inputs(node: NodeProto, renamed: Mapping[str, str]) -> None:

@@ -1,6 +1,6 @@
 """Reading an ONNX graph without its external data, and fixing its shapes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,22 @@ def bodies_of(node: NodeProto) -> Iterator[GraphProto]:
 
 def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
     return (node for part in graphs_in(graph) for node in part.node)
+
+
+def declarations(graph: GraphProto) -> list[ValueInfoProto]:
+    return [*graph.input, *graph.value_info, *graph.output]
+
+
+def value_types(graph: GraphProto) -> dict[str, int]:
+    """Return the element type of each value that the graph declares."""
+    types = {info.name: info.type.tensor_type.elem_type for info in declarations(graph)}
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+def set_outputs(model: ModelProto, names: Iterable[str]) -> None:
+    """Make the model return these values, and leave their types to the engine."""
+    del model.graph.output[:]
+    model.graph.output.extend(ValueInfoProto(name=name) for name in names)
 
 
 def attribute_of(node: NodeProto, name: str, default: Any) -> Any:

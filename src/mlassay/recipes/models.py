@@ -23,9 +23,8 @@ from mlassay.cases.onnx_model import MODEL_FILE
 from mlassay.cases.values import made_input
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES
 from mlassay.recipes.selection import select
-from mlassay.references.int8 import calibrate, dynamic_int8, static_int8
+from mlassay.references.int8 import Ranges, calibrate, dynamic_int8, static_int8
 from mlassay.references.onnx_checks import derive_checks
-from mlassay.references.simulation import Ranges
 from mlassay.references.tolerances import QUANTIZED, Checks
 from mlassay.references.witnesses import Witness
 from mlassay.storage.cache import Cache

@@ -1,8 +1,9 @@
-"""Evaluating a case's ONNX model, and rewritten copies of it, in two independent engines."""
+"""Evaluating an ONNX model in two independent engines, in its own types or in wider ones."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_builder import Rewriter
 from mlassay.graphs.onnx_graphs import (
     attribute_of,
+    declarations,
     dimensions,
     element_type,
     graphs_in,
@@ -29,7 +31,23 @@ from mlassay.graphs.onnx_graphs import (
 )
 from mlassay.numerics.element_types import Tensor
 
-Outputs = dict[str, Tensor]
+Values = dict[str, Tensor]
+"""By name."""
+
+
+NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+TO_F32: Mapping[int, int] = dict.fromkeys(NARROW_TYPES, TensorProto.FLOAT)
+TO_F64: Mapping[int, int] = dict.fromkeys((*NARROW_TYPES, TensorProto.FLOAT), TensorProto.DOUBLE)
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# The places, among an integer product's inputs, of an operand and of its zero point.
+_DATA_INPUTS = (0, 2)
+_WEIGHT_INPUTS = {
+    "MatMulInteger": (1, 3),
+    "ConvInteger": (1, 3),
+    "QLinearMatMul": (3, 5),
+    "QLinearConv": (3, 5),
+}
 _ONLY_FATAL = 4
 _MOST_IN_NUMPY = 300_000_000
 """Elements, of weights and results. ONNX's evaluator holds them all at once."""
@@ -53,13 +71,16 @@ class Engine:
     """Returns a session, which has the method `run(output_names, feeds)`."""
 
 
-def _onnxruntime_session(model: ModelProto) -> Any:
+def onnxruntime_session(model: ModelProto, data_folder: Path | None = None) -> Any:
     """Run the graph as it is written: fused kernels would round in their own ways."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _ONLY_FATAL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    content = without_saturation(model).SerializeToString()
+    if data_folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(data_folder))
+    content = _without_saturation(model).SerializeToString()
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
@@ -83,27 +104,29 @@ def _numpy_session(model: ModelProto) -> Any:
     return ReferenceEvaluator(upgraded(model, _EVALUATORS_OPSET), new_ops=[RandomUniformLike])
 
 
-ONNXRUNTIME = Engine("onnxruntime", "ONNX Runtime", onnxruntime.__version__, _onnxruntime_session)
+ONNXRUNTIME = Engine("onnxruntime", "ONNX Runtime", onnxruntime.__version__, onnxruntime_session)
 NUMPY = Engine("onnx", "ONNX's evaluator", onnx.__version__, _numpy_session)
 ENGINES = (ONNXRUNTIME, NUMPY)
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A graph that takes its large weights as inputs, so that copies of it cost nothing."""
+    """A model with a value for each input. It also runs rewritten copies of that model."""
 
     origin: Path
+    """How messages name it."""
     graph: ModelProto
+    """Has no external data. Large weights are best made inputs, so that copies cost nothing."""
     arguments: Sequence[Tensor]
 
     def run(
         self, graph: ModelProto | None = None, times: int = 1, engine: Engine = ONNXRUNTIME
-    ) -> list[Outputs]:
+    ) -> list[Values]:
         return self.run_each(graph or self.graph, [()] * times, engine)
 
     def run_each(
         self, graph: ModelProto, samples: Sequence[Sequence[Tensor]], engine: Engine
-    ) -> list[Outputs]:
+    ) -> list[Values]:
         """Run once for each sample, which replaces the first of the arguments."""
         names = [info.name for info in graph.graph.output]
         own, runs = _feeds(graph, self.arguments), []
@@ -124,7 +147,7 @@ class Evaluator:
         return {info.name: element_type(info.type.tensor_type.elem_type) for info in outputs}
 
 
-def _feeds(graph: ModelProto, values: Sequence[Tensor]) -> Outputs:
+def _feeds(graph: ModelProto, values: Sequence[Tensor]) -> Values:
     """Convert the values to the graph's types, which may have been widened."""
     return {
         info.name: value.astype(element_type(info.type.tensor_type.elem_type), copy=False)
@@ -144,32 +167,18 @@ def upgraded(model: ModelProto, opset: int) -> ModelProto:
 
 def element_count(model: ModelProto) -> int:
     """Estimate the work of a run by the elements of all values. An unknown size counts as 1."""
-    graphs = graphs_in(onnx.shape_inference.infer_shapes(model, data_prop=True).graph)
-    infos = [info for graph in graphs for info in [*graph.input, *graph.value_info, *graph.output]]
-    return sum(math.prod(s for s in dimensions(info) if isinstance(s, int)) for info in infos)
-
-
-NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-TO_F32: Mapping[int, int] = dict.fromkeys(NARROW_TYPES, TensorProto.FLOAT)
-TO_F64: Mapping[int, int] = dict.fromkeys((*NARROW_TYPES, TensorProto.FLOAT), TensorProto.DOUBLE)
-
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# The places, among an integer product's inputs, of an operand and of its zero point.
-_DATA_INPUTS = (0, 2)
-_WEIGHT_INPUTS = {
-    "MatMulInteger": (1, 3),
-    "ConvInteger": (1, 3),
-    "QLinearMatMul": (3, 5),
-    "QLinearConv": (3, 5),
-}
+    count = 0
+    for graph in graphs_in(onnx.shape_inference.infer_shapes(model, data_prop=True).graph):
+        for info in declarations(graph):
+            count += math.prod(size for size in dimensions(info) if isinstance(size, int))
+    return count
 
 
 def widened(model: ModelProto, wider: Mapping[int, int]) -> ModelProto:
     """Replace float types by wider ones. A Cast to f16 or bf16 still rounds: it is meant to."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for graph in list(graphs_in(copy.graph)):
-        for info in [*graph.input, *graph.value_info, *graph.output]:
+        for info in declarations(graph):
             if (code := info.type.tensor_type.elem_type) in wider:
                 info.type.tensor_type.elem_type = wider[code]
         for tensor in graph.initializer:
@@ -179,7 +188,7 @@ def widened(model: ModelProto, wider: Mapping[int, int]) -> ModelProto:
     return copy
 
 
-def without_saturation(model: ModelProto) -> ModelProto:
+def _without_saturation(model: ModelProto) -> ModelProto:
     """Make both operands of uint8 by int8 products unsigned, which leaves their results alone.
 
     On an x86 CPU without VNNI, ONNX Runtime sums pairs of such products in 16 bits, and saturates.
@@ -217,8 +226,7 @@ def _widen_tensor(tensor: TensorProto, wider: Mapping[int, int]) -> None:
 def _widen_node(graph: GraphProto, place: int, wider: Mapping[int, int]) -> None:
     node, rounding = graph.node[place], None
     if node.op_type == "Cast" and attribute_of(node, "to", 0) in NARROW_TYPES:
-        rounding = NodeProto()
-        rounding.CopyFrom(node)
+        rounding = deepcopy(node)
         rounding.name = ""
         rounding.output[0] = node.input[0] = f"{node.output[0]}.narrow{len(graph.node)}"
     for attribute in node.attribute:

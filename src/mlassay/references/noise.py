@@ -1,9 +1,7 @@
-"""How far rounding alone can move a value of an MLIR model.
+"""Sampling the errors of a program that can be run but not rewritten, such as an MLIR module.
 
-The reference runs a piece twice, the second time with each input moved by a rounding error. Every
-later rounding then falls differently too, so the difference measures how much the piece amplifies
-and accumulates such errors. The limit is a multiple of that, as for whole cases. Unlike theirs,
-it is one limit for a whole value: bounds by element are too slow for a hundred million elements.
+The program runs again with each input moved by a rounding error. Every later rounding then falls
+differently too, so the difference measures how much it amplifies and accumulates such errors.
 """
 
 from collections.abc import Sequence
@@ -13,9 +11,17 @@ import numpy as np
 
 from mlassay.numerics.element_types import Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import MARGIN, float_info, two_digits
+from mlassay.references.tolerances import MARGIN, Errors, float_info, tolerance_for
 
+F32_STEPS = 16
+"""A sum of some thousand terms, taken in any order, is off by about so many steps."""
 _LARGEST_USEFUL_LIMIT = 0.5
+
+
+def noise_size(dtype: np.dtype[Any]) -> float:
+    """Return a right sum's relative error. Narrow types are summed in f32, and rounded once."""
+    steps = F32_STEPS if dtype.itemsize >= 4 else 1
+    return steps * float(float_info(dtype).eps)
 
 
 def rounding_step(dtype: np.dtype[Any]) -> float:
@@ -36,46 +42,6 @@ def nudged(values: Tensor, seed: int) -> Tensor:
     return np.where(np.isfinite(moved), moved, values)
 
 
-def limit_for(exact: Tensor, moved: Tensor, step: float) -> Tolerance | None:
-    """Return None for a value that rounding can overturn, which proves nothing.
-
-    `step` is that of the narrowest type on the way to the value.
-    """
-    if exact.shape != moved.shape:
-        return None
-    if is_integer(exact.dtype):
-        return Tolerance() if np.array_equal(exact, moved) else None
-    finite = np.isfinite(exact)
-    if not np.array_equal(finite, np.isfinite(moved)):
-        return None
-    wide = np.promote_types(exact.dtype, np.float64)
-    size = np.abs(values := exact[finite].astype(wide))
-    error = np.abs(moved[finite].astype(wide) - values)
-    relative_l2 = max(float(np.linalg.norm(error) / (np.linalg.norm(size) or 1)), step / 2)
-    if MARGIN * relative_l2 > _LARGEST_USEFUL_LIMIT:
-        return None
-    # A mask's huge values get their share from rtol, and so do not loosen the limit of the others.
-    largest = float((error - 2 * step * size).max(initial=0))
-    typical = float(np.median(size[:: size.size // 10_000 + 1])) if size.size else 0.0
-    return Tolerance(
-        atol=two_digits(MARGIN * max(largest, step * typical)),
-        rtol=two_digits(MARGIN * step),
-        relative_l2=two_digits(MARGIN * relative_l2),
-        basis=f"{MARGIN} times the change in the reference's result when its inputs are moved by "
-        "a rounding error.",
-    )
-
-
-F32_STEPS = 16
-"""A sum of some thousand terms, taken in any order, is off by about so many steps."""
-
-
-def noise_size(dtype: np.dtype[Any]) -> float:
-    """Return a right sum's relative error. Narrow types are summed in f32, and rounded once."""
-    steps = F32_STEPS if dtype.itemsize >= 4 else 1
-    return steps * float(float_info(dtype).eps)
-
-
 def with_output_noise(runs: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tensor]:
     """Add the error of one sum to each run, for a program whose inside cannot be simulated.
 
@@ -92,3 +58,38 @@ def with_output_noise(runs: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tens
         noise = random.uniform(-1, 1, run.shape) * noise_size(dtype) * np.maximum(sizes, least)
         noisy.append(np.asarray(wide + noise))
     return noisy
+
+
+def limit_for(exact: Tensor, moved: Tensor, step: float) -> Tolerance | None:
+    """Bound a value inside a model from one moved run. Return None if rounding can overturn it.
+
+    `step` is that of the narrowest type on the way to the value. There is one bound for the whole
+    value, and no search for blind spots: both are too slow for a hundred million elements.
+    """
+    if exact.shape != moved.shape:
+        return None
+    if is_integer(exact.dtype):
+        return Tolerance() if np.array_equal(exact, moved) else None
+    finite = np.isfinite(exact)
+    if not np.array_equal(finite, np.isfinite(moved)):
+        return None
+    errors = _errors_of(moved[finite], exact[finite], step)
+    if MARGIN * errors.relative_l2 > _LARGEST_USEFUL_LIMIT:
+        return None
+    return tolerance_for(errors)
+
+
+def _errors_of(moved: Tensor, exact: Tensor, step: float) -> Errors:
+    exact = exact.astype(np.promote_types(exact.dtype, np.float64))
+    sizes, errors = np.abs(exact), np.abs(moved.astype(exact.dtype) - exact)
+    relative_l2 = float(np.linalg.norm(errors) / (np.linalg.norm(sizes) or 1))
+    typical = float(np.median(sizes[:: sizes.size // 10_000 + 1])) if sizes.size else 0.0
+    # A mask's huge values get their share from rtol, and so do not loosen the limit of the others.
+    errors -= 2 * step * sizes
+    return Errors(
+        "moving the reference's inputs by a rounding error",
+        errors.reshape(1, -1),
+        relative_l2=max(relative_l2, step / 2),
+        rtol=MARGIN * step,
+        least=step * typical,
+    )

@@ -4,25 +4,29 @@ The errors follow those of real kernels. A sum is off in proportion to its terms
 result, so noise goes on an operator's first operand as well as on what it gives.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
-from mlassay.graphs.onnx_builder import Rewriter, value_types
-from mlassay.graphs.onnx_graphs import element_type, graphs_in
+from mlassay.graphs.onnx_builder import GraphBuilder, Rewriter
+from mlassay.graphs.onnx_graphs import element_type, graphs_in, value_types
 from mlassay.references.evaluator import NARROW_TYPES, TO_F32, widened
+from mlassay.references.int8 import (
+    LARGEST_LEVEL,
+    PRODUCTS,
+    SMALLEST_SCALE,
+    Int8Rewriter,
+    Ranges,
+    write_rounding,
+)
 from mlassay.references.noise import noise_size
 from mlassay.references.tolerances import QUANTIZED, float_info
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 QUANTIZER_NOISE = 1e-3
 """Enough to tip some values over to the next level in every quantizer, on every run."""
-
-Ranges = Mapping[str, tuple[float, float]]
-"""The least and the greatest of each value. Zero is always between them."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -87,22 +91,24 @@ def has_untyped_values(model: ModelProto) -> bool:
     return False
 
 
-class _Random(Rewriter):
-    def __init__(self, model: ModelProto, label: str) -> None:
-        super().__init__(model, label)
+class _Random:
+    """Writes random operators whose seeds are the same on every call with this label."""
+
+    def __init__(self, label: str) -> None:
         self._seeds = np.random.default_rng(list(label.encode()))
 
-    def uniform_like(self, name: str, low: float, high: float) -> str:
+    def uniform_like(self, build: GraphBuilder, name: str, low: float, high: float) -> str:
         seed = float(self._seeds.integers(1, 1 << 24))
-        return self.build("RandomUniformLike", name, low=low, high=high, seed=seed)
+        return build("RandomUniformLike", name, low=low, high=high, seed=seed)
 
 
-class _Rounding(_Random):
+class _Rounding(Rewriter):
     """Adds noise to every operator that computes, and rounds its results to their narrow type."""
 
     def __init__(self, model: ModelProto, lowered_to: int | None, quantized: bool = False) -> None:
         super().__init__(model, "noise")
         self._lowered_to, self._quantized = lowered_to, quantized
+        self._random = _Random("noise")
 
     def take(self, name: str) -> str:
         if self._lowered_to and self.types.get(name) == TensorProto.FLOAT:
@@ -112,7 +118,7 @@ class _Rounding(_Random):
     def write(self, node: NodeProto) -> None:
         operator = node.op_type
         is_lowered_source = self._lowered_to and operator in ("Constant", "Cast")
-        if (operator in _EXACT and not is_lowered_source) or _is_ours(node):
+        if (operator in _EXACT and not is_lowered_source) or _simulates_int8(node):
             super().write(node)
             return
         results = [name for name in node.output if self.types.get(name) in _FLOAT_TYPES]
@@ -154,7 +160,7 @@ class _Rounding(_Random):
             step = float(np.finfo(np.float32).eps)
         if operator in _ABSOLUTE | _LOGISTIC:
             size = min(self._sum_noise(code), _ABSOLUTE_STEPS * step)
-            return build("Add", noisy, self.uniform_like(name, -size, size))
+            return build("Add", noisy, self._random.uniform_like(self.build, name, -size, size))
         if operator in (*_ARITHMETIC, "Pow", "ReduceSum", "ReduceProd", "CumSum"):
             # A whole number may be a size, a count or a mask, which no compiler gets nearly right.
             return build("Where", build("Equal", build("Floor", name), name), name, noisy)
@@ -162,7 +168,7 @@ class _Rounding(_Random):
 
     def _relative_noise(self, name: str, code: int, size: float) -> str:
         one = np.ones((), element_type(code))
-        factor = self.build("Add", self.uniform_like(name, -size, size), one)
+        factor = self.build("Add", self._random.uniform_like(self.build, name, -size, size), one)
         noisy = self.build("Mul", name, factor)
         if code == TensorProto.FLOAT16:  # Computed in f32, where it cannot overflow.
             return noisy
@@ -184,43 +190,42 @@ class _Rounding(_Random):
         return self.build("Cast", narrow, to=code)
 
 
-class _Int8Products(_Random):
+class _Int8Products(Int8Rewriter):
     """The coarsest scheme in common use: one symmetric scale for each operand and result."""
 
     def __init__(self, model: ModelProto, ranges: Ranges) -> None:
         super().__init__(model, "int8")
-        self._ranges = ranges
+        self._ranges, self._random = ranges, _Random("int8")
 
-    def write(self, node: NodeProto) -> None:
-        result = node.output[0]
-        if node.op_type not in PRODUCTS or self.types.get(result) != TensorProto.FLOAT:
-            super().write(node)
-            return
-        node.input[:2] = [self._levels(name, name) for name in node.input[:2]]
-        node.output[0] = exact = self.build.fresh_name()
-        super().write(node)
-        self.build("Identity", self._levels(exact, result), output=result)
+    def rounded_operands(self, node: NodeProto) -> Sequence[int]:
+        return (0, 1) if self._is_product(node) else ()
 
-    def _levels(self, name: str, calibrated_as: str) -> str:
+    def is_rounded_for_all(self, tensor: str, maker: NodeProto | None) -> bool:
+        return maker is not None and self._is_product(maker)
+
+    def rounded(self, value: str, tensor: str, reader: NodeProto | None) -> str:
         build, one = self.build, self.build.constant(np.float32(1))
-        if calibrated_as in self._ranges:
+        if tensor in self._ranges:
             # Half the runs clip to the calibrated range. Stacks with symmetric ranges clip less.
-            low, high = map(np.float32, self._ranges[calibrated_as])
-            stretch = self.uniform_like(one, 1 - _RANGE_SPREAD, 1 + _RANGE_SPREAD)
+            low, high = map(np.float32, self._ranges[tensor])
+            stretch = self._random.uniform_like(build, one, 1 - _RANGE_SPREAD, 1 + _RANGE_SPREAD)
             stretch = build("Max", stretch, one)
-            name = build("Clip", name, build("Mul", stretch, low), build("Mul", stretch, high))
+            value = build("Clip", value, build("Mul", stretch, low), build("Mul", stretch, high))
             largest = build.constant(max(-low, high))
         else:
-            largest = build("ReduceMax", build("Abs", name), keepdims=0)
-        scale = build("Mul", largest, self.uniform_like(one, 1 / 127, (1 + _SCALE_SPREAD) / 127))
-        scale = build("Max", scale, np.finfo(np.float32).tiny)
-        return build("Mul", build("Round", build("Div", name, scale)), scale)
+            largest = build("ReduceMax", build("Abs", value), keepdims=0)
+        shares = 1 / LARGEST_LEVEL, (1 + _SCALE_SPREAD) / LARGEST_LEVEL
+        scale = build("Mul", largest, self._random.uniform_like(build, one, *shares))
+        return write_rounding(build, value, build("Max", scale, SMALLEST_SCALE))
+
+    def _is_product(self, node: NodeProto) -> bool:
+        return node.op_type in PRODUCTS and self.types.get(node.output[0]) == TensorProto.FLOAT
 
 
 def _is_sum(operator: str) -> bool:
     return not any(operator in kind for kind in (_EXACT, _ARITHMETIC, _RELATIVE, _ABSOLUTE))
 
 
-def _is_ours(node: NodeProto) -> bool:
-    """Tell whether the node simulates int8, which is not itself to be rounded."""
+def _simulates_int8(node: NodeProto) -> bool:
+    """Such a node is not itself to be rounded."""
     return node.output[0].startswith("mlassay.int8") and node.op_type not in PRODUCTS

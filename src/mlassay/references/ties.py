@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, shape_inference
 
-from mlassay.graphs.onnx_builder import Rewriter, value_types
-from mlassay.graphs.onnx_graphs import attribute_of, element_type, nodes_in
+from mlassay.graphs.onnx_builder import Rewriter
+from mlassay.graphs.onnx_graphs import attribute_of, element_type, nodes_in, value_types
 from mlassay.numerics.compare import Reference, compare_values
 from mlassay.numerics.element_types import Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance

@@ -1,4 +1,9 @@
-"""From the errors of runs that are right to the bounds of a check.
+"""The one rule that turns the errors of right runs into a tolerance, and the proof of a check.
+
+1. An engine samples `Errors`: from a rewritten ONNX graph, from PyTorch at two precisions, or from
+   a program whose inputs were moved. `derive_check` does this for any list of runs.
+2. `check_for` allows a multiple of those errors, and proves the result.
+3. `proven` plants faults in the reference, and notes in the tolerance each one that passes.
 
 One bound for a whole tensor lets its large values hide its small ones. So the elements are grouped
 in several ways: by their index along each axis, and by their size. A group's bound is a multiple of
@@ -7,7 +12,7 @@ Groups are used, and not single elements, because a few runs say little about on
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -18,6 +23,9 @@ from mlassay.numerics.compare import Reference, compare_values, masks_in, norm
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
 
+Checks = dict[str, Reference]
+"""By the name of an output."""
+
 MARGIN = 4
 """How many times the largest error of the runs a stack may have."""
 INT8_L2_MARGIN = 2
@@ -25,6 +33,7 @@ INT8_L2_MARGIN = 2
 QUANTIZED = "quantized"
 """The precision of a graph that holds its own quantizers."""
 INT8_PRECISIONS = (QUANTIZED, "int8")
+ZEROS = "all zeros"
 
 _ENOUGH_ERRORS = 16
 """The largest of so many errors, times the margin, is exceeded about twice in a million."""
@@ -32,24 +41,55 @@ _COMPARABLE = 1 / 4
 """An error tells something of its group's largest if it is at least this share of it."""
 _WORTHWHILE_TIGHTENING = 4
 _TIGHTEST = 255
+_SMALL_SHARE = 0.1
+_THIN = 4
+"""A slice with fewer values than this may be near zero by chance."""
+_INDICES_SHOWN = 4
 
 
 class UnstableError(ValueError):
     """Rounding changes an output in a way that no tolerance can cover."""
 
 
-def two_digits(value: float) -> float:
-    return float(f"{value:.2g}")
+@dataclass(frozen=True)
+class Errors:
+    """How far right runs were from the reference of one floating-point output."""
+
+    method: str
+    """How the runs were made."""
+    by_run: Tensor
+    """For each run, a flat row of absolute errors. What `rtol` covers may be left out."""
+    relative_l2: float
+    rtol: float
+    least: float
+    """An error that any element may have, even if no run showed it."""
+    saturates_at: float | None = None
+
+    @property
+    def largest(self) -> float:
+        return float(self.by_run.max(initial=0.0))
 
 
-def float_info(dtype: np.dtype[Any]) -> Any:
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
+def tolerance_for(errors: Errors, precision: str = "") -> Tolerance:
+    """Return the bounds of a whole output, which every run passes with a margin."""
+    largest, relative_l2 = errors.largest, errors.relative_l2
+    l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
+    return Tolerance(
+        atol=two_digits(MARGIN * max(largest, errors.least)),
+        rtol=two_digits(errors.rtol),
+        relative_l2=two_digits(l2_margin * relative_l2),
+        saturates_at=errors.saturates_at,
+        basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
+        f"relative L2 error, {relative_l2:.3g}, that come from {errors.method}.",
+    )
 
 
-def least_error(dtype: np.dtype[Any]) -> float:
-    """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
-    subnormal = float(float_info(dtype).smallest_subnormal)
-    return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
+def check_for(exact: Reference, errors: Errors, precision: str, *, by_element: bool) -> Reference:
+    """Return the reference with its proven tolerance. `by_element` overwrites `errors.by_run`."""
+    check = replace(exact, tolerance=tolerance_for(errors, precision))
+    if by_element:
+        check = replace(check, tightening=_tightening(errors, _sizes(check).reshape(check.shape)))
+    return proven(check, precision)
 
 
 def derive_check(
@@ -59,31 +99,17 @@ def derive_check(
     runs: Sequence[Tensor],
     precision: str,
     method: str,
+    *,
+    by_element: bool = True,
 ) -> Reference:
-    """Return a check that every run passes with a margin. `method` says how the runs were made."""
+    """Return a proven check that all the runs pass. `method` says how they were made."""
     if any(run.shape != exact.shape for run in runs):
         raise UnstableError(f"'{name}' changes its shape after {method}")
     check = Reference(name, exact.shape, dtype, exact, Tolerance())
     if is_integer(dtype):
-        return _integer_check(check, runs, method)
-    return _float_check(check, runs, precision, method)
-
-
-def allowed_errors(check: Reference) -> Tensor:
-    """Return how far each element of a floating-point reference may be off, flattened."""
-    sizes = np.abs(check.values.astype(np.promote_types(check.values.dtype, np.float64))).ravel()
-    sizes[~np.isfinite(sizes)] = 0.0
-    allowed: Tensor = check.tolerance.atol * check.atol_shares() + check.tolerance.rtol * sizes
-    return allowed
-
-
-def axis_indices(shape: Shape, positions: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yield each axis that has several indices, and the index along it of each flat position."""
-    stride = 1
-    for axis in reversed(range(len(shape))):
-        if shape[axis] > 1:
-            yield axis, positions // stride % shape[axis]
-        stride *= shape[axis]
+        return proven(_integer_check(check, runs, method), precision)
+    errors = _errors_of(runs, check, precision, method)
+    return check_for(check, errors, precision, by_element=by_element)
 
 
 def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Reference:
@@ -100,59 +126,44 @@ def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Ref
     return replace(check, tolerance=tolerance, tightening=tightening)
 
 
-def _float_check(
-    check: Reference, runs: Sequence[Tensor], precision: str, method: str
-) -> Reference:
+def _errors_of(runs: Sequence[Tensor], check: Reference, precision: str, method: str) -> Errors:
     computed_in = DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
-    types = [float_info(check.dtype), float_info(computed_in)]
-    step, limit = max(float(t.eps) for t in types), min(float(t.max) for t in types)
-    exact = check.values.ravel().astype(np.promote_types(check.values.dtype, np.float64))
+    own, narrow = float_info(check.dtype), float_info(computed_in)
+    step, limit = max(float(own.eps), float(narrow.eps)), min(float(own.max), float(narrow.max))
+    exact = _wide_values(check)
     # A mask beyond the narrow type's range comes back as its least value, or as infinity.
     saturated = np.isfinite(exact) & (np.abs(exact) >= limit)
-    if (saturated & ~masks_in(exact) & (np.abs(exact) != float(types[0].max))).any():
+    if (saturated & ~masks_in(exact) & (np.abs(exact) != float(own.max))).any():
         raise UnstableError(f"'{check.name}' has values beyond ±{limit:g}, its type's range")
-    saturates = bool(saturated.any() or (np.isinf(exact).any() and computed_in != check.dtype))
+    saturates = saturated.any() or (np.isinf(exact).any() and computed_in != check.dtype)
     ordinary = np.isfinite(exact) & ~saturated
     exact[~ordinary] = 0.0
     sizes = np.abs(exact)
 
-    def error_of(run: Tensor) -> Tensor:
-        with np.errstate(invalid="ignore"):
-            error: Tensor = np.where(ordinary, np.abs(run.ravel() - exact), 0.0)
-        if not np.isfinite(error).all():
-            raise UnstableError(f"'{check.name}' is not finite after {method}")
-        return error
-
-    errors = np.array([error_of(run) for run in runs])
-    relative_l2 = max(norm(error) for error in errors) / (norm(sizes) or 1.0)
-    relative_l2 = max(relative_l2, step / 2)  # A few values can all be exact by chance.
+    with np.errstate(invalid="ignore"):
+        errors = np.array([np.where(ordinary, np.abs(run.ravel() - exact), 0.0) for run in runs])
+    if not np.isfinite(errors).all():
+        raise UnstableError(f"'{check.name}' is not finite after {method}")
+    relative_l2 = max(norm(row) for row in errors) / (norm(sizes) or 1.0)
     # rtol covers the mere rounding of a value that never changes, such as a mask of -1e9.
     errors[:, (errors == errors[0]).all(axis=0) & (errors[0] <= step / 2 * sizes)] = 0.0
-    largest = float(errors.max(initial=0.0))
-    l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
-    least = max(least_error(check.dtype), least_error(computed_in))
-    tolerance = Tolerance(
-        atol=two_digits(MARGIN * max(largest, least)),
-        rtol=two_digits(step),
-        relative_l2=two_digits(l2_margin * relative_l2),
+    return Errors(
+        method,
+        errors,
+        relative_l2=max(relative_l2, step / 2),  # A few values can all be exact by chance.
+        rtol=step,
+        least=max(least_error(check.dtype), least_error(computed_in)),
         saturates_at=limit if saturates else None,
-        basis=f"{MARGIN} times the largest error, {largest:.3g}, and {l2_margin} times the "
-        f"relative L2 error, {relative_l2:.3g}, that come from {method}.",
     )
-    tightening = tightening_for(errors, sizes.reshape(check.shape), least)
-    return replace(check, tolerance=tolerance, tightening=tightening)
 
 
-def tightening_for(errors: Tensor, sizes: Tensor, least: float) -> Tensor | None:
-    """Say how much tighter than the largest error's each element's bound can be, if much at all.
-
-    `errors` has a flat row for each run, and `sizes` are the magnitudes of the output's values.
-    No element is held to an error below `least`.
-    """
-    largest = float(errors.max(initial=0.0))
-    if largest <= least:
+def _tightening(errors: Errors, sizes: Tensor) -> Tensor | None:
+    """Say how much tighter than the largest error's each element's bound can be, if much at all."""
+    largest = errors.largest
+    if largest <= errors.least:
         return None
-    bounds = np.clip(_error_bounds(errors, sizes.ravel(), sizes.shape), least, largest)
+    bounds = _error_bounds(errors.by_run, sizes.ravel(), sizes.shape)
+    bounds = np.clip(bounds, errors.least, largest)
     tightening: Tensor = np.minimum(2 * np.log2(largest / bounds), _TIGHTEST).astype(np.uint8)
     return tightening if tightening.max() >= _WORTHWHILE_TIGHTENING else None
 
@@ -161,13 +172,12 @@ def _error_bounds(errors: Tensor, sizes: Tensor, shape: Shape) -> Tensor:
     """Bound each element's error by its tightest group. `errors` has a row for each run."""
     exponents = np.frexp(sizes)[1]
     by_size = np.where(sizes > 0, exponents - exponents.min() + 1, 0)
-    by_axis = (indices for _, indices in axis_indices(shape, np.arange(sizes.size)))
     worst = errors.max(axis=0)
     # An error that repeats the last run's is no new evidence.
     errors[1:][errors[1:] == errors[:-1]] = 0.0
     # A ReLU's zero says nothing of the size of the value that it cut off.
     bounds = np.where(sizes > 0, _group_bounds(errors, worst, by_size), np.inf)
-    for groups in by_axis:
+    for _, groups in _axis_indices(shape, np.arange(sizes.size)):
         bounds = np.minimum(bounds, _group_bounds(errors, worst, groups))
     return bounds
 
@@ -187,33 +197,45 @@ def _group_bounds(errors: Tensor, worst: Tensor, groups: Tensor) -> Tensor:
     return bounds
 
 
-ZEROS = "all zeros"
-_SMALL_SHARE = 0.1
-_THIN = 4
-"""A slice with fewer values than this may be near zero by chance."""
-_INDICES_SHOWN = 4
+def proven(check: Reference, precision: str) -> Reference:
+    """Return the check with every fault that it cannot see written into its tolerance.
+
+    This replaces an earlier proof, so call it again after changing or sampling the reference.
+    """
+    # The notes of integers say which of them may move, and do not come from a proof.
+    notes = list(check.tolerance.unchecked) if is_integer(check.dtype) else []
+    notes += [f"{fault} would pass" for fault in accepted_faults(check, precision)]
+    notes += [f"{part} could be lost unseen" for part in blind_spots(check)]
+    tolerance = check.tolerance.model_copy(update={"unchecked": tuple(dict.fromkeys(notes))})
+    return replace(check, tolerance=tolerance)
 
 
 def accepted_faults(check: Reference, precision: str) -> list[str]:
-    """Name the faults of the whole output that would pass. Each leaves the masks as they are."""
+    """Name the faults of the whole output that would pass."""
+    stored = replace(check, shape=check.values.shape, sample_step=1)
+    accepted = []
+    for fault, answer in _gross_faults(check, precision):
+        if not np.array_equal(answer, check.values) and compare_values(answer, stored).matches:
+            accepted.append(fault)
+    return accepted
+
+
+def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield wrong answers with their names. Zeros and scales leave the masks as they are."""
     values = check.values
     if is_integer(check.dtype):
-        wrong = {ZEROS: np.zeros_like(values)}
+        yield ZEROS, np.zeros_like(values)
     else:
-        factor, scaled = 1.05, "a 5% scale"
-        if precision in INT8_PRECISIONS:
-            factor, scaled = 0.5, "half the values"
         masks = masks_in(values)
         live = np.where(masks, 0, values)
-        wrong = {ZEROS: np.where(masks, values, 0), scaled: np.where(masks, values, live * factor)}
-    if (squeezed := values.squeeze()).ndim > 1 and check.tolerance.unordered_axis is None:
-        wrong["a transposed output"] = squeezed.swapaxes(-1, -2).reshape(values.shape)
-    stored = replace(check, shape=values.shape, sample_step=1)
-    return [
-        what
-        for what, answer in wrong.items()
-        if not np.array_equal(answer, values) and compare_values(answer, stored).matches
-    ]
+        yield ZEROS, np.where(masks, values, 0)
+        if precision in INT8_PRECISIONS:
+            yield "half the values", np.where(masks, values, live * 0.5)
+        else:
+            yield "a 5% scale", np.where(masks, values, live * 1.05)
+    squeezed = values.squeeze()
+    if squeezed.ndim > 1 and check.tolerance.unordered_axis is None:
+        yield "a transposed output", squeezed.swapaxes(-1, -2).reshape(values.shape)
 
 
 def blind_spots(check: Reference) -> Iterator[str]:
@@ -232,7 +254,7 @@ def blind_spots(check: Reference) -> Iterator[str]:
         return
     allowed = allowed_errors(check)[live]
     median = np.median(sizes[sizes > 0])
-    for axis, slices in axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
+    for axis, slices in _axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
         counts = np.bincount(slices)
         needs_moving = (counts < _THIN) | (np.bincount(slices, sizes) == 0)
         faults = np.where(needs_moving[slices], np.maximum(sizes, median), sizes)
@@ -248,17 +270,6 @@ def blind_spots(check: Reference) -> Iterator[str]:
         yield f"the smallest tenth of the values (up to {largest_small:.2g})"
 
 
-def proven(check: Reference, precision: str) -> Reference:
-    """Return the check with every fault that it cannot see written into its tolerance."""
-    notes = [
-        *check.tolerance.unchecked,
-        *(f"{fault} would pass" for fault in accepted_faults(check, precision)),
-        *(f"{part} could be lost unseen" for part in blind_spots(check)),
-    ]
-    tolerance = check.tolerance.model_copy(update={"unchecked": tuple(dict.fromkeys(notes))})
-    return replace(check, tolerance=tolerance)
-
-
 def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
     """Tell for each part whether the check fails when only that part is off by `faults`."""
     caught: Tensor = np.bincount(parts, faults > allowed) > 0
@@ -267,18 +278,6 @@ def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) ->
         whole = norm(sizes[sizes < (check.tolerance.saturates_at or np.inf)])
         caught |= np.sqrt(np.bincount(parts, (faults / whole) ** 2)) > check.tolerance.relative_l2
     return caught
-
-
-Checks = dict[str, Reference]
-"""By the name of an output."""
-
-
-def sampled(check: Reference, step: int) -> Reference:
-    if step == 1:
-        return check
-    tightening = None if check.tightening is None else check.tightening[::step]
-    values = check.values.ravel()[::step]
-    return replace(check, values=values, tightening=tightening, sample_step=step)
 
 
 def refuse_useless_outputs(outputs: Mapping[str, Tensor], origin: object) -> None:
@@ -296,3 +295,52 @@ def refuse_useless_checks(checks: Checks, precision: str, origin: object) -> Non
                 f"'{name}' of {origin} depends so much on rounding that zeros would "
                 f"pass its check, with these inputs. Its tolerance: {check.tolerance.basis}"
             )
+
+
+def sampled(check: Reference, step: int) -> Reference:
+    if step == 1:
+        return check
+    tightening = None if check.tightening is None else check.tightening[::step]
+    values = check.values.ravel()[::step]
+    return replace(check, values=values, tightening=tightening, sample_step=step)
+
+
+def allowed_errors(check: Reference) -> Tensor:
+    """Return how far each element of a floating-point reference may be off, flattened."""
+    sizes = np.abs(_wide_values(check))
+    sizes[~np.isfinite(sizes)] = 0.0
+    allowed: Tensor = check.tolerance.atol * check.atol_shares() + check.tolerance.rtol * sizes
+    return allowed
+
+
+def least_error(dtype: np.dtype[Any]) -> float:
+    """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
+    subnormal = float(float_info(dtype).smallest_subnormal)
+    return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
+
+
+def float_info(dtype: np.dtype[Any]) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _wide_values(check: Reference) -> Tensor:
+    return check.values.ravel().astype(np.promote_types(check.values.dtype, np.float64))
+
+
+def _sizes(check: Reference) -> Tensor:
+    """Return the magnitudes of the values, with 0 for those that saturate or are not finite."""
+    sizes: Tensor = np.abs(_wide_values(check))
+    return np.where(sizes < (check.tolerance.saturates_at or np.inf), sizes, 0.0)
+
+
+def _axis_indices(shape: Shape, positions: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each axis that has several indices, and the index along it of each flat position."""
+    stride = 1
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1:
+            yield axis, positions // stride % shape[axis]
+        stride *= shape[axis]

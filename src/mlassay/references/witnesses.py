@@ -1,25 +1,25 @@
 """Choosing a reference that two independent witnesses agree on."""
 
-from collections.abc import Iterator
-from copy import deepcopy
-from typing import TYPE_CHECKING
-
-import numpy as np
-from onnx import ValueInfoProto
-
-from mlassay.errors import UnfitError
-from mlassay.numerics.compare import Reference, compare_values
-from mlassay.references.evaluator import ENGINES, Engine, EvaluationError, Outputs
-
-if TYPE_CHECKING:
-    from mlassay.references.onnx_checks import Simulator
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from mlassay.numerics.compare import in_reference_order
+import numpy as np
+
+from mlassay.errors import UnfitError
+from mlassay.graphs.onnx_graphs import set_outputs
+from mlassay.numerics.compare import Reference, compare_values, in_reference_order
 from mlassay.numerics.element_types import Tensor
-from mlassay.references.evaluator import TO_F64, widened
+from mlassay.references.evaluator import (
+    ENGINES,
+    TO_F64,
+    Engine,
+    EvaluationError,
+    Evaluator,
+    Values,
+    widened,
+)
 
 _APART = 1e-3
 """Two engines that differ by this share of a value's size differ by more than rounding in f32."""
@@ -55,13 +55,21 @@ class Witness:
 class Witnesses:
     """Asks each engine at most once, and only when the answers so far settle nothing.
 
-    `given` holds outputs that come from elsewhere: the user's own, then PyTorch's. The first of
+    Make one for a model, and `settle` each output. `known` holds the results of engines that ran
+    already. `given` holds outputs from elsewhere: the user's own, then PyTorch's. The first of
     them that has an output must be confirmed, or the model is refused. `trusted` is the key of a
     witness whose answers need no confirmation.
     """
 
-    def __init__(self, simulator: "Simulator", given: list[Witness], trusted: str | None) -> None:
-        self._simulator, self._given, self._trusted = simulator, given, trusted
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        known: Mapping[Engine, Values],
+        given: Sequence[Witness],
+        trusted: str | None,
+    ) -> None:
+        self._evaluator, self._known = evaluator, known
+        self._given, self._trusted = given, trusted
         self._asked: dict[tuple[Engine, bool], Witness | None] = {}
         self._refusals: list[str] = []
 
@@ -71,14 +79,19 @@ class Witnesses:
             return self._take_on_trust(check)
         heard: list[Witness] = []
         for witness in self._witnesses_of(check.name):
-            is_given = bool(heard) and any(heard[0] is given for given in self._given)
-            for earlier in heard[:1] if is_given else heard:
+            for earlier in self._to_confirm(heard):
                 if earlier.key != witness.key and not _difference(witness, earlier, check):
                     return earlier.vouching_for(check, _agreement(earlier, witness, heard))
             heard.append(witness)
         if len(heard) == 1:
             return heard[0].vouching_for(check, f"{heard[0].title} alone. {self._why_alone}")
         raise UnfitError(self._dispute(check, heard))
+
+    def _to_confirm(self, heard: list[Witness]) -> list[Witness]:
+        """Two engines that agree do not outvote an answer that was given."""
+        if heard and any(heard[0] is given for given in self._given):
+            return heard[:1]
+        return heard
 
     def _take_on_trust(self, check: Reference) -> Reference:
         for witness in self._witnesses_of(check.name):
@@ -89,7 +102,7 @@ class Witnesses:
 
     @property
     def _why_alone(self) -> str:
-        origin = str(self._simulator.evaluator.origin)
+        origin = str(self._evaluator.origin)
         return self._refusals[0].replace(origin, "it").splitlines()[0][:300]
 
     def _witnesses_of(self, name: str) -> Iterator[Witness]:
@@ -101,7 +114,9 @@ class Witnesses:
                 able.append(engine)
                 yield witness
         if len(given) + len(able) > 1:  # They disagree, and rounding may be the cause.
-            yield from filter(None, (self._answer_of(engine, wide=True) for engine in able))
+            for engine in able:
+                if witness := self._answer_of(engine, wide=True):
+                    yield witness
 
     def _answer_of(self, engine: Engine, *, wide: bool) -> Witness | None:
         if (engine, wide) not in self._asked:
@@ -109,19 +124,20 @@ class Witnesses:
         return self._asked[engine, wide]
 
     def _ask(self, engine: Engine, wide: bool) -> Witness | None:
-        simulator, title = self._simulator, f"{engine.title} {engine.version}"
-        if engine is simulator.engine and not wide:
-            return Witness(engine.key, title, simulator.exact)
-        model = widened(simulator.plain, TO_F64) if wide else simulator.plain
+        model, title = self._evaluator.graph, f"{engine.title} {engine.version}"
+        if wide:
+            model, title = widened(model, TO_F64), f"{title} in f64"
+        elif engine in self._known:
+            return Witness(engine.key, title, self._known[engine])
         try:
-            (outputs,) = simulator.evaluator.run(model, engine=engine)
+            (outputs,) = self._evaluator.run(model, engine=engine)
         except EvaluationError as error:
             self._refusals.append(str(error))
             return None
-        return Witness(engine.key, f"{title} in f64" if wide else title, outputs)
+        return Witness(engine.key, title, outputs)
 
     def _dispute(self, check: Reference, heard: list[Witness]) -> str:
-        first, origin = heard[0], self._simulator.evaluator.origin
+        first, origin = heard[0], self._evaluator.origin
         others = [witness for witness in heard if witness.key != first.key]
         lines = [
             f"'{check.name}' of {origin} has no reference: the values from {first.title} differ "
@@ -135,12 +151,11 @@ class Witnesses:
         return "\n".join([*lines, f"If you know which is right, add {keys}."])
 
     def _first_node_apart(self) -> str | None:
-        probe = deepcopy(self._simulator.plain)
+        probe = deepcopy(self._evaluator.graph)
         nodes = [node for node in probe.graph.node if node.output[0]]
-        del probe.graph.output[:]
-        probe.graph.output.extend(ValueInfoProto(name=node.output[0]) for node in nodes)
+        set_outputs(probe, [node.output[0] for node in nodes])
         try:
-            runs = [self._simulator.evaluator.run(probe, engine=engine)[0] for engine in ENGINES]
+            runs = [self._evaluator.run(probe, engine=engine)[0] for engine in ENGINES]
         except EvaluationError:
             return None
         for node in nodes:
@@ -164,7 +179,7 @@ def _agreement(first: Witness, second: Witness, heard: list[Witness]) -> str:
     return source
 
 
-def _are_apart(runs: list[Outputs], name: str) -> bool:
+def _are_apart(runs: list[Values], name: str) -> bool:
     one, other = (run[name] for run in runs)
     if not isinstance(one, np.ndarray) or one.dtype.kind not in "biuf":
         return False

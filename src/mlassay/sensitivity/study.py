@@ -24,8 +24,7 @@ from mlassay.sensitivity.findings import (
     cost_of,
     worst_error,
 )
-from mlassay.sensitivity.model import FloatModel
-from mlassay.sensitivity.simulation import Simulation
+from mlassay.sensitivity.simulation import FloatModel, Simulation
 from mlassay.storage.files import portable, write_atomically
 
 # The error differs a little between CPUs, and a config that only just meets its bound would flake.

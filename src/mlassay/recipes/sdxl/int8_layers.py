@@ -11,7 +11,8 @@ import torch.ao.quantization.fx._decomposed  # Defines torch.ops.quantized_decom
 from torch import Tensor, nn
 from torch.nn import functional
 
-LARGEST_LEVEL = 127
+from mlassay.references.int8 import LARGEST_LEVEL
+
 # `Tensor.to` adds an assertion to the graph for each conversion, and these layers have thousands.
 _convert = torch.ops.prims.convert_element_type.default
 

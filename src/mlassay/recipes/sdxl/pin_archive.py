@@ -18,6 +18,7 @@ from mlassay.cases.case_file import (
 from mlassay.cases.stored_outputs import StoredOutput, npy_bytes
 from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, UnfitError
+from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, describe, is_integer
 from mlassay.numerics.tensor_files import read_tensor
 from mlassay.recipes.sdxl.references import store_output
@@ -105,7 +106,8 @@ def _output(folder: Path, seeded: OutputSpec, path: Path) -> StoredOutput:
     scaled = tolerance.model_copy(
         update={"atol": two_digits(tolerance.atol * scale), "basis": basis}
     )
-    return store_output(str(folder), "real_weights", seeded.name, seeded.dtype, values, scaled)
+    check = Reference(seeded.name, seeded.shape, DTYPES[seeded.dtype], values, scaled)
+    return store_output(str(folder), "real_weights", {seeded.dtype: check})
 
 
 def _magnitude(values: Tensor) -> float:

@@ -1,7 +1,11 @@
-"""From computed outputs to reference files and their tolerances."""
+"""From PyTorch's outputs for an SDXL network to the references that its case stores.
+
+It needs no torch, since a user's own outputs are stored in the same way.
+"""
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,19 +14,18 @@ from mlassay.cases.case_file import OutputSpec
 from mlassay.cases.stored_outputs import StoredOutput, npy_bytes, store_tolerances
 from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
-from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.numerics.element_types import DTYPES, Tensor, type_name
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.references.tolerances import (
-    MARGIN,
     QUANTIZED,
     ZEROS,
+    Errors,
     accepted_faults,
     blind_spots,
+    check_for,
     derive_check,
     least_error,
     sampled,
-    tightening_for,
-    two_digits,
 )
 
 WIDER = {"f16": "f32", "f32": "f64"}
@@ -33,8 +36,11 @@ _VAE_HINT = (
     "--checkpoint vae=madebyollin/sdxl-vae-fp16-fix"
 )
 _METHODS = {
-    "f16": "PyTorch's f16 (matmul, convolution and attention computed in f32 and rounded to f16)",
-    "f32": "PyTorch's f32",
+    "f16": "PyTorch's f16 (matmul, convolution and attention computed in f32 and rounded to f16) "
+    "against its f32",
+    "f32": "PyTorch's f32 against its f64",
+    QUANTIZED: "PyTorch's f16 against its f32, which rounds some values to another int8 level",
+    "int8": "per-tensor int8 for each product's operands and result in PyTorch, and f16 elsewhere",
 }
 
 
@@ -49,6 +55,22 @@ class Evaluation:
 
 def derive_output(case: str, kind: str, precision: str, evaluation: Evaluation) -> StoredOutput:
     """Keep the wider run as the reference, with a tolerance from the gap between the two runs."""
+    return store_output(case, kind, {precision: _float_check(case, precision, evaluation)})
+
+
+def quantized_output(case: str, evaluation: Evaluation) -> StoredOutput:
+    """For an f16 network that is quantized already."""
+    check = _int8_check(evaluation, evaluation.narrow, QUANTIZED)
+    return store_output(case, "seeded", {"f16": check}, judged_as=QUANTIZED)
+
+
+def output_for_int8_configs(case: str, evaluation: Evaluation, as_int8: Tensor) -> StoredOutput:
+    """For an f16 network: its own check, and one from `as_int8`, the simulation's result."""
+    own, lowered = _float_check(case, "f16", evaluation), _int8_check(evaluation, as_int8, "int8")
+    return store_output(case, "seeded", {"f16": own, "int8": lowered})
+
+
+def _float_check(case: str, precision: str, evaluation: Evaluation) -> Reference:
     for run, values in ((WIDER[precision], evaluation.wide), (precision, evaluation.narrow)):
         if not np.isfinite(values).all():
             hint = _VAE_HINT if (evaluation.name, run) == ("image", "f16") else ""
@@ -56,62 +78,62 @@ def derive_output(case: str, kind: str, precision: str, evaluation: Evaluation) 
                 f"{case}: PyTorch's own '{evaluation.name}' is not finite in {run} with these "
                 f"weights, so no compiler could be verified against it.{hint}"
             )
-    tolerance = derive_tolerance(evaluation, precision)
-    wide = evaluation.wide.astype(np.float64)
-    check = Reference(evaluation.name, wide.shape, DTYPES[precision], wide, tolerance)
-    tightening = None
+    dtype, wide = DTYPES[precision], evaluation.wide.astype(np.float64)
+    gap = np.abs(evaluation.narrow - wide)
+    errors = Errors(
+        _METHODS[precision],
+        gap.reshape(1, -1),
+        relative_l2=float(np.linalg.norm(gap) / (np.linalg.norm(wide) or 1.0)),
+        rtol=float(np.finfo(dtype).eps),
+        least=least_error(dtype),
+    )
+    exact = Reference(evaluation.name, wide.shape, dtype, wide, Tolerance())
+    check = check_for(exact, errors, precision, by_element=False)
     # One run is little evidence, so it tightens only a check that would otherwise miss a part.
     if any(blind_spots(check)):
-        errors = np.abs(evaluation.narrow - wide).reshape(1, -1)
-        tightening = tightening_for(errors, np.abs(wide), least_error(check.dtype))
-    return store_output(case, kind, check.name, precision, wide, tolerance, tightening)
+        return check_for(exact, errors, precision, by_element=True)
+    return check
 
 
-def derive_tolerance(evaluation: Evaluation, precision: str) -> Tolerance:
-    wide = evaluation.wide.astype(np.float64)
-    error = np.abs(evaluation.narrow - wide)
-    largest = float(error.max())
-    relative_l2 = float(np.linalg.norm(error) / (np.linalg.norm(wide) or 1.0))
-    return Tolerance(
-        atol=two_digits(MARGIN * largest),
-        rtol=two_digits(float(np.finfo(DTYPES[precision]).eps)),
-        relative_l2=two_digits(MARGIN * relative_l2),
-        basis=f"{MARGIN} times the error of {_METHODS[precision]} against its {WIDER[precision]}: "
-        f"largest {largest:.3g}, relative L2 {relative_l2:.3g}. rtol is one step of {precision}.",
+def _int8_check(evaluation: Evaluation, run: Tensor, precision: str) -> Reference:
+    """One run says too little for bounds by element, so only those of the whole are kept."""
+    name, runs, method = evaluation.name, [run.astype(np.float32)], _METHODS[precision]
+    return derive_check(
+        name, DTYPES["f16"], evaluation.wide, runs, precision, method, by_element=False
     )
 
 
 def store_output(
-    case: str,
-    kind: str,
-    name: str,
-    precision: str,
-    values: Tensor,
-    tolerance: Tolerance,
-    tightening: Tensor | None = None,
-    *,
-    judged_as: str | None = None,
+    case: str, kind: str, checks: Mapping[str, Reference], judged_as: str | None = None
 ) -> StoredOutput:
-    """`judged_as` is the precision whose faults the check must catch, if not the values' own."""
-    values = values.astype(np.float32)
-    whole = Reference(name, values.shape, values.dtype, values, tolerance, tightening=tightening)
-    check = sampled(whole, sample_step(values.size))
-    faults = accepted_faults(check, judged_as or precision) if check.values.any() else [ZEROS]
-    if faults:
-        raise UnfitError(
-            f"{case}: the check of '{name}' would accept {faults[0]}, so it was not written. "
-            f"Its tolerance: {tolerance.basis}"
-        )
-    tolerances, files = store_tolerances({precision: check}, f"{kind}.{name}")
+    """Store one output's reference in f32, with its tolerance for each precision.
+
+    `judged_as` is the precision whose faults the checks must catch, if not each one's own.
+    """
+    own = next(iter(checks.values()))
+    values, step = own.values.astype(np.float32), sample_step(own.values.size)
+    kept = {key: sampled(replace(check, values=values), step) for key, check in checks.items()}
+    for precision, check in kept.items():
+        _refuse_weak_check(case, check, judged_as or precision)
+    tolerances, files = store_tolerances(kept, f"{kind}.{own.name}")
     spec = OutputSpec(
-        name=name,
-        shape=values.shape,
-        dtype=precision,
-        file=f"{kind}.{name}.npy",
-        sample_step=check.sample_step,
+        name=own.name,
+        shape=own.shape,
+        dtype=type_name(own.dtype),
+        file=f"{kind}.{own.name}.npy",
+        sample_step=step,
         tolerances=tolerances,
     )
-    return StoredOutput(spec, {spec.file: npy_bytes(check.values), **files})
+    return StoredOutput(spec, {spec.file: npy_bytes(next(iter(kept.values())).values), **files})
+
+
+def _refuse_weak_check(case: str, check: Reference, precision: str) -> None:
+    faults = accepted_faults(check, precision) if check.values.any() else [ZEROS]
+    if faults:
+        raise UnfitError(
+            f"{case}: the check of '{check.name}' would accept {faults[0]}, so it was not written. "
+            f"Its tolerance: {check.tolerance.basis}"
+        )
 
 
 def sample_step(count: int) -> int:
@@ -119,32 +141,8 @@ def sample_step(count: int) -> int:
     if count <= _LARGEST_KEPT_WHOLE:
         return 1
     candidates = itertools.count(max(3, math.ceil(count / _LARGEST_SAMPLE)))
-    return next(n for n in candidates if all(n % divisor for divisor in range(2, n)))
+    return next(filter(_is_prime, candidates))
 
 
-_OWN_QUANTIZERS = "PyTorch's f16 against its f32, which rounds some values to another int8 level"
-_LOWERED = "per-tensor int8 for each product's operands and result in PyTorch, and f16 elsewhere"
-
-
-def quantized_output(case: str, evaluation: Evaluation) -> StoredOutput:
-    """For a network that is quantized already."""
-    tolerance = _tolerance(evaluation, evaluation.narrow, QUANTIZED, _OWN_QUANTIZERS)
-    name, values = evaluation.name, evaluation.wide
-    return store_output(case, "seeded", name, "f16", values, tolerance, judged_as=QUANTIZED)
-
-
-def output_for_int8_configs(case: str, evaluation: Evaluation, as_int8: Tensor) -> StoredOutput:
-    """For a float network: its own check, and one from `as_int8`, the simulation's result."""
-    own = derive_output(case, "seeded", "f16", evaluation)
-    tolerance = _tolerance(evaluation, as_int8, "int8", _LOWERED)
-    name, values = evaluation.name, evaluation.wide
-    lowered = store_output(case, "seeded", name, "f16", values, tolerance, judged_as="int8")
-    tolerances = own.spec.tolerances | {"int8": lowered.spec.tolerances["f16"]}
-    return replace(own, spec=own.spec.model_copy(update={"tolerances": tolerances}))
-
-
-def _tolerance(evaluation: Evaluation, run: Tensor, precision: str, method: str) -> Tolerance:
-    """One run says too little for bounds by element, so only those of the whole are kept."""
-    runs = [run.astype(np.float32)]
-    check = derive_check(evaluation.name, DTYPES["f16"], evaluation.wide, runs, precision, method)
-    return check.tolerance
+def _is_prime(number: int) -> bool:
+    return all(number % divisor for divisor in range(2, number))

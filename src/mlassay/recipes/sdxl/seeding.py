@@ -9,9 +9,10 @@ from mlassay.cases.case_file import Parameter, ParameterManifest, seeded_checksu
 from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.seeded import seeded_tensor
 from mlassay.recipes.sdxl.architectures import VAE_SCALING_FACTOR
-from mlassay.recipes.sdxl.int8_layers import LARGEST_LEVEL, Int8Layer
+from mlassay.recipes.sdxl.int8_layers import Int8Layer
 from mlassay.recipes.sdxl.networks import SdxlNetwork
 from mlassay.recipes.sdxl.recipes import UNIT_SPREAD
+from mlassay.references.int8 import LARGEST_LEVEL
 
 SEED = 0
 _BIAS_SPREAD = 0.2
