@@ -81,7 +81,8 @@ class MlirGraph:
             operations = [self._operations[index] for index in parts.nodes]
             for symbol in self._symbols_needed(operations):
                 symbol.clone(ir.InsertionPoint(module.body))
-            inputs, outputs = ([self._values[x] for x in xs] for xs in (parts.inputs, cut.outputs))
+            inputs = [self._values[name] for name in parts.inputs]
+            outputs = [self._values[name] for name in cut.outputs]
             body = self._add_function(module, inputs, outputs)
             copies = dict(zip(inputs, body.arguments, strict=True))
             for operation in operations:
@@ -96,7 +97,7 @@ class MlirGraph:
 
     def _add_function(self, module: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """Add an empty function like the model's, and return its block."""
-        takes, gives = ([value.type for value in values] for values in (inputs, outputs))
+        takes, gives = [value.type for value in inputs], [value.type for value in outputs]
         kept = {k: v for k, v in _attributes(self._function) if not _OF_THE_SIGNATURE.fullmatch(k)}
         kept["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(takes, gives))
         function = ir.Operation.create(
@@ -234,9 +235,10 @@ def _is_private(operation: Any) -> bool:
 def _operator_of(operation: Any) -> str:
     if operation.name == "torch.operator":  # The ONNX dialect is spelt with these.
         return _text_attribute(operation, "name")
-    callees = [
-        name for op in _within(operation) if op.name in _CALLS for name in _symbols_named(op)
-    ]
+    callees: list[str] = []
+    for inner in _within(operation):
+        if inner.name in _CALLS:
+            callees += _symbols_named(inner)
     return " ".join([operation.name, *(f"@{name}" for name in dict.fromkeys(callees))])
 
 

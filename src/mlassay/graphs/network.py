@@ -88,7 +88,14 @@ class Network:
 
     def sources_of(self, names: Iterable[str]) -> list[str]:
         """Return the nearest inputs and results of layers that these values are, or come from."""
-        return list(dict.fromkeys(x for name in names for x in self._sources.get(name, ())))
+        sources = []
+        for name in names:
+            sources += self._sources.get(name, [])
+        return list(dict.fromkeys(sources))
+
+    def results_of(self, nodes: Iterable[int]) -> Iterator[str]:
+        for index in nodes:
+            yield from self.nodes[index].outputs
 
     def behind(
         self,
@@ -110,7 +117,7 @@ class Network:
     def cut(self, layers: Iterable[int]) -> Cut:
         """Return the piece whose outputs are the values that the rest of the model needs."""
         inside = set(layers)
-        made = (name for layer in sorted(inside) for name in self.nodes[layer].outputs)
+        made = self.results_of(sorted(inside))
         needed = (name for name in made if name in self._finals or self._readers[name] - inside)
         return Cut(tuple(sorted(inside)), tuple(needed))
 
@@ -118,9 +125,10 @@ class Network:
         return Cut(tuple(sorted(self.behind([output], within))), (output,))
 
     def parts(self, cut: Cut, *, fold: bool = False) -> Parts:
-        direct = [name for layer in cut.layers for name in self.nodes[layer].reads]
-        made = (name for layer in cut.layers for name in self.nodes[layer].outputs)
-        at_hand = {*direct, *self.inputs, *made}
+        direct: list[str] = []
+        for layer in cut.layers:
+            direct += self.nodes[layer].reads
+        at_hand = {*direct, *self.inputs, *self.results_of(cut.layers)}
         nodes, parts = set(cut.layers), Parts([], [], [], [])
         queue, seen = [*direct, *cut.outputs], set()
         for name in queue:

@@ -30,7 +30,9 @@ class OnnxGraph:
         self._nodes = list(graph.node)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         inputs = [info.name for info in graph.input if info.name not in self._constants]
-        known = {*inputs, *self._constants, *(x for node in self._nodes for x in node.output if x)}
+        known = {*inputs, *self._constants}
+        for node in self._nodes:
+            known.update(filter(None, node.output))
         nodes = [self._node(node, known) for node in self._nodes]
         self.network = Network(nodes, inputs, [info.name for info in graph.output], self._types())
 
@@ -60,7 +62,7 @@ class OnnxGraph:
 
         graph = self._model.graph
         types = {t.name: TensorType(tuple(t.dims), element(t.data_type)) for t in graph.initializer}
-        for info in (*graph.input, *graph.value_info, *graph.output):
+        for info in onnx_graphs.declarations(graph):
             if (tensor := info.type.tensor_type).elem_type and tensor.HasField("shape"):
                 shape = tuple(size.dim_value or DYNAMIC for size in tensor.shape.dim)
                 types[info.name] = TensorType(shape, element(tensor.elem_type))
@@ -74,9 +76,7 @@ class OnnxGraph:
         external = [t for t in constants if t.data_location == TensorProto.EXTERNAL]
         arguments = {name: values[name] for name in parts.inputs}
         arguments |= {tensor.name: self._weight(tensor) for tensor in external}
-        made = {name for index in parts.nodes for name in self._nodes[index].output} - {
-            *cut.outputs
-        }
+        made = set(self.network.results_of(parts.nodes)) - set(cut.outputs)
         graph = helper.make_graph(
             [self._nodes[index] for index in parts.nodes],
             "main",
@@ -117,7 +117,9 @@ def declaration(name: str, value: Tensor) -> ValueInfoProto:
 
 def _names_read(node: NodeProto) -> list[str]:
     """The body of a loop or a branch reads the outer graph's values without declaring them."""
-    bodies = list(onnx_graphs.graphs_in(helper.make_graph([node], "", [], [])))[1:]
-    inner = [name for body in bodies for member in body.node for name in member.input]
-    returned = [info.name for body in bodies for info in body.output]
-    return list(dict.fromkeys([*node.input, *inner, *returned]))
+    names = list(node.input)
+    for body in onnx_graphs.bodies_of(node):
+        for inner in body.node:
+            names += _names_read(inner)
+        names += [info.name for info in body.output]
+    return list(dict.fromkeys(names))

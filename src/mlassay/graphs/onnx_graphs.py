@@ -57,7 +57,15 @@ def bodies_of(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
-    return (node for part in graphs_in(graph) for node in part.node)
+    for part in graphs_in(graph):
+        yield from part.node
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield the nodes of the graph, of its bodies, and of the model's functions."""
+    yield from nodes_in(model.graph)
+    for function in model.functions:
+        yield from function.node
 
 
 def declarations(graph: GraphProto) -> list[ValueInfoProto]:
@@ -89,10 +97,11 @@ def opset_of(model: ModelProto) -> int:
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
-    graphs = list(graphs_in(model.graph))
-    nodes = [node for owner in (*graphs, *model.functions) for node in owner.node]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    tensors: list[TensorProto] = []
+    for graph in graphs_in(model.graph):
+        tensors += graph.initializer
+    for node in all_nodes(model):
+        tensors += [attribute.t for attribute in node.attribute]
     return [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
 
 
@@ -118,10 +127,13 @@ def element_type(code: int) -> np.dtype[Any]:
 
 def dimensions(info: ValueInfoProto) -> list[Dimension]:
     # Some exporters write -1 for a dynamic dimension.
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in info.type.tensor_type.shape.dim
-    ]
+    sizes: list[Dimension] = []
+    for dim in info.type.tensor_type.shape.dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            sizes.append(dim.dim_value)
+        else:
+            sizes.append(dim.dim_param or None)
+    return sizes
 
 
 def declared_type(info: ValueInfoProto) -> TensorType | None:

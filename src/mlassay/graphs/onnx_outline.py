@@ -30,7 +30,7 @@ class Outline:
 
 
 def read_outline(path: Path) -> Outline:
-    from mlassay.graphs.onnx_graphs import declared_type, external_locations, graphs_in, read_graph
+    from mlassay.graphs.onnx_graphs import all_nodes, declared_type, external_locations, read_graph
 
     model = read_graph(path)
     inputs = {}
@@ -39,10 +39,9 @@ def read_outline(path: Path) -> Outline:
         if declared is None:
             raise BadFileError(f"{path}: the input '{info.name}' is not a tensor")
         inputs[info.name] = declared
-    owners = [*graphs_in(model.graph), *model.functions]
     return Outline(
         inputs,
         tuple(info.name for info in model.graph.output),
-        frozenset(node.op_type for owner in owners for node in owner.node),  # type: ignore[attr-defined,unused-ignore]
+        frozenset(node.op_type for node in all_nodes(model)),
         tuple(path.parent / name for name in external_locations(model)),
     )

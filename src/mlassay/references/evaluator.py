@@ -31,7 +31,7 @@ from mlassay.graphs.onnx_graphs import (
 )
 from mlassay.numerics.element_types import Tensor
 
-Values = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 """By name."""
 
 
@@ -121,12 +121,12 @@ class Evaluator:
 
     def run(
         self, graph: ModelProto | None = None, times: int = 1, engine: Engine = ONNXRUNTIME
-    ) -> list[Values]:
+    ) -> list[NamedTensors]:
         return self.run_each(graph or self.graph, [()] * times, engine)
 
     def run_each(
         self, graph: ModelProto, samples: Sequence[Sequence[Tensor]], engine: Engine
-    ) -> list[Values]:
+    ) -> list[NamedTensors]:
         """Run once for each sample, which replaces the first of the arguments."""
         names = [info.name for info in graph.graph.output]
         own, runs = _feeds(graph, self.arguments), []
@@ -147,7 +147,7 @@ class Evaluator:
         return {info.name: element_type(info.type.tensor_type.elem_type) for info in outputs}
 
 
-def _feeds(graph: ModelProto, values: Sequence[Tensor]) -> Values:
+def _feeds(graph: ModelProto, values: Sequence[Tensor]) -> NamedTensors:
     """Convert the values to the graph's types, which may have been widened."""
     return {
         info.name: value.astype(element_type(info.type.tensor_type.elem_type), copy=False)

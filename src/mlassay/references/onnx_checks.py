@@ -20,7 +20,7 @@ from mlassay.references.evaluator import (
     Engine,
     EvaluationError,
     Evaluator,
-    Values,
+    NamedTensors,
     element_count,
     upgraded,
     widened,
@@ -168,7 +168,7 @@ class Simulator:
     def _own_method(self) -> str:
         return _METHODS[QUANTIZED] if self._precision == QUANTIZED else _NOISE
 
-    def _first_runs(self) -> tuple[Engine, Values, list[Values]]:
+    def _first_runs(self) -> tuple[Engine, NamedTensors, list[NamedTensors]]:
         noisy = simulation.with_noise(self._evaluator.graph, self._precision)
         refusals = []
         for engine in ENGINES:
@@ -179,10 +179,12 @@ class Simulator:
                 refusals.append(str(error))
         raise EvaluationError("\n".join(refusals))
 
-    def _run(self, model: ModelProto, times: int) -> list[Values]:
+    def _run(self, model: ModelProto, times: int) -> list[NamedTensors]:
         return self._evaluator.run(model, times, self.engine)
 
-    def _lowered_runs(self, precision: str, samples: Sequence[Sequence[Tensor]]) -> list[Values]:
+    def _lowered_runs(
+        self, precision: str, samples: Sequence[Sequence[Tensor]]
+    ) -> list[NamedTensors]:
         model = self._evaluator.graph
         ranges: int8.Ranges = {}
         if precision == "int8" and samples:
@@ -190,7 +192,7 @@ class Simulator:
             ranges = int8.value_ranges(self.plain, products, samples, self.engine)
         return self._run(simulation.lowered(model, precision, ranges), self._run_count)
 
-    def _checks(self, runs: Sequence[Values], precision: str, method: str) -> Checks:
+    def _checks(self, runs: Sequence[NamedTensors], precision: str, method: str) -> Checks:
         if simulation.has_untyped_values(self._evaluator.graph):
             runs = self._with_output_noise(runs, precision)
         checks = {name: self._check(name, runs, precision, method) for name in self._names}
@@ -205,7 +207,9 @@ class Simulator:
                 checks[name] = proven(check, precision)
         return checks
 
-    def _check(self, name: str, runs: Sequence[Values], precision: str, method: str) -> Reference:
+    def _check(
+        self, name: str, runs: Sequence[NamedTensors], precision: str, method: str
+    ) -> Reference:
         dtype, exact = self._evaluator.output_types[name], self.exact[name]
         if ranking := self._rankings.get(name):
             scores = self._check(ranking.scores, runs, precision, method)
@@ -213,8 +217,10 @@ class Simulator:
             return ties.check_with_ties(indices, scores, ranking.axis)
         return derive_check(name, dtype, exact, [run[name] for run in runs], precision, method)
 
-    def _with_output_noise(self, runs: Sequence[Values], precision: str) -> list[Values]:
-        noisy_runs: list[Values] = [{} for _ in runs]
+    def _with_output_noise(
+        self, runs: Sequence[NamedTensors], precision: str
+    ) -> list[NamedTensors]:
+        noisy_runs: list[NamedTensors] = [{} for _ in runs]
         for name, dtype in self._evaluator.output_types.items():
             if not is_integer(dtype) and precision in ("f16", "bf16"):
                 dtype = DTYPES[precision]

@@ -29,7 +29,9 @@ class Ranking:
 def expose_scores(model: ModelProto) -> dict[str, Ranking]:
     """Find the outputs that rank floats, and make those floats outputs too."""
     graph = model.graph
-    makers = {name: node for node in graph.node for name in node.output}
+    makers: dict[str, NodeProto] = {}
+    for node in graph.node:
+        makers |= dict.fromkeys(node.output, node)
     rankers = {}
     for info in graph.output:
         name = info.name

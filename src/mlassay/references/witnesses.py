@@ -17,7 +17,7 @@ from mlassay.references.evaluator import (
     Engine,
     EvaluationError,
     Evaluator,
-    Values,
+    NamedTensors,
     widened,
 )
 
@@ -64,7 +64,7 @@ class Witnesses:
     def __init__(
         self,
         evaluator: Evaluator,
-        known: Mapping[Engine, Values],
+        known: Mapping[Engine, NamedTensors],
         given: Sequence[Witness],
         trusted: str | None,
     ) -> None:
@@ -179,7 +179,7 @@ def _agreement(first: Witness, second: Witness, heard: list[Witness]) -> str:
     return source
 
 
-def _are_apart(runs: list[Values], name: str) -> bool:
+def _are_apart(runs: list[NamedTensors], name: str) -> bool:
     one, other = (run[name] for run in runs)
     if not isinstance(one, np.ndarray) or one.dtype.kind not in "biuf":
         return False

@@ -44,7 +44,7 @@ def run_as_int8(recipe: Recipe, weights: WeightReader) -> list[Tensor]:
     """The outputs of an f16 recipe as a config that quantizes it to int8 may give them."""
     networks = {item.name: load_network(item, weights, "f16") for item in recipe.networks()}
     inputs = arguments(recipe, "f16")
-    with torch.no_grad(), Int8Products():
+    with torch.no_grad(), Int8Mode():
         outputs = recipe.compute(lambda item: networks[item.name], *inputs)
     return [output.contiguous().numpy() for output in outputs]
 
@@ -125,7 +125,7 @@ def _linear(
     return functional.linear(features.to_mkldnn(), weight, bias).to_dense()
 
 
-class Int8Products(TorchFunctionMode):
+class Int8Mode(TorchFunctionMode):
     """Gives each product's operands and result one symmetric scale, and rounds the rest to f16.
 
     The rest includes what a model computes in f32, such as its sinusoids, as with int8 then fp16.
