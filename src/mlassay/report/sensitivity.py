@@ -1,4 +1,4 @@
-"""The findings, for a terminal."""
+"""What `mlassay sensitivity` found, for a terminal."""
 
 from collections.abc import Iterator, Sequence
 

@@ -277,9 +277,9 @@ def _sizes_by_scope(source: str) -> dict[str, dict[str, int]]:
 def _write_archive(path: Path, sizes: Mapping[str, int], weights: Sequence[Weights]) -> None:
     """A weight that is in no file, as after a compile, is stored as a splat of zeros."""
     whole, part = ParameterIndex(), ParameterIndex()
-    for source in (each.source for each in weights):
-        if isinstance(source, Path):
-            whole.load(str(source))
+    for each in weights:
+        if isinstance(each.source, Path):
+            whole.load(str(each.source))
     entries = dict(whole.items())
     for name, size in sizes.items():
         entry = entries.get(name)

@@ -65,19 +65,17 @@ class OnnxCutter(Cutter):
         self._seeded_inputs = {spec.name: spec for spec in case.input_specs if spec.file is None}
         """Kept as they are, so that a piece is calibrated on the same samples as the whole."""
         self._precision, self._lowered_to = case.precision, target.backend.precision
-        self._final_checks: Mapping[str, Reference] = {}
+        self._final_checks: dict[str, Reference] = {}
         """The case's own, by which its outputs were found wrong. Empty for any other failure."""
 
     def expect_wrong(self, matched: list[bool]) -> None:
         """Layers are held against ONNX Runtime's, so that must get the outputs right."""
         stated = self._files.case.load_invocation(self._files, (), self._lowered_to).references
         outputs = self.network.outputs
-        self._final_checks = {
-            check.name if check.name in outputs else by_place: check
-            for by_place, check, right in zip(outputs, stated, matched, strict=False)
-            if check and not right
-        }
-        if self._asks_another_stack:
+        for by_position, check, right in zip(outputs, stated, matched, strict=False):
+            if check and not right:
+                self._final_checks[check.name if check.name in outputs else by_position] = check
+        if self._has_named_reference:
             self.identity = [self.identity, identity_of(self._reference.target)]
             return
         for name, value in self._true_values(list(self._final_checks)).items():
@@ -124,7 +122,7 @@ class OnnxCutter(Cutter):
         return _write_with_weights(piece, builder.copy(description=description), folder)
 
     @property
-    def _asks_another_stack(self) -> bool:
+    def _has_named_reference(self) -> bool:
         choice = self._reference.choice
         return bool(self._final_checks and (choice.config or choice.build))
 
@@ -156,7 +154,7 @@ class OnnxCutter(Cutter):
         builder = CaseBuilder(precision=self._precision, onnx=MODEL_FILE)
         builder.set_inputs({x: self._seeded_inputs.get(x, given[x]) for x in parts.inputs})
         checks = {key: _with_defaults(checks[key], exact) for key in checks}
-        if self._asks_another_stack:
+        if self._has_named_reference:
             _declare_outputs(original.graph, exact)
             answers = self._reference_outputs(original, builder.copy(), checks)
             for stated in checks.values():

@@ -76,7 +76,7 @@ def bisect_layers(
     if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
         trials.compile_only()
     target = piece_target(trials, config)
-    search = _Search(trials, target, ReferenceRunner(trials, target, choice), whole)
+    search = _PieceSearch(trials, target, ReferenceRunner(trials, target, choice), whole)
     if settings_of(target.config, trials.case) != settings_of(config, trials.case):
         search.notes.append("The config's calibration files and tables do not apply to pieces.")
     if all(output.matches for output in whole.outputs):
@@ -107,7 +107,7 @@ def _cutter(trials: Trials, target: Target, reference: ReferenceRunner) -> Cutte
     return OnnxCutter(trials, target, reference)
 
 
-class _Search:
+class _PieceSearch:
     """Tests pieces of one model, each once. `reduce` or `find_wrong` chooses one, for `write`."""
 
     def __init__(

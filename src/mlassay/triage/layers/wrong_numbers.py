@@ -37,6 +37,8 @@ class _Segment:
 
 @dataclass
 class WrongNumberSearch:
+    """One search of one model. It remembers the segments that it has followed."""
+
     network: Network
     measure: Callable[[Cut], Sequence[OutputError]]
     """Tests a piece, once. It leaves out any output that it could not judge."""
