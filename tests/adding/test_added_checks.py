@@ -76,7 +76,7 @@ def test_the_record_names_the_witnesses_and_what_the_check_cannot_see(add):
     exact, int8 = (r.outputs[0] for r in verified(folder, ORT, "onnxruntime_cpu_int8"))
     assert "confirmed by ONNX's evaluator" in exact.reference_source
     assert not exact.unchecked
-    assert "1 of 64 slices along axis 1 (9) could be lost unseen" in int8.unchecked
+    assert "errors in 1 of 64 slices along axis 1 (9) are not detected" in int8.unchecked
 
 
 def test_layers_in_a_branch_get_the_tolerance_that_they_get_outside(add):

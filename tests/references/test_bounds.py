@@ -50,7 +50,7 @@ def test_large_channels_do_not_hide_small_ones():
     assert passes(lost, one_bound)
     assert list(blind_spots(one_bound)) == [
         "6 of 10 slices along axis 1 (4, 5, 6, 7, ...)",
-        "the smallest tenth of the values (up to 0.03)",
+        "the smallest 10% of the values (up to 0.03)",
     ]
 
 

@@ -43,7 +43,7 @@ def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
             wrong = right.copy()
             np.moveaxis(wrong, axis, 0)[index] = 0
             assert not compare(wrong, check).matches, f"slice {index} along axis {axis}"
-    if not any("smallest tenth" in note for note in stated):
+    if not any("smallest 10%" in note for note in stated):
         sizes = np.abs(flat.reshape(check.shape))
         small = sizes <= np.quantile(sizes[sizes > 0], 0.1)
         assert not compare(np.where(small, 0, right), check).matches

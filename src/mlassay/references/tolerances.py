@@ -205,7 +205,7 @@ def proven(check: Reference, precision: str) -> Reference:
     # The notes of integers say which of them may move, and do not come from a proof.
     notes = list(check.tolerance.unchecked) if is_integer(check.dtype) else []
     notes += [f"{fault} would pass" for fault in accepted_faults(check, precision)]
-    notes += [f"{part} could be lost unseen" for part in blind_spots(check)]
+    notes += [f"errors in {part} are not detected" for part in blind_spots(check)]
     tolerance = check.tolerance.model_copy(update={"unchecked": tuple(dict.fromkeys(notes))})
     return replace(check, tolerance=tolerance)
 
@@ -267,7 +267,7 @@ def blind_spots(check: Reference) -> Iterator[str]:
     largest_small = np.quantile(sizes[sizes > 0], _SMALL_SHARE)
     faults = np.where(sizes <= largest_small, sizes, 0.0)
     if not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
-        yield f"the smallest tenth of the values (up to {largest_small:.2g})"
+        yield f"the smallest 10% of the values (up to {largest_small:.2g})"
 
 
 def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
