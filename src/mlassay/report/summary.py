@@ -171,7 +171,7 @@ def _measurements(records: list[Record], limit: int) -> Iterator[str]:
     header = ["Case", "Config", *columns.header, "Relative L2 error"]
     table = md.Table(header, rows, range(2, len(header)))
     body = [table.markdown(), *_more(len(compiled) - limit, "tests")]
-    yield md.folded("Dispatch counts, sizes, times and errors", "\n\n".join(body))
+    yield md.folded("Times, dispatch counts, sizes and errors", "\n\n".join(body))
 
 
 def _phases(records: list[Record], limit: int) -> Iterator[str]:
