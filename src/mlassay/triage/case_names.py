@@ -1,4 +1,4 @@
-"""FailingPiece the one test's case that a user means by a path or a name."""
+"""Finding the one test's case that a user means by a path or a name."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""FailingPiece the differences between two configs that make a case fail, or a metric worse."""
+"""Finding the differences between two configs that make a case fail, or a metric worse."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""FailingPiece the first of an ordered list of compilers that treats a case differently.
+"""Finding the first of an ordered list of compilers that treats a case differently.
 
 They are local builds, or published releases that pip installs side by side in the cache.
 """

@@ -1,4 +1,4 @@
-"""FailingPiece the first layer whose result is wrong, given right inputs.
+"""Finding the first layer whose result is wrong, given right inputs.
 
 The model is tried one window at a time, from its start. A *survey* divides a window into segments
 and makes the values between them outputs, so that one compile tells which segment goes wrong. That
