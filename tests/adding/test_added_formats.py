@@ -82,6 +82,7 @@ def test_a_zoo_folder_gives_a_test_for_each_data_set(tmp_path):
     assert found == [("test_data_set_0", (3, 64)), ("test_data_set_1", (2, 64))]
 
 
+@pytest.mark.slow
 def test_dynamic_dimensions_stay_dynamic_and_tensors_bind_by_name(tmp_path):
     nodes = [("Sub", ["a", "b"], "less", {}), ("Mul", ["a", "w"], "scaled", {})]
     kind = (TensorProto.FLOAT, ["rows", "past + 1", 1024])
@@ -101,6 +102,7 @@ def test_dynamic_dimensions_stay_dynamic_and_tensors_bind_by_name(tmp_path):
     assert len(set(found.values())) == 1
 
 
+@pytest.mark.slow
 def test_mlir_gets_seeded_inputs_and_says_where_its_reference_is_from(tmp_path):
     (tmp_path / "m.mlir").write_text(MLIR)
     folder = mlassay.add(tmp_path / "m.mlir", to=tmp_path / "case", dims={"input_0:0": 5})
@@ -135,6 +137,7 @@ def torch():
     return pytest.importorskip("torch", reason="needs the export extra")
 
 
+@pytest.mark.slow
 def test_a_module_is_one_program_for_inputs_of_several_sizes(torch, tmp_path):
     class Gate(torch.nn.Module):
         def __init__(self):
@@ -159,6 +162,7 @@ def test_a_module_is_one_program_for_inputs_of_several_sizes(torch, tmp_path):
     assert len(set(found.values())) == 1
 
 
+@pytest.mark.slow
 def test_a_saved_program_keeps_its_example_and_takes_other_sizes(torch, tmp_path):
     module, x = torch.nn.Linear(40, 8), torch.from_numpy(X)
     program = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])

@@ -77,6 +77,7 @@ def test_a_plug_in_that_cannot_be_loaded_stops_the_run(tmp_path, mlassay):
         assert "Traceback" not in done.output
 
 
+@pytest.mark.slow
 def test_a_metric_is_one_row_and_the_code_that_measures_it(tmp_path, monkeypatch, capsys):
     row = metrics.Metric("fused_count", "fusions", metrics.Unit.COUNT, metrics.Direction.LOWER)
     real_compile, measured = IreeBackend.compile, [7]

@@ -17,6 +17,8 @@ from mlassay.recipes.sdxl.seeding import seeded_weight
 from mlassay.recipes.selection import bundled_suite
 from mlassay.records import Extent
 
+pytestmark = pytest.mark.slow
+
 NORM = "blocks/group_norm"
 
 DECIMAL = re.compile(r"(\d+\.\d+)")

@@ -51,6 +51,7 @@ def sensitivity(command):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("planted", "int8"), [(0, {"symmetric": False}), (3, {"per_channel": True})]
 )

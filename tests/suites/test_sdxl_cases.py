@@ -116,6 +116,7 @@ def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set
         assert ("full" in case.marks) == (group == "full")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scope", "count"),
     [
@@ -182,6 +183,7 @@ def test_each_network_has_an_onnx_form() -> None:
     assert {name for name, case in CASES.items() if case.onnx} == networks - QUANTIZED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(QUANTIZED))
 def test_a_quantized_unet_has_int8_weights_by_channel_and_static_input_scales(name: str) -> None:
     parameters = {item.name: item for item in manifest(name, "unet").parameters}
@@ -208,6 +210,7 @@ def test_the_unet_for_int8_configs_is_the_full_one_with_other_queries() -> None:
     assert all((one != other) == one.name.endswith("attn1.to_q.weight") for one, other in pairs)
 
 
+@pytest.mark.slow
 def test_the_blocks_hold_the_weights_of_the_full_unet() -> None:
     unet = set(manifest("full/unet", "unet").parameters)
     for name in (name for name in CASES if name.startswith("blocks/")):

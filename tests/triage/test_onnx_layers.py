@@ -31,6 +31,7 @@ def piece_of(done, tmp_path):
     return onnx.load(tmp_path / "piece/model.onnx").graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unet", "name"),
     [
@@ -58,6 +59,7 @@ def test_a_wrong_weight_in_mid_unet_is_found_within_12_compiles(mlassay, tmp_pat
     assert mlassay("run", "piece", *ORT).record.failure.cause == "wrong numbers"
 
 
+@pytest.mark.slow
 def test_a_compile_failure_is_reduced_to_the_node_that_has_it(mlassay, tmp_path):
     write_linears(tmp_path / "case", [16, 48, 128, 32, 16], np.float16)
     gfx90a = ("--config-files", "iree_gfx90a_default", "--skip-all-runs")
@@ -69,6 +71,7 @@ def test_a_compile_failure_is_reduced_to_the_node_that_has_it(mlassay, tmp_path)
     assert "not an empty folder" in mlassay(*LAYERS, *gfx90a).output
 
 
+@pytest.mark.slow
 def test_the_command_for_a_piece_keeps_the_flags_that_named_its_case(mlassay, tmp_path):
     write_linears(tmp_path / "case", [128, 32], np.float16)
     old, new = (f"--iree-rocm-target={chip}" for chip in ("gfx90a", "gfx942"))
@@ -78,6 +81,7 @@ def test_the_command_for_a_piece_keeps_the_flags_that_named_its_case(mlassay, tm
     assert mlassay(*done.output.splitlines()[-1].split()[1:]).code == 0
 
 
+@pytest.mark.slow
 def test_a_fault_that_exposing_hides_is_said_to_be_so(mlassay, tmp_path):
     write_gelu(tmp_path / "case")
     done = mlassay(*LAYERS, "--config-files", write_ort_config(tmp_path / "c.json", **APPROXIMATE))
@@ -117,6 +121,7 @@ def test_what_cannot_be_bisected_is_refused(mlassay, tmp_path):
     assert not (tmp_path / "piece").exists()
 
 
+@pytest.mark.slow
 def test_another_stack_can_be_the_reference_of_a_model_with_external_weights(mlassay, tmp_path):
     for name, planted in (("case", "w1"), ("right", None)):
         path = write_linears(tmp_path / name, [32, 32, 32], planted=planted) / "model.onnx"
