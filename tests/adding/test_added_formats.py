@@ -174,6 +174,7 @@ def test_a_saved_program_keeps_its_example_and_takes_other_sizes(torch, tmp_path
     programs(folder, BOTH)
 
 
+@pytest.mark.slow
 def test_a_form_that_cannot_be_exported_is_a_warning_unless_it_is_the_last(
     torch, tmp_path, monkeypatch
 ):

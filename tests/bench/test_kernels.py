@@ -40,6 +40,7 @@ def test_kernels_are_listed_and_held_against_another_config(command, amd):
     assert change["old"]["scratch_bytes"] == 0 < change["new"]["scratch_bytes"]
 
 
+@pytest.mark.slow
 def test_the_gate_and_a_comparison_name_the_kernel_that_got_worse(command, amd, tmp_path):
     command(*BENCH, "--config-files", "old.json", "--update-baseline", "--results-file", "a.json")
     gated = command(*BENCH, "--config-files", "new.json", "--results-file", "b.json")

@@ -55,6 +55,7 @@ def test_a_pinned_archive_verifies_until_it_is_replaced(export, run_case):
     assert "is not the file from which the references" in record.failure.model_dump_json()
 
 
+@pytest.mark.slow
 def test_an_archive_that_did_not_give_the_expected_output_is_red(export, run_case):
     write_archive("wrong.irpa", weight=WEIGHT, bias=-BIAS)
     assert not export(*pinning("wrong.irpa"))

@@ -130,6 +130,7 @@ def test_another_stack_can_be_the_reference_of_a_model_with_external_weights(mla
     assert [node.name for node in piece_of(done, tmp_path).node] == ["linear1"]
 
 
+@pytest.mark.slow
 def test_the_reference_is_compiled_under_the_gpus_lease(mlassay, tmp_path, monkeypatch):
     write_gelu(tmp_path / "case")
     write_ort_config(tmp_path / "c.json", **APPROXIMATE)

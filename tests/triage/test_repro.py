@@ -93,6 +93,7 @@ def test_the_other_stacks_are_replayed_with_their_quantization(
     assert any(file.stat().st_size for file in (folder / "ir").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "lacking"),
     [("onnxruntime_cpu_default", "the package onnxruntime"), ("iree_cpu_default", "numpy")],
@@ -108,6 +109,7 @@ def test_a_python_that_lacks_a_package_is_told_from_the_failure(
     assert lacking in script.stderr
 
 
+@pytest.mark.slow
 def test_the_configs_own_python_is_used_only_where_it_exists(mlassay, tmp_path):
     write_linears(tmp_path / "case", [16, 8], planted="w0")
     own = tmp_path / "own-python"

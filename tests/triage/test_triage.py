@@ -99,6 +99,7 @@ def test_the_release_named_is_the_one_that_brought_this_failure(mlassay, tmp_pat
     assert "**Release.** case does not fail here" in (tmp_path / "again/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_local_build_is_not_blamed_for_the_installed_release(mlassay, tmp_path, monkeypatch):
     installed = version("iree-base-compiler")
     write_case(tmp_path / "case")
