@@ -27,7 +27,6 @@ MODELS = {
     "config.json": config_model(),
     "lists.json": ListsFile,
     "kept/suite.json": SuiteFile,
-    "kept/added/case.json": CaseFile,
     "parameters.json": ParameterManifest,
     "plan.json": WorkflowPlan,
     "results.json": Results,
@@ -57,6 +56,14 @@ def test_a_stored_file_opens_whole(name, model):
     path = RELEASED / name
     read = read_document(path, model) if "extra" in model.model_config else read_stored(path, model)
     assert_holds(read.model_dump(mode="json", by_alias=True), json.loads(path.read_text()))
+
+
+def test_a_stored_case_opens_whole_with_its_batches_as_data_sets():
+    path = RELEASED / "kept/added/case.json"
+    stored = json.loads(path.read_text())
+    first = {"batch_size": 1, "inputs": stored.pop("inputs"), "outputs": stored.pop("outputs")}
+    stored["data_sets"] = [first, *stored.pop("batches")]
+    assert_holds(read_document(path, CaseFile).model_dump(mode="json", by_alias=True), stored)
 
 
 def test_a_history_opens_whole():
