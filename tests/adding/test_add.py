@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from mlassay.cases.builder import read_case
+from mlassay.cases.builder import read_case, seeded_input
 from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import made_input
+from mlassay.errors import UnfitError
 from onnx_samples import BIAS, WEIGHT, WORDS, save_embedding, save_linear, save_model
 
 MATRIX = (TensorProto.FLOAT, [16, 32])
@@ -190,6 +191,30 @@ def test_a_case_is_replaced_only_on_request(add, folder):
     assert read_case(folder).batch_size == 2
     assert add(model, "--dim", "n=3", "--force") == ""
     assert read_case(folder).batch_size == 3
+
+
+@pytest.mark.slow
+def test_force_removes_the_old_cases_files_and_only_those(add, folder, tmp_path):
+    def names():
+        return {path.name for path in folder.iterdir()}
+
+    assert add(save_linear(folder / "mine.onnx"), "--dim", "n=2") == ""
+    (folder / "NOTES.md").write_text("Why this case exists.")
+    first = save_linear(tmp_path / "first.onnx", data="weights.bin")
+    assert add(first, "--dim", "n=1,3", "--force") == ""
+    assert add(folder / "first.onnx", "--dim", "n=1,2", "--force") == ""
+    assert {"first.onnx", "weights.bin", "batch_2.output_0.npy"} <= names()
+    assert add(save_linear(tmp_path / "second.onnx"), "--dim", "n=2", "--force") == ""
+    assert not [name for name in names() if name.startswith(("first", "weights", "batch"))]
+    assert {"mine.onnx", "NOTES.md", "second.onnx", "output_0.npy"} <= names()
+    assert first.exists()
+
+
+def test_a_size_that_cannot_fit_is_refused_before_it_is_made(add, folder, tmp_path):
+    assert "MiB of memory" in add(save_linear(tmp_path / "m.onnx"), "--dim", f"n={10**13}")
+    assert not folder.exists()
+    with pytest.raises(UnfitError, match="making the input 'x' as 10000000000000x4xf32 would take"):
+        made_input(seeded_input("x", (10**13, 4), "f32", 0, 1))
 
 
 @pytest.mark.parametrize("name", ["net[01].onnx", "net[1,2].onnx"])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 from mlassay.adding.inputs import choose_inputs, fixes_shapes
 from mlassay.adding.model import InputSet, UserModel
 from mlassay.adding.request import AddRequest, with_zoo_data
-from mlassay.cases.builder import CaseBuilder
+from mlassay.cases.builder import CaseBuilder, files_of_case
 from mlassay.cases.case_file import CASE_FILE, InputSpec, OutputSpec
 from mlassay.cases.suite import MLIR_SUFFIXES
 from mlassay.cases.values import made_input
-from mlassay.errors import UnfitError
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.numerics.tensor_type import TensorType
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
@@ -85,13 +86,21 @@ def build_case(
 
 
 def _write(case: CaseBuilder, folder: Path, force: bool) -> None:
+    old_files, user_files = set[str](), set[str]()
+    with suppress(BadFileError):  # Without a case that can be read, no file is known to be ours.
+        old_files = files_of_case(folder)
+    needed = set(case.files)
     for name, content in list(case.files.items()):
         target = folder / name
         if isinstance(content, Path) and target.exists() and content.samefile(target):
             del case.files[name]  # The model already lies in the case's folder.
+            user_files.add(name)
+    case.keys["user_files"] = sorted(user_files - old_files)
     if not force:
         _refuse_to_replace(folder, case.files)
     case.write(folder)
+    for name in old_files - needed:
+        (folder / name).unlink()
 
 
 def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:

@@ -14,11 +14,14 @@ from mlassay.cases.builder import seeded_input
 from mlassay.cases.case_file import InputSpec
 from mlassay.cases.values import can_stand_for
 from mlassay.errors import BadFileError, UnfitError
+from mlassay.machine.facts import require_memory
 from mlassay.numerics.compare import masks_in
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
 from mlassay.numerics.tensor_type import TensorType
 
 _PADDED_SHARE = 8
+_BYTES_PER_ELEMENT = 16
+"""At the least: deriving a check holds each tensor twice, as float64."""
 
 Sizes = dict[str, int]
 """By the name of a dynamic dimension."""
@@ -37,6 +40,7 @@ def choose_inputs(model: UserModel, request: AddRequest) -> list[InputSet]:
         if both := given.keys() & request.ranges.keys():
             raise UnfitError(f"'{min(both)}' has both --input and --range")
         sizes = _all_sizes(model, asked_sizes, given)
+        _refuse_too_large(model, sizes)
         inputs = {name: _input(model, name, given, sizes, request) for name in model.inputs}
         batch_size = _batch_size(model.inputs, sizes)
         tests.append(InputSet(data.name, batch_size, inputs, _expected(model, data)))
@@ -104,6 +108,15 @@ def _all_sizes(model: UserModel, asked: Sizes, given: Mapping[str, Tensor]) -> S
         options = " ".join(f"--dim {shlex.quote(f'{name}=SIZE')}" for name in unset)
         raise UnfitError(f"no size is set for {', '.join(map(repr, unset))}; add {options}")
     return {name: sizes[name] for name in dynamic}
+
+
+def _refuse_too_large(model: UserModel, sizes: Sizes) -> None:
+    elements = 0
+    for declared in [*model.inputs.values(), *model.outputs.values()]:
+        shape = [sizes.get(n, 1) if isinstance(n, str) else n for n in declared.dimensions]
+        elements += math.prod(shape)
+    what = f"inputs and outputs of {elements:,} elements"
+    require_memory(elements * _BYTES_PER_ELEMENT, f"{model.origin}: {what}")
 
 
 def _input(

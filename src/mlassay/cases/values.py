@@ -10,6 +10,7 @@ import numpy as np
 from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import InputSpec, OutputSpec
 from mlassay.errors import BadFileError
+from mlassay.machine.facts import require_memory
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, describe, is_integer, type_name
 from mlassay.numerics.seeded import seeded_tensor
@@ -21,6 +22,8 @@ def made_input(spec: InputSpec) -> Tensor:
     """Return an input that is seeded or written out, and so needs no file."""
     dtype = DTYPES[spec.dtype]
     if seeded := spec.seeded:
+        size = math.prod(spec.shape) * dtype.itemsize  # Its pieces are held once more while joined.
+        require_memory(2 * size, f"making the input '{spec.name}' as {spec.type}")
         return seeded_tensor(
             seeded.seed, spec.name, spec.shape, dtype, seeded.center, seeded.spread
         )

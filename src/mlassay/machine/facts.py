@@ -27,6 +27,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _LEAST_DISK = 16 * MIB
 _LEAST_MEMORY = 64 * MIB
 _MEMORY_EVENTS = Path("/sys/fs/cgroup/memory.events")
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 _ci_job: dict[str, str | None] = {}
 
@@ -100,6 +101,18 @@ def machine_trouble(folders: Iterable[Path], environment: Mapping[str, str]) -> 
     if (available := psutil.virtual_memory().available) < _LEAST_MEMORY:
         return f"the machine is out of memory, with {available // MIB} MiB left"
     return None
+
+
+def require_memory(size: int, what: str) -> None:
+    """Refuse a size that cannot fit, before it fills the memory and the kernel kills something."""
+    limit = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # A container without a limit says "max".
+        limit = min(limit, int(_MEMORY_LIMIT.read_text()))
+    if size > limit:
+        raise UnfitError(
+            f"{what} would take at least {size // MIB:,} MiB of memory, "
+            f"and this machine has {limit // MIB:,} MiB"
+        )
 
 
 def kills_for_memory() -> int:
