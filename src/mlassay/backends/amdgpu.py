@@ -103,17 +103,19 @@ class _Chip:
     register_block: int
     """A wave is given vector registers in blocks of this many."""
     lds_bytes: int
+    lds_block: int
+    """A workgroup is given LDS in blocks of this many bytes."""
     shares_scalar_registers: bool
 
 
-_CDNA2_CHIP = _Chip(8, 512, 8, 64 * _KIB, shares_scalar_registers=True)
-_LARGE_RDNA = _Chip(16, 768, 12, 128 * _KIB, shares_scalar_registers=False)
-_SMALL_RDNA = _Chip(16, 512, 8, 128 * _KIB, shares_scalar_registers=False)
+_CDNA2_CHIP = _Chip(8, 512, 8, 64 * _KIB, 512, shares_scalar_registers=True)
+_LARGE_RDNA = _Chip(16, 768, 12, 128 * _KIB, 1024, shares_scalar_registers=False)
+_SMALL_RDNA = _Chip(16, 512, 8, 128 * _KIB, 1024, shares_scalar_registers=False)
 _CHIPS = {
-    "gfx908": _Chip(10, 256, 4, 64 * _KIB, shares_scalar_registers=True),
+    "gfx908": _Chip(10, 256, 4, 64 * _KIB, 512, shares_scalar_registers=True),
     "gfx90a": _CDNA2_CHIP,
     "gfx942": _CDNA2_CHIP,
-    "gfx950": _Chip(8, 512, 8, 160 * _KIB, shares_scalar_registers=True),
+    "gfx950": _Chip(8, 512, 8, 160 * _KIB, 1280, shares_scalar_registers=True),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201"), _LARGE_RDNA),
     **dict.fromkeys(("gfx1102", "gfx1103", "gfx1150"), _SMALL_RDNA),
 }
@@ -142,7 +144,8 @@ def occupancy(
     waves_in_workgroup = math.ceil(workgroup_size / wave_size)
     workgroups = waves * _SIMDS // waves_in_workgroup
     if lds_bytes:
-        workgroups = min(workgroups, limits.lds_bytes // lds_bytes)
+        allocated = math.ceil(lds_bytes / limits.lds_block) * limits.lds_block
+        workgroups = min(workgroups, limits.lds_bytes // allocated)
     return math.ceil(workgroups * waves_in_workgroup / _SIMDS)
 
 

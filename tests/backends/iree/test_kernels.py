@@ -112,6 +112,10 @@ def test_any_name_can_be_read(text):
         ("gfx90a", 512, 0, 256, 1),
         ("gfx90a", 65, 0, 1024, 4),  # Room for seven waves on each SIMD holds one such workgroup.
         ("gfx90a", 32, 33_000, 256, 1),
+        ("gfx90a", 32, 21_504, 256, 3),
+        ("gfx90a", 32, 21_505, 256, 2),  # One byte more takes a block more.
+        ("gfx950", 32, 32_768, 256, 4),
+        ("gfx1100", 32, 43_009, 128, 2),
         ("gfx1100", 97, 0, 128, 12),
         ("gfx803", 32, 0, 64, None),
     ],

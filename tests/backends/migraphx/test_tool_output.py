@@ -48,3 +48,13 @@ def test_both_bindings_give_the_same_cause(prefix):
     reason = "/src/op/dot.hpp:74: compute_shape: DOT: sizes {2, 3} and {4, 5} differ"
     printed = cause_of("migraphx_parse_onnx returned the status 4", f"{prefix}{reason}\n")
     assert printed == cause_of(reason, "") == "DOT: sizes {…} and {…} differ"
+
+
+@pytest.mark.parametrize("prefix", ["", "2026-01-02 03:04:05.000007 [E] [main.cpp:9] "])
+def test_the_drivers_banner_is_not_the_cause(prefix):
+    log = (
+        "2026-01-02 03:04:05.000006 [I] [main.cpp:7] Running [ MIGraphX Version: 2.16.0 ]: perf\n"
+        "2026-01-02 03:04:05.000006 [WARN] [/src/driver/main.cpp:8] Unused variable\n"
+    )
+    assert cause_of(f"{log}{prefix}Unknown operator: a\n", "") == "Unknown operator: a"
+    assert cause_of(log, "") == "MIGraphX gives no reason"
