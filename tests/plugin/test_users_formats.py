@@ -175,3 +175,18 @@ def test_no_case_hides_behind_its_folders_name_or_another_suites_case(mlassay, t
     write_config(tmp_path / "c.json")
     failed = dict.fromkeys(["a/build/deep", "a/__and__", "a/abs"], "failed")
     assert mlassay(*RUN).outcomes == failed | {"b/abs": "passed", "b/url/x": "error"}
+
+
+@pytest.mark.slow
+def test_a_run_flag_reads_from_the_cases_folder_and_writes_nothing_there(mlassay, tmp_path):
+    folder = write_case(tmp_path / "suite/case", f"{RIGHT}--executable_plugin=plugin.so\n")
+    (folder / "plugin.so").write_text("not a library")
+    for name in ("suite/writes", "suite/overwrites"):
+        write_case(tmp_path / name)
+    (tmp_path / "suite/overwrites/replay").write_text("mine")
+    flags = ["--device=local-sync", "--device_replay_output=replay"]
+    write_config(tmp_path / "c.json", iree_run_module_flags=flags)
+    done = mlassay("run", "suite", "--config-files", "c.json")
+    assert (done.outcomes["writes"], done.outcomes["overwrites"]) == ("passed", "passed")
+    assert str(folder / "plugin.so") in done.records["case"].failure.details
+    assert [path.read_text() for path in tmp_path.rglob("replay")] == ["mine"]

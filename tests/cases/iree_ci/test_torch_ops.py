@@ -76,7 +76,7 @@ def test_a_benchmark_is_held_against_the_configs_golden_time(suites):
 
 def test_rocprofv3s_shortest_kernel_takes_the_place_of_the_time(suites, monkeypatch):
     """The real tool needs an AMD GPU. This one runs the timer, and writes a trace of 2.5 ms."""
-    write_op(suites, "traced", mode="benchmark", expected_output=None)
+    folder = write_op(suites, "traced", mode="benchmark", expected_output=None)
     config = write_config(suites.root / "cpu.json", golden_times_ms={"AB/traced": 2})
     monkeypatch.setenv("PATH", str(suites.root / "bin"))
     monkeypatch.setenv("ROCM_PATH", str(suites.root))
@@ -87,11 +87,14 @@ def test_rocprofv3s_shortest_kernel_takes_the_place_of_the_time(suites, monkeypa
     (suites.root / "bin").mkdir()
     (tool := suites.root / "bin/rocprofv3").write_text(
         f"#!/bin/sh\necho '{trace}' >\"$4_results.json\"\nshift 7\n"
+        ': >"${ROCPROF_TMPDIR:-.}/.rocprofv3"\n'
         'exec "$@" --benchmark_min_time=1x\n'
     )
     tool.chmod(0o755)
     (record,) = suites.run("torch_ops", configs=config, benchmark_with_rocprofv3=True).records
     assert record.failure.details.startswith("2.5 ms; the limit is 2.2 (2 x 1.1")
+    assert "ROCPROF_TMPDIR=" in record.failure.command
+    assert sorted(path.name for path in folder.iterdir()) == ["run_module_io.json", "test.mlir"]
 
 
 @pytest.mark.parametrize(

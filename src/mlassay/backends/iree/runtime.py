@@ -1,8 +1,9 @@
 """Running a compiled program, in a resident or with `iree-run-module`, and reading its results."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from mlassay.backends.iree.tools import find_tool
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Invocation, Weights
 from mlassay.cases.case_file import Parameter, ParameterManifest, splat_value
+from mlassay.cases.flag_syntax import INVOCATION_FLAGS
 from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import (
@@ -31,6 +33,7 @@ from mlassay.storage.cache import Cache
 
 _NO_ELEMENTS = "--output_max_element_count=0"
 _PRINTED_TYPE = re.compile(r"^result\[(\d+)\]: hal\.buffer_view\n((?:\d+x)*)(\w+)=", re.MULTILINE)
+_NAMES_AN_OUTPUT = re.compile(r"_(output|out|file)$")
 # Linux refuses a longer argument, so a long inline value goes through a flag file.
 _ARGUMENT_LIMIT = 100_000
 
@@ -97,10 +100,30 @@ class Runtime:
         return Command([str(self.tool), *self.flags, *arguments], job.case.folder, self.environment)
 
     def _call(self, job: Job, arguments: list[str]) -> Completed:
-        done = job.run_tool("iree-run-module", self._command(job, arguments))
+        shown = self._command(job, arguments)
+        done = job.run_tool("iree-run-module", in_scratch_folder(job, shown), shown)
         if done.exit_code:
             raise job.fail(*runtime_error(done), done.stderr)
         return done
+
+
+def in_scratch_folder(job: Job, command: Command) -> Command:
+    """Move a command out of the case's folder, so that it writes nothing there.
+
+    A flag that names one of the case's files still finds it.
+    """
+    argv = []
+    for word in command.argv:
+        name, _, value = word.removeprefix("--").partition("=")
+        if name in INVOCATION_FLAGS or not value or Path(value).is_absolute():
+            argv.append(word)
+        elif _NAMES_AN_OUTPUT.search(name):
+            job.warnings.append(f"{word} is kept only for a red test, unless its path is absolute")
+            argv.append(word)
+        else:
+            path = job.case.folder / value
+            argv.append(f"--{name}={path}" if os.path.isfile(path) else word)  # noqa: PTH113
+    return replace(command, argv=argv, cwd=job.folder)
 
 
 def invocation_arguments(job: Job, program: Program, invocation: Invocation) -> list[str]:

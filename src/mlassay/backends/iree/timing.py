@@ -19,7 +19,7 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
-from mlassay.backends.iree.runtime import Runtime, invocation_arguments
+from mlassay.backends.iree.runtime import Runtime, in_scratch_folder, invocation_arguments
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation
@@ -128,6 +128,9 @@ def time_once(
     function = invocation.function or _only_function(timer, job, program)
     arguments = invocation_arguments(job, program, replace(invocation, function=function))
     if with_rocprof:
+        # Or it writes .rocprofv3/ wherever its command is run, also when that is pasted.
+        environment = {"ROCPROF_TMPDIR": str(job.folder), **timer.environment}
+        timer = replace(timer, environment=environment)
         _run(timer, job, arguments, flags, _profiler_launcher(job))
         return Timing(PROFILER, (_shortest_kernel_ms(job),))
     return Timing(TIMER, tuple(_run(timer, job, arguments, flags).latencies_ms))
@@ -200,7 +203,8 @@ def _run(
         timer.environment,
     )
     to_file = [f"--benchmark_out={path}", "--benchmark_out_format=json"]
-    done = job.run_tool(TIMER, replace(shown, argv=[*shown.argv, *to_file]), shown)
+    command = in_scratch_folder(job, replace(shown, argv=[*shown.argv, *to_file]))
+    done = job.run_tool(TIMER, command, shown)
     if done.exit_code:
         kind, cause = runtime_error(done)
         raise job.fail(kind, cause.replace("iree-run-module", TIMER), done.stderr)
