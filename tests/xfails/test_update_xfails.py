@@ -1,7 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
+from mlassay.records import write_results
 from support import CPU_FLAGS, UNCOMPILABLE, WRONG, write_case, write_config
 
 pytestmark = pytest.mark.slow
@@ -96,3 +99,18 @@ def test_a_file_that_holds_no_results_is_refused(mlassay, tmp_path):
     done = mlassay("update-xfails", write_config(tmp_path / "c.json"))
     assert done.code == 4
     assert "c.json is not a file written by --results-file" in done.output
+
+
+def test_updates_at_the_same_time_lose_no_edit(mlassay, tmp_path):
+    names = ["a", "b", "c"]
+    for name in names:
+        write_case(tmp_path / "suite" / name, WRONG)
+    write_config(tmp_path / "c.json")
+    results = mlassay(*RUN).results
+    for record in results.records:
+        write_results(tmp_path / record.name, results.model_copy(update={"records": [record]}))
+    # Long lists make an edit take long enough for the others to begin.
+    config = write_config(tmp_path / "c.json", skip_run_tests=[f"x{n}" for n in range(3000)])
+    with ThreadPoolExecutor() as pool:
+        assert {done.code for done in pool.map(partial(mlassay, "update-xfails"), names)} == {0}
+    assert sorted(json.loads(config.read_text())["expected_run_failures"]) == names

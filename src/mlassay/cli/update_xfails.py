@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from mlassay.cli import common
-from mlassay.config.configs import load_configs
+from mlassay.config.configs import Config, load_configs
 from mlassay.records import read_results
 from mlassay.storage.files import check_writable, write_atomically
-from mlassay.xfails.updates import plan_update
+from mlassay.xfails.updates import editing_alone, plan_update
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +26,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     runs = {path: read_results(path) for path in args.results}
     records = [record for results in runs.values() for record in results.records]
-    update = plan_update(records, load_configs(args.config_files) if args.config_files else ())
+
+    def given() -> list[Config]:
+        return load_configs(args.config_files) if args.config_files else []
+
+    with editing_alone(records, given()):
+        update = plan_update(records, given())
+        if not args.dry_run:
+            for edit in update.edits:
+                check_writable(edit.path)  # Before any is changed.
+            for edit in update.edits:
+                write_atomically(edit.path, edit.after)
+    for edit in update.edits:
+        print(edit.diff(), end="")
     for path, results in runs.items():
         if results.incomplete:
             update.left_alone.append(f"{path} is of an unfinished run: {results.incomplete}")
         elif results.tested_nothing:
             update.left_alone.append(f"{path} is of a run that tested nothing")
-    if not args.dry_run:
-        for edit in update.edits:
-            check_writable(edit.path)  # Before any is changed.
-    for edit in update.edits:
-        print(edit.diff(), end="")
-        if not args.dry_run:
-            write_atomically(edit.path, edit.after)
     for note in update.left_alone:
         print(f"left alone: {note}", file=sys.stderr)
     changed = ", ".join(edit.path.name for edit in update.edits)

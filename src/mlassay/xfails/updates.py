@@ -6,6 +6,7 @@ reaches, and is left out if it would turn one red or change the verdict of one t
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -29,7 +30,7 @@ from mlassay.errors import BadFileError, UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.outcomes import Decision, Observation, decide, in_force, list_for
 from mlassay.records import Failure, Outcome, Record
-from mlassay.storage.files import portable, read_bytes
+from mlassay.storage.files import locked, portable, read_bytes
 from mlassay.xfails.editing import add_entries, remove_entries, unified_diff
 
 _Place = tuple[Path, ListName, int]
@@ -80,6 +81,20 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
             why = f"it carries its own config, which has no lists; edit {record.config_file}"
             update.left_alone.append(f"{label}: {why}")
     return update
+
+
+@contextmanager
+def editing_alone(records: Iterable[Record], given: Sequence[Config]) -> Iterator[None]:
+    """Keep other updates of the same lists waiting. Read the configs again within it.
+
+    The locks are on folders, since an edit replaces its file, and a lock file would be litter.
+    """
+    configs = _configs_of([record for record in records if not record.own_config], given)
+    folders = {file.parent for config in configs.values() for file in _files_of(config)}
+    with ExitStack() as locks:
+        for folder in sorted(folders):
+            locks.enter_context(locked(folder))
+        yield
 
 
 def _configs_of(records: list[Record], given: Sequence[Config]) -> dict[tuple[str, str], Config]:
