@@ -5,6 +5,7 @@ import json
 import pytest
 
 from mlassay.cases.walk import cases_at
+from mlassay.config.entry_points import CASE_FORMATS, registered
 from support import write_case
 
 
@@ -28,3 +29,10 @@ def test_a_malformed_case_json_keeps_the_marks_that_select_it(tmp_path, slip):
     (case,) = cases_at(tmp_path)
     assert case.problem
     assert case.marks == ("nightly", "gpu")
+
+
+def test_a_format_that_raises_is_an_error_beside_the_other_formats_cases(tmp_path, monkeypatch):
+    monkeypatch.setitem(registered(CASE_FORMATS), "odd", lambda *_: {}["key"])
+    good, failed = cases_at(write_case(tmp_path / "case"))
+    assert (good.problem, failed.variant) == (None, "odd")
+    assert f"'odd' failed on {good.folder}: KeyError('key'), at {__file__}" in failed.problem

@@ -14,14 +14,13 @@ from mlassay.cases.case import Case, FileFinder, Flag, Invocation, Remote
 from mlassay.cases.case_file import CASE_FILE
 from mlassay.cases.flag_syntax import read_flag_file, read_invocation
 from mlassay.cases.suite import MLIR_SUFFIXES, Suite
-from mlassay.config.reading import Document, read_document
+from mlassay.config.reading import Document, read_document, rough_text
 from mlassay.errors import BadFileError
 from mlassay.storage.download import file_name_of
-from mlassay.storage.files import TEXT_LIMIT, read_bytes
 
 FLAG_FILES = ("run_module_io_flags.txt", "test_data_flags.txt")
 _CASE_LIST_FILE = "test_cases.json"
-_CASE_LIST_FORMAT = b"test_cases_v0"
+_CASE_LIST_FORMAT = "test_cases_v0"
 
 
 class _ListedCase(Document):
@@ -99,8 +98,7 @@ def mlir_sources(files: Sequence[str]) -> list[str]:
 def is_case_list(path: Path) -> bool:
     if path.name == _CASE_LIST_FILE:
         return True
-    readable = path.suffix == ".json" and path.is_file() and path.stat().st_size <= TEXT_LIMIT
-    return readable and _CASE_LIST_FORMAT in read_bytes(path)
+    return path.suffix == ".json" and path.is_file() and _CASE_LIST_FORMAT in rough_text(path)
 
 
 def _read_case_list(file: Path, suite: Suite) -> list[Case]:

@@ -5,6 +5,7 @@ a `skip`, so that the results account for it.
 """
 
 import os
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -164,7 +165,7 @@ def _misnamed(folder: Path, name: str, suite: Suite) -> Case:
 
 def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]:
     suite = finder.suite_of(folder)
-    formats: Iterable[CaseFormat] = registered(CASE_FORMATS).values()
+    formats: dict[str, CaseFormat] = registered(CASE_FORMATS)
     for name in model_files(files):
         if not is_utf8(name):
             return [_misnamed(folder, name, suite)]
@@ -172,11 +173,18 @@ def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]
     if not files:
         return []
     cases: list[Case] = []
-    for read_cases in formats:
+    for name, read_cases in formats.items():
         try:
             cases += read_cases(folder, files, suite)
         except BadFileError as error:
             cases.append(Case(suite, folder, folder / min(files), problem=str(error)))
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            problem = (
+                f"the case format '{name}' failed on {folder}: {error!r}, "
+                f"at {where.filename}:{where.lineno}"
+            )
+            cases.append(Case(suite, folder, folder / min(files), name, problem=problem))
     return cases or undefined_cases(folder, files, suite)
 
 

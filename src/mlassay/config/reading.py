@@ -5,6 +5,7 @@ gives errors their line, and lets a list be edited with its comments and layout 
 """
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from mlassay.errors import BadFileError
-from mlassay.storage.files import read_bytes, read_text
+from mlassay.storage.files import MIB, TEXT_LIMIT, read_text
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -71,8 +72,19 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def rough_text(path: Path) -> str:
-    """Return the file's ASCII letters whatever its encoding, UTF-16 included."""
-    return read_bytes(path).replace(b"\0", b"").decode("latin-1")
+    """Return the file's ASCII letters whatever its encoding, UTF-16 included.
+
+    Of a file too large to be read, return both ends, which can still show what it is meant to be.
+    """
+    try:
+        with path.open("rb") as file:
+            data = file.read(MIB)
+            if path.stat().st_size > TEXT_LIMIT:
+                file.seek(-MIB, os.SEEK_END)
+            data += file.read()
+    except OSError as error:
+        raise BadFileError(f"{path}: {error.strerror}") from error
+    return data.replace(b"\0", b"").decode("latin-1")
 
 
 def words_under(path: Path, key_pattern: str) -> tuple[str, ...]:

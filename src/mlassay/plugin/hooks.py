@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: it has no assertions, and may be imported before pytest ask
 
 import gc
 import os
+import traceback
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -98,6 +99,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     except (MlassayError, OSError) as error:
         state.workspace.close(keep=True)
         raise refuse(config, error) from error
+    except Exception as error:
+        why = f"mlassay or a plug-in failed before the tests: {error!r}\n{traceback.format_exc()}"
+        raise refuse(config, MlassayError(why)) from error
     except KeyboardInterrupt:
         reporting.finish("The run was interrupted.")
         raise

@@ -234,3 +234,14 @@ def test_a_case_json_does_not_hide_the_tests_beside_it(suites):
     suites.torch_model("test")
     suites.write("torch_models/net/case.json", file_format="mlassay_case_v1", onnx="m.onnx")
     assert sorted(suites.cases("torch_models")) == ["net", "test"]
+
+
+def test_a_large_test_file_is_read_or_else_is_an_error(suites):
+    for name, mebibytes in (("small", 0), ("large", 2), ("huge", 17)):
+        suites.torch_model(name)
+        (file,) = suites.root.rglob(f"{name}.json")
+        file.write_text(file.read_text().replace(",", "," + " " * (mebibytes << 20), 1))
+    cases = suites.cases("torch_models")
+    assert (cases["small"].problem, cases["large"].problem) == (None, None)
+    assert "larger than the limit of 16 MiB" in cases["huge"].problem
+    assert {"quality", "cpu"} <= set(cases["huge"].marks)

@@ -22,7 +22,7 @@ from mlassay.config.lists import ListName
 from mlassay.config.reading import did_you_mean, parse_json5, rough_text
 from mlassay.errors import BadFileError
 from mlassay.storage.cache import digest_of
-from mlassay.storage.files import MIB, read_text
+from mlassay.storage.files import read_text
 
 _EXTERNAL_FOLDER = "test_suite_files"
 _TIMER_FLAG = re.compile(r"benchmark_\w+|batch_(size|concurrency)|enable_output_processing")
@@ -32,8 +32,6 @@ _REPORT_FLAG = re.compile(
 )
 _FILE_NAME = re.compile(r"(?<=[=,])[^\s=,@{}()]+\.[A-Za-z]\w*")
 _NAMES_A_FILE = re.compile(r"[@*]|\+[^\d.]")
-# These tests take a few kilobytes. Larger files are results and data, and slow to search.
-_LARGEST_TEST = MIB
 _KEY = re.compile(r"""(\w+)["']?\s*:""")
 _FEWEST_KEYS = 2
 
@@ -208,7 +206,7 @@ def files_with_keys(folder: Path, names: Sequence[str], keys: Sequence[str]) -> 
         if not name.endswith(".json") or name == CASE_FILE or name.startswith("."):
             continue
         path = folder / name
-        if path.is_file() and path.stat().st_size <= _LARGEST_TEST and _has_keys(path, set(keys)):
+        if path.is_file() and _has_keys(path, set(keys)):
             found.append(path)
     return found
 
