@@ -25,6 +25,7 @@ from mlassay.storage.files import (
 RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"
 NOT_FINISHED = "The run has not finished: it is still going, or it was killed."
+NO_REFERENCE = "there is no reference"
 
 
 class Outcome(StrEnum):
@@ -53,7 +54,7 @@ class Stage(StrEnum):
 
 
 class Extent(StrEnum):
-    """How far a test got without a failure."""
+    """How far a test got without a failure. `pipeline.verification` defines the last two."""
 
     NOTHING = "nothing"
     COMPILED = "compiled"
@@ -215,6 +216,8 @@ class Record(Measured):
     """It is green, and an entry for an intermittent failure applied to it."""
     skip_kind: SkipKind | None = None
     extent: Extent = Extent.NOTHING
+    unchecked: list[str] = []
+    """Why it ran unchecked. Release 0.1 gave no reasons, and had only `NO_REFERENCE`."""
     run_requested: bool = True
     failure: Failure | None = None
     triage_command: str = ""

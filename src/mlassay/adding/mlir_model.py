@@ -86,9 +86,10 @@ class MlirFile(UserModel):
             checks, stack = self.black_box_checks(lambda _: self._expected(test), test), ""
         source = (
             f"{stack} alone, under {self._config.name}. The same compiler is under test, so this "
-            "finds changes and differences between targets, and not an error that they share."
+            "finds changes and differences between targets, and not an error that they share. "
+            "It runs unchecked unless the expected outputs are given."
         )
-        return {self.precision: with_sources(checks, test, source)}
+        return {self.precision: with_sources(checks, test, source, self._config.settings.backend)}
 
     def _recorded_checks(self, test: InputSet) -> tuple[Checks, str]:
         """Compile and run the module. Return its checks, and the name of the stack."""

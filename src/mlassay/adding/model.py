@@ -106,9 +106,11 @@ class UserModel(ABC):
         return checks
 
 
-def with_sources(checks: Checks, test: InputSet, source: str) -> Checks:
+def with_sources(checks: Checks, test: InputSet, source: str, recorded_by: str) -> Checks:
     """Say where a black box's references come from. The user's own, if any, take their place."""
-    found = {name: replace(check, source=source) for name, check in checks.items()}
+    found = {}
+    for name, check in checks.items():
+        found[name] = replace(check, source=source, recorded_by=recorded_by)
     for witness in test.witnesses:
         for name in witness.outputs:
             found[name] = witness.vouching_for(checks[name], "The expected outputs, as given.")

@@ -150,7 +150,7 @@ class TorchModel(UserModel):
         checks = self.black_box_checks(lambda x: [*self._run(self._module, x).values()], test)
         checks = {name: pytorch.vouching_for(check, "") for name, check in checks.items()}
         source = f"{pytorch.title} alone. The model has no ONNX form that runs."
-        return {self.precision: with_sources(checks, test, source)}
+        return {self.precision: with_sources(checks, test, source, pytorch.key)}
 
     def _pytorch(self, inputs: Sequence[Tensor]) -> Witness:
         """Run an f16 or bf16 model in f32, unless its code insists on the narrow type."""

@@ -166,6 +166,8 @@ class Invocation:
     """A flag file's other flags, passed on as they are."""
     warnings: tuple[str, ...] = ()
     """What the record should say about how the case was read."""
+    unchecked: tuple[str, ...] = ()
+    """Why matching all the references would still not verify the call."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from mlassay.numerics.tensor_type import TensorType
 from mlassay.numerics.tolerance import Tolerance
 
 CASE_FILE = "case.json"
+_LONE_WITNESS = re.compile(r"(ONNX Runtime|\w+) \S+( in f\d+)? alone\b")
 
 
 def _known_type(name: str) -> str:
@@ -107,10 +109,23 @@ class OutputSpec(TensorEntry):
     """The reference: an .npy file, which may be of a wider type, or else the raw buffer."""
     source: str = ""
     """What computed the reference, and what confirmed it."""
+    recorded_by: str = ""
+    """The back end whose stack computed the reference, if nothing else confirmed it. Under that
+    back end the test runs unchecked."""
     sample_step: PositiveInt = 1
     """The file holds every n-th element of the flattened result. All others must be finite."""
     tolerances: dict[str, Tolerance] = {}
     """By precision. Integers need none, and then must match exactly."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_source(cls, keys: Any) -> Any:
+        """Earlier releases said only in `source` that a reference had one witness."""
+        if not isinstance(keys, dict) or "recorded_by" in keys:
+            return keys
+        if found := _LONE_WITNESS.match(str(keys.get("source"))):
+            return keys | {"recorded_by": found[1].replace(" ", "").lower()}
+        return keys
 
     @model_validator(mode="after")
     def _floats_have_a_tolerance(self) -> Self:

@@ -167,13 +167,7 @@ class JsonCase(Case):
             return invocation
         given = list(filter(None, invocation.references))
         references = _by_name(given, names.outputs, "output", self.file)
-        unchecked = [
-            f"the output '{name}' has no reference, so it is not checked"
-            for name, reference in zip(names.outputs, references, strict=True)
-            if reference is None
-        ]
-        warnings = (*invocation.warnings, *unchecked)
-        return replace(invocation, references=tuple(references), warnings=warnings)
+        return replace(invocation, references=tuple(references))
 
     def _weights(self, files: FileFinder) -> tuple[Weights, ...]:
         if self.modules:

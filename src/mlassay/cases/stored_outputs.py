@@ -52,6 +52,7 @@ def store_checks(
             dtype=type_name(own.dtype),
             file=file,
             source=own.source,
+            recorded_by=own.recorded_by,
             sample_step=step,
             tolerances={} if is_exact else tolerances,
         )

@@ -55,6 +55,7 @@ def load_reference(spec: OutputSpec, precision: str, files: FileFinder) -> Refer
     reference = Reference(
         spec.name, spec.shape, dtype, values, tolerance, spec.sample_step, source=spec.source
     )
+    reference = replace(reference, recorded_by=spec.recorded_by)
     if tolerance.unordered_axis is not None and (
         tolerance.unordered_axis >= len(spec.shape) or spec.sample_step > 1
     ):

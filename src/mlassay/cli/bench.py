@@ -167,6 +167,8 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     if TIME_KERNELS.value_in(args):
         for benchmark in run.benchmarks:
             parts += report.kernel_times_text(benchmark)
+    reasons = wording.unchecked_reasons(run.as_test_results().records)
+    parts += [f"ran unchecked: {line}" for line in reasons]
     print("\n\n".join([*parts, report.verdict_line(run, checks)]))
     perf_common.publish(
         args, report.verdict_of(run, checks), list(report.render_benchmarks(run, checks))

@@ -23,7 +23,7 @@ from mlassay.pipeline.next_step import command_for
 from mlassay.records import Extent
 from mlassay.report.programs import regressions_text
 from mlassay.report.triage import piece_lines
-from mlassay.text.wording import counted, failure_text
+from mlassay.text.wording import counted, failure_text, unchecked_text
 from mlassay.triage.flags import bisect_flags, bisect_flags_by
 from mlassay.triage.layers.pieces import ReferenceChoice
 from mlassay.triage.layers.search import bisect_layers
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument(
         "--allow-unchecked",
         action="store_true",
-        help="call a build good though the case has no reference to compare its numbers with",
+        help="call a build good though the test ran unchecked",
     )
     _add_measure(step)
 
@@ -181,8 +181,8 @@ def _step(args: argparse.Namespace) -> int:
         unchecked = new.record.extent is Extent.RAN_UNCHECKED and args.by == _OUTCOME
         if unchecked and not bad and not args.allow_unchecked:
             raise UnfitError(
-                f"{new.record.name} ran, but has no reference to check its numbers against; "
-                "if running is enough, add --allow-unchecked"
+                f"{new.record.name} ran unchecked: {unchecked_text(new.record)}. "
+                "If that is enough, add --allow-unchecked"
             )
         say(f"{'bad' if bad else 'good'}: {text}")
         return _BAD if bad else _GOOD

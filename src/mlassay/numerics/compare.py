@@ -40,6 +40,8 @@ class Reference:
     """Rows of a flat position and an index that is right there, since its score ties."""
     source: str = ""
     """What computed the values, and what confirmed them."""
+    recorded_by: str = ""
+    """The back end whose stack computed the values, if nothing else confirmed them."""
 
     def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
         """Return the part of `atol` that each of these elements gets."""

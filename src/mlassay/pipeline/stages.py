@@ -21,7 +21,17 @@ from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compa
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
-from mlassay.records import Extent, Failure, FailureKind, GoldenCheck, OutputError, Stage, Step
+from mlassay.pipeline.verification import why_unchecked
+from mlassay.records import (
+    NO_REFERENCE,
+    Extent,
+    Failure,
+    FailureKind,
+    GoldenCheck,
+    OutputError,
+    Stage,
+    Step,
+)
 
 _RunOutputs = list[Tensor | None]
 """One for each reference of an invocation; None where the output has no reference."""
@@ -46,6 +56,7 @@ class Attempt:
     backend: Backend
     devices: DevicePool
     extent: Extent = Extent.NOTHING
+    unchecked: list[str] = field(default_factory=list)
     failure: Failure | None = None
     lacks_optional_file: bool = False
     program: Program | None = None
@@ -142,15 +153,8 @@ class Attempt:
             self.devices.working()  # With none left, there is no point in compiling.
             self.invocation = self._load_invocation()
             job.warnings += self.invocation.warnings
-            self._check_for_weak_references(self.invocation, strict)
-
-    def _check_for_weak_references(self, invocation: Invocation, strict: bool) -> None:
-        for reference in invocation.references:
-            if reference and accepts_zeros(reference):
-                weakness = f"weak check: an all-zero {reference.name} would pass"
-                if strict:
-                    raise BadFileError(f"{weakness}, which --strict-checks refuses")
-                self.job.warnings.append(weakness)
+            if strict:
+                _refuse_weak_checks(self.invocation)
 
     def _load_invocation(self) -> Invocation:
         job, backend = self.job, self.backend
@@ -169,7 +173,7 @@ class Attempt:
         with self._on_device(self._seconds_per_run, alone=True):
             timing = self.backend.time_once(self.job, program, invocation, rule.flags)
         self.time_ms = rule.time_of(timing.latencies_ms)
-        self.extent = Extent.RAN_UNCHECKED
+        self.extent, self.unchecked = Extent.RAN_UNCHECKED, [NO_REFERENCE]
 
     def _run_and_compare(self, invocation: Invocation, runs: int) -> None:
         """Compare each run with the references, and each later run with the first as well."""
@@ -190,7 +194,9 @@ class Attempt:
                     self._compare_with_first(first, results, invocation, number)
         if wrong:
             raise wrong
-        self.extent = Extent.VERIFIED if self.outputs else Extent.RAN_UNCHECKED
+        precision = self.backend.precision or self.job.case.precision
+        self.unchecked = why_unchecked(invocation, self.backend.config.settings.backend, precision)
+        self.extent = Extent.RAN_UNCHECKED if self.unchecked else Extent.VERIFIED
 
     def _compare(self, results: _RunOutputs, invocation: Invocation) -> StageError | None:
         compared = _compare_all(results, invocation.references)
@@ -243,6 +249,13 @@ class Attempt:
             self.failure = stage_error(self.job.stage, FailureKind.HARNESS, cause, trace).failure
         finally:
             self.job.progress.end()
+
+
+def _refuse_weak_checks(invocation: Invocation) -> None:
+    for reference in filter(None, invocation.references):
+        if accepts_zeros(reference):
+            weakness = f"weak check: an all-zero {reference.name} would pass"
+            raise BadFileError(f"{weakness}, which --strict-checks refuses")
 
 
 def _compare_all(results: _RunOutputs, references: Sequence[Reference | None]) -> list[_Compared]:

@@ -342,7 +342,7 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.extent, record.failure, record.outputs = attempt.extent, attempt.failure, attempt.outputs
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
-    record.goldens = attempt.goldens
+    record.goldens, record.unchecked = attempt.goldens, attempt.unchecked
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.binary_sha256 = program.sha256

@@ -91,7 +91,10 @@ def derive_checks(
             found[lower] = {}
             for name, settled in own.items():
                 found[lower][name] = replace(
-                    checks[name], values=settled.values, source=settled.source
+                    checks[name],
+                    values=settled.values,
+                    source=settled.source,
+                    recorded_by=settled.recorded_by,
                 )
     return found
 

@@ -215,7 +215,8 @@ def accepted_faults(check: Reference, precision: str) -> list[str]:
     stored = replace(check, shape=check.values.shape, sample_step=1)
     accepted = []
     for fault, answer in _gross_faults(check, precision):
-        if not np.array_equal(answer, check.values) and compare_values(answer, stored).matches:
+        is_fault = not np.array_equal(answer, check.values, equal_nan=True)
+        if is_fault and compare_values(answer, stored).matches:
             accepted.append(fault)
     return accepted
 

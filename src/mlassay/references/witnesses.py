@@ -51,6 +51,11 @@ class Witness:
             )
         return replace(check, values=in_reference_order(values, check), source=source)
 
+    def vouching_alone(self, check: Reference, why: str) -> Reference:
+        """Nothing confirms the answer, so it cannot verify the stack that gave it."""
+        vouched = self.vouching_for(check, f"{self.title} alone{why}")
+        return replace(vouched, recorded_by=self.key)
+
 
 class Witnesses:
     """Asks each engine at most once, and only when the answers so far settle nothing.
@@ -84,7 +89,7 @@ class Witnesses:
                     return earlier.vouching_for(check, _agreement(earlier, witness, heard))
             heard.append(witness)
         if len(heard) == 1:
-            return heard[0].vouching_for(check, f"{heard[0].title} alone. {self._why_alone}")
+            return heard[0].vouching_alone(check, f". {self._why_alone}")
         raise UnfitError(self._dispute(check, heard))
 
     def _to_confirm(self, heard: list[Witness]) -> list[Witness]:
@@ -96,7 +101,7 @@ class Witnesses:
     def _take_on_trust(self, check: Reference) -> Reference:
         for witness in self._witnesses_of(check.name):
             if witness.key == self._trusted:
-                return witness.vouching_for(check, f"{witness.title} alone, as --trust asked.")
+                return witness.vouching_alone(check, ", as --trust asked.")
         lack = f"--trust {self._trusted}: there is no '{check.name}' from that witness"
         raise UnfitError("\n".join([lack, *self._refusals]))
 

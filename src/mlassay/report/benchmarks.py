@@ -66,6 +66,8 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
             yield folded_failure(benchmark.record.label, benchmark.record)
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
+    if reasons := wording.unchecked_reasons(run.as_test_results().records):
+        yield "\n".join(["### Ran unchecked\n", *(f"- {md.text(x[:1000])}" for x in reasons)])
     yield from what_was_measured(run)
 
 

@@ -112,6 +112,8 @@ def _verdict(row: ComparedBenchmark) -> str:
         text += f" (was {wording.status_word(row.old.record)})"
     elif new and new.unchecked:
         text += " (output unchecked)"
+    elif row.old and row.old.unchecked:
+        text += " (the old output was unchecked)"
     return f"{_MARKS[row.verdict]} {text}"
 
 

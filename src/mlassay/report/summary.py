@@ -49,6 +49,9 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     if notices := wording.notices(results):
         yield "### Warnings"
         yield _bullets(notices, min(rows, 25))
+    if reasons := wording.unchecked_reasons(records):
+        yield "### Ran unchecked"
+        yield _bullets(reasons, min(rows, 25))
     if records:
         yield from _reasons(records, rows)
         yield from _measurements(records, rows)

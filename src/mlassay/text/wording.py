@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from mlassay.metrics import Metric, MetricChange, Unit
-from mlassay.records import Extent, FailureKind, Outcome, Record, Results
+from mlassay.records import NO_REFERENCE, Extent, FailureKind, Outcome, Record, Results
 
 _PLURALS = {
     Outcome.ERROR: "errors",
@@ -99,6 +99,23 @@ def by_cause(records: Iterable[Record]) -> list[tuple[str, list[Record]]]:
         if not record.outcome.green:
             groups[headline(record)].append(record)
     return sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+
+
+def unchecked_text(record: Record) -> str:
+    return "; ".join(record.unchecked) or NO_REFERENCE
+
+
+def unchecked_reasons(records: Iterable[Record]) -> list[str]:
+    """Say why tests ran unchecked, in one line for each reason."""
+    groups = defaultdict(list)
+    for record in records:
+        if record.extent is Extent.RAN_UNCHECKED:
+            groups[unchecked_text(record)].append(record.label)
+    lines = []
+    for reason, (first, *others) in groups.items():
+        more = f" and {len(others):,} more" if others else ""
+        lines.append(f"{first}{more}: {reason}")
+    return lines
 
 
 def notices(results: Results) -> list[str]:

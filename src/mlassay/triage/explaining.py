@@ -99,8 +99,8 @@ def passes_of(failing: Record, records: Sequence[Record]) -> list[Record]:
     def got_past(record: Record) -> bool:
         if _failed_to_compile(failing):
             return record.extent is not Extent.NOTHING
-        # Numbers can be verified in spite of a failure that the back end worked round.
-        return record.extent is Extent.VERIFIED and record.failure is None
+        # Meeting the same check tells the configs apart, even if it does not verify.
+        return bool(record.outputs) and record.failure is None
 
     return [
         record

@@ -45,9 +45,9 @@ def test_thresholds_are_honoured_and_a_weak_one_is_flagged(suites):
     assert verdicts(results) == {
         "enough": "passed, verified",
         "tight": "wrong numbers",
-        "weak": "passed, verified",
+        "weak": "passed, ran unchecked",
     }
-    assert [r.variant for r in results.records if "weak check" in str(r.warnings)] == ["weak"]
+    assert [r.variant for r in results.records if "all zeros" in str(r.unchecked)] == ["weak"]
 
 
 @pytest.mark.slow

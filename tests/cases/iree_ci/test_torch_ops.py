@@ -48,10 +48,11 @@ def test_outputs_are_judged_as_allclose_would(suites):
     found = verdicts(results)
     assert "nothing matches without 'equal_nan'" in found.pop("nan")
     assert found == {
-        **dict.fromkeys(["right", "within_rtol", "weak"], "passed, verified"),
+        **dict.fromkeys(["right", "within_rtol"], "passed, verified"),
+        "weak": "passed, ran unchecked",
         **dict.fromkeys(["reseeded", "changed", "local"], "wrong numbers"),
     }
-    assert [r.name for r in results.records if r.warnings] == ["AB/weak"]
+    assert [r.name for r in results.records if "all zeros" in str(r.unchecked)] == ["AB/weak"]
 
 
 @pytest.mark.slow

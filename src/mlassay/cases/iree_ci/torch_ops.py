@@ -117,7 +117,7 @@ class TorchOpCase(Case):
             self.test.function_name,
             tuple(Argument(f"input_{index}", tensor) for index, tensor in enumerate(inputs)),
             tuple(references),
-            warnings=("weak check: every input is zero",) if blank else (),
+            unchecked=("every input is zero",) if blank else (),
         )
 
     def _reference(self, name: str, path: Path) -> Reference:

@@ -1,0 +1,42 @@
+"""The one definition of "verified".
+
+A test whose outputs matched is verified if all of these hold. Otherwise it "ran unchecked".
+
+- Every output has a reference that holds values.
+- No reference comes from the stack under test alone. Another release or target of that stack may
+  share its error. Another stack does not, so agreeing with that stack's recording counts.
+- Every check catches the gross faults, and covers every part of its output.
+
+The outputs of an unchecked test are still compared, so it can still be red.
+"""
+
+from mlassay.cases.case import Invocation
+from mlassay.numerics.compare import Reference
+from mlassay.records import NO_REFERENCE
+from mlassay.references.tolerances import accepted_faults
+
+
+def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[str]:
+    """Return what a match would leave open. With no reasons, a match is verified."""
+    if not any(invocation.references):
+        return [NO_REFERENCE]
+    # What only the case's format can know, such as state that the call changes, comes first.
+    reasons = list(invocation.unchecked)
+    for index, reference in enumerate(invocation.references):
+        if reference is None:
+            reasons.append(f"output {index} has no reference")
+            continue
+        for gap in _gaps(reference, backend, precision):
+            reasons.append(f"'{reference.name}': {gap}")
+    return reasons
+
+
+def _gaps(reference: Reference, backend: str, precision: str) -> list[str]:
+    if reference.values.size == 0:
+        return ["it is empty, so no values are compared"]
+    gaps = []
+    if reference.recorded_by == backend:
+        gaps.append(f"its reference comes from {backend} alone, so a match shows only no change")
+    # A tolerance may have been written or edited by hand, so a stored proof is not enough.
+    gaps += [f"{fault} would pass" for fault in accepted_faults(reference, precision)]
+    return [gap for gap in gaps if gap not in reference.unchecked]
