@@ -195,6 +195,24 @@ class Runner(Stored):
     job_url: str | None = None
 
 
+class LayerFacts(Stored):
+    """What a test from a layer list computes."""
+
+    kind: str
+    """conv, matmul, attention, group_norm or layer_norm."""
+    dtype: str
+    sizes: dict[str, int]
+    flops: int
+    family: str
+    """Equal for the same layer at another batch size, image size or number of tokens."""
+    size: str
+    """Names those sizes."""
+    model: str = ""
+    """The model whose list it is in, if the list is a model's."""
+    count: int = 1
+    """How often that model runs it."""
+
+
 class Record(Measured):
     """One test: a case under a config."""
 
@@ -204,6 +222,7 @@ class Record(Measured):
     variant: str = ""
     case_folder: str = ""
     suite: str | None = None
+    layer: LayerFacts | None = None
     config: str
     config_file: str = ""
     own_config: bool = False

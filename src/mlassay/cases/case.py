@@ -17,6 +17,7 @@ from mlassay.config.reading import did_you_mean
 from mlassay.errors import BadFileError, OptionalFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor
+from mlassay.records import LayerFacts
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download
 
@@ -94,6 +95,11 @@ class Case:
         return self.suite.case_name(self.folder)
 
     @property
+    def layer(self) -> LayerFacts | None:
+        """What its record says of it, if it is one layer."""
+        return None
+
+    @property
     def element_types(self) -> set[str]:
         """The types of the inputs and outputs, as far as the format declares them."""
         return {item.dtype for item in self.input_specs}
@@ -113,6 +119,10 @@ class Case:
         to which the config lowers every model, if it does. Raises `BadFileError` for a bad case.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define load_invocation")
+
+    def made_file(self, name: str, cache: Cache) -> Path | None:
+        """Return one of its files that lies in no folder, because the format makes it on demand."""
+        return None
 
     def onnx_model(self, files: "FileFinder") -> "OnnxModel":
         path = files.locate(str(self.onnx))
@@ -206,6 +216,8 @@ class FileFinder:
 
     def locate(self, name: str) -> Path:
         """Return the file with its real content. Only what a test asks for is downloaded."""
+        if made := self.case.made_file(name, self.cache):
+            return made
         path = Path(os.path.normpath(self.case.folder / name))
         present = path.is_file()
         remote = self.case.remote_files.get(os.path.normpath(name))

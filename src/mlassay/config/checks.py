@@ -17,6 +17,7 @@ from pydantic_core.core_schema import ModelSchema
 
 from mlassay.cases.case import Case
 from mlassay.cases.case_file import CaseFile
+from mlassay.cases.layers.layer_list import LayerList
 from mlassay.cases.suite import SuiteFile
 from mlassay.config.configs import Config, bundled_configs, config_model, load_config
 from mlassay.config.entry_points import BACKENDS, registered
@@ -141,6 +142,7 @@ def write_schemas(folder: Path) -> list[Path]:
         "lists": ListsFile,
         "case": CaseFile,
         "suite": SuiteFile,
+        "layers": LayerList,
     }
     paths = {folder / f"{name}.schema.json": model for name, model in models.items()}
     for path, model in paths.items():

@@ -38,7 +38,7 @@ def form_compiled(case: Case, backend: Backend) -> Literal["MLIR", "ONNX"]:
 
 def has_layers(case: Case, backend: Backend) -> bool:
     """Tell whether the case may be more than one operation, and can be cut."""
-    if case.suite.settings.generator:
+    if case.suite.settings.generator or case.layer:
         return False
     if form_compiled(case, backend) == "ONNX":
         return bool(case.input_specs)

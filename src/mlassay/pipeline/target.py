@@ -169,6 +169,7 @@ class Target:
             variant=case.variant,
             case_folder=str(case.folder),
             suite=case.suite.name,
+            layer=case.layer,
             config=self.config.name,
             config_file=portable(self.config.path),
             own_config=self.config.own is not None,

@@ -60,6 +60,7 @@ def derive_checks(
     given: Sequence[Witness] = (),
     trusted: str | None = None,
     samples: Sequence[Sequence[Tensor]] = (),
+    most_runs: int = _MOST_RUNS,
 ) -> dict[str, Checks]:
     """Return the checks of all outputs by precision, the model's own first.
 
@@ -75,8 +76,9 @@ def derive_checks(
         given: Results from elsewhere than the ONNX engines.
         trusted: The key of a witness that needs no confirmation.
         samples: The inputs on which a config that quantizes will calibrate.
+        most_runs: Of the simulation.
     """
-    simulator, origin = Simulator(evaluator, precision), evaluator.origin
+    simulator, origin = Simulator(evaluator, precision, most_runs), evaluator.origin
     refuse_useless_outputs({name: simulator.exact[name] for name in evaluator.output_types}, origin)
     try:
         own = simulator.own_checks()
