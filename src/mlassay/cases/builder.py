@@ -294,6 +294,6 @@ def files_of_case(folder: Path) -> set[str]:
 def _data_files(test: CaseFile | DataSet | WeightsSpec) -> set[str]:
     names = {spec.file for spec in test.inputs or ()}
     for output in test.outputs:
-        names.add(output.file)
+        names.update((output.file, output.block_sums))
         names.update(tolerance.by_element for tolerance in output.tolerances.values())
     return set(filter(None, names))

@@ -113,7 +113,10 @@ class OutputSpec(TensorEntry):
     """The back end whose stack computed the reference, if nothing else confirmed it. Under that
     back end the test runs unchecked."""
     sample_step: PositiveInt = 1
-    """The file holds every n-th element of the flattened result. All others must be finite."""
+    """The file holds every n-th element of the flattened result. Alone, it verifies nothing."""
+    block_sums: str | None = None
+    """For a sample, an .npz file. Its array 'sums' holds the signed sum of the elements from each
+    sampled one to the next, and 'masks' any values that the sums leave out."""
     tolerances: dict[str, Tolerance] = {}
     """By precision. Integers need none, and then must match exactly."""
 

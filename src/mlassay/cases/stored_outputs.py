@@ -41,23 +41,35 @@ def store_checks(
     """
     stored = []
     for index, own in enumerate(next(iter(checks.values())).values()):
-        step, stem = _even_step(own, most_kept), f"{prefix}output_{index}"
-        by_precision = {key: sampled(found[own.name], step) for key, found in checks.items()}
-        tolerances, files = store_tolerances(by_precision, stem)
-        is_exact = is_integer(own.dtype) and set(tolerances.values()) == {Tolerance()}
-        file, content = tensor_file(stem, sampled(own, step).values)
-        spec = OutputSpec(
-            name=own.name,
-            shape=own.shape,
-            dtype=type_name(own.dtype),
-            file=file,
-            source=own.source,
-            recorded_by=own.recorded_by,
-            sample_step=step,
-            tolerances={} if is_exact else tolerances,
-        )
-        stored.append(StoredOutput(spec, {file: content, **files}))
+        by_precision = {key: found[own.name] for key, found in checks.items()}
+        step = _even_step(own, most_kept)
+        stored.append(store_output(by_precision, f"{prefix}output_{index}", step))
     return stored
+
+
+def store_output(checks: Mapping[str, Reference], stem: str, step: int) -> StoredOutput:
+    """Store every `step`-th element of one output, from its whole checks by precision."""
+    kept = {precision: sampled(check, step) for precision, check in checks.items()}
+    own = next(iter(kept.values()))
+    tolerances, files = store_tolerances(kept, stem)
+    is_exact = is_integer(own.dtype) and all(one == Tolerance() for one in tolerances.values())
+    file, content = tensor_file(stem, own.values)
+    sums_file = None
+    if sums := block_sums_file(own):
+        sums_file = f"{stem}.sums.npz"
+        files[sums_file] = sums
+    spec = OutputSpec(
+        name=own.name,
+        shape=own.shape,
+        dtype=type_name(own.dtype),
+        file=file,
+        source=own.source,
+        recorded_by=own.recorded_by,
+        sample_step=step,
+        block_sums=sums_file,
+        tolerances={} if is_exact else tolerances,
+    )
+    return StoredOutput(spec, {file: content, **files})
 
 
 def store_tolerances(
@@ -76,7 +88,16 @@ def store_tolerances(
 
 def element_bounds_file(check: Reference) -> bytes | None:
     """Return the content of the file that a tolerance's `by_element` names, if it needs one."""
-    arrays = {"tightening": check.tightening, "ties": check.ties}
+    sum_bounds = check.blocks.bounds if check.blocks else None
+    return _npz_bytes(tightening=check.tightening, ties=check.ties, sum_bounds=sum_bounds)
+
+
+def block_sums_file(check: Reference) -> bytes | None:
+    """Return the content of the file that an output's `block_sums` names, if it needs one."""
+    return _npz_bytes(sums=check.blocks.sums, masks=check.blocks.masks) if check.blocks else None
+
+
+def _npz_bytes(**arrays: Tensor | None) -> bytes | None:
     present: dict[str, Any] = {key: array for key, array in arrays.items() if array is not None}
     if not present:
         return None
@@ -100,7 +121,7 @@ def npy_bytes(values: Tensor) -> bytes:
 
 def _even_step(check: Reference, most_kept: int | None) -> int:
     """A step that shares no factor with any side, so that the sample meets all rows and columns."""
-    if most_kept is None or is_integer(check.dtype):
+    if most_kept is None or is_integer(check.dtype) or check.tolerance.unordered_axis is not None:
         return 1
     steps = itertools.count(max(1, math.ceil(check.values.size / most_kept)))
     return next(step for step in steps if math.gcd(step, check.values.size) == 1)

@@ -11,6 +11,8 @@ from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import InputSpec, OutputSpec
 from mlassay.errors import BadFileError
 from mlassay.machine.facts import require_memory
+from mlassay.numerics import gains
+from mlassay.numerics.block_sums import BlockSums
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, describe, is_integer, type_name
 from mlassay.numerics.seeded import seeded_tensor
@@ -63,8 +65,12 @@ def load_reference(spec: OutputSpec, precision: str, files: FileFinder) -> Refer
             f"{files.case.file}: 'unordered_axis' must be an axis of '{spec.name}', and needs "
             "a reference that is not sampled"
         )
+    known = {gains.WHOLE, gains.SMALLEST, *map(gains.axis_name, range(len(spec.shape)))}
+    if unknown := tolerance.gains.keys() - known:
+        raise BadFileError(f"{files.case.file}: '{spec.name}' has no {min(unknown)} for 'gains'")
     if tolerance.by_element:
-        return _with_element_bounds(reference, files.locate(tolerance.by_element))
+        sums = files.locate(spec.block_sums) if spec.block_sums else None
+        return _with_element_bounds(reference, files.locate(tolerance.by_element), sums)
     return reference
 
 
@@ -75,12 +81,26 @@ def can_stand_for(held: np.dtype[Any], declared: np.dtype[Any]) -> bool:
     return is_integer(held) == is_integer(declared)
 
 
-def _with_element_bounds(reference: Reference, path: Path) -> Reference:
+def _with_element_bounds(reference: Reference, path: Path, sums: Path | None) -> Reference:
     arrays = read_npz(path)
     tightening, ties = arrays.pop("tightening", None), arrays.pop("ties", None)
+    if sums and "sum_bounds" in arrays:
+        blocks = _read_block_sums(sums, arrays.pop("sum_bounds"), reference)
+        reference = replace(reference, blocks=blocks)
     fits = not arrays and (ties is None or (ties.shape[1:] == (2,) and ties.dtype.kind == "i"))
     if tightening is not None:
         fits &= tightening.shape == (reference.values.size,) and tightening.dtype == np.uint8
     if not fits:
         raise BadFileError(f"{path} does not hold bounds for the reference of '{reference.name}'")
     return replace(reference, tightening=tightening, ties=ties)
+
+
+def _read_block_sums(path: Path, bounds: Tensor, reference: Reference) -> BlockSums:
+    arrays = read_npz(path)
+    shapes = {"sums": (reference.values.size,), "masks": (math.prod(reference.shape),)}
+    fits = "sums" in arrays and reference.sample_step > 1 and bounds.shape == shapes["sums"]
+    for name, array in arrays.items():
+        fits &= array.shape == shapes.get(name) and array.dtype.kind in "fc"
+    if not fits or bounds.dtype.kind != "f" or not np.isfinite(bounds).all():
+        raise BadFileError(f"{path} does not hold sums that fit the bounds of '{reference.name}'")
+    return BlockSums(arrays["sums"], bounds, arrays.get("masks"))

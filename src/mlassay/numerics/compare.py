@@ -1,17 +1,20 @@
 """Comparing one output with its reference, a piece at a time so that it takes little memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from mlassay.numerics import gains
+from mlassay.numerics.block_sums import BlockSums, signed_sums
 from mlassay.numerics.element_types import Shape, Tensor, describe, is_integer, type_name
 from mlassay.numerics.tolerance import Tolerance, default_tolerance
 
 _WORST_SHOWN = 5
 _PIECE_ELEMENTS = 1 << 16
+_PART_NAMES = {gains.WHOLE: "the whole output", gains.SMALLEST: "the smallest 10% of the values"}
 _LEAST_MASK = 1e4
 """Models mask a logit with -10,000, -1e9, the type's least value or minus infinity."""
 
@@ -42,6 +45,10 @@ class Reference:
     """What computed the values, and what confirmed them."""
     recorded_by: str = ""
     """The back end whose stack computed the values, if nothing else confirmed them."""
+    blocks: BlockSums | None = None
+    """Covers the elements that a sample leaves out."""
+    spare_gains: Mapping[str, float] = field(default_factory=dict)
+    """While a check is made: bounds on gains that right runs keep. Its proof takes what it needs."""
 
     def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
         """Return the part of `atol` that each of these elements gets."""
@@ -60,14 +67,15 @@ class Reference:
             values=result,
             sample_step=1,
             tightening=tightening,
+            blocks=None,
         )
 
     @property
     def unchecked(self) -> list[str]:
         """Say which parts of the output a match does not vouch for."""
         notes = list(self.tolerance.unchecked)
-        if self.sample_step > 1:
-            notes.append(f"1 element in {self.sample_step} is compared; the rest must be finite")
+        if self.sample_step > 1 and self.blocks is None:
+            notes.append(f"only 1 element in {self.sample_step} is compared")
         return notes
 
 
@@ -107,19 +115,13 @@ def compare_values(actual: Tensor, reference: Reference) -> Comparison:
     compared, expected = flat[:: reference.sample_step], reference.values.reshape(-1)
     if is_integer(reference.dtype):
         return _compare_integers(compared, expected, reference)
-    # A sampled reference is finite throughout, so this check can cover what the sample leaves out.
-    if reference.sample_step > 1:
-        strays = _Offenders()
-        for piece in _pieces(flat.size):
-            strays.add(~np.isfinite(_widened(flat[piece], reference)), piece)
-        if strays.count:
-            first = _position(strays.worst[0], reference.shape)
-            details = (
-                f"{strays.count:,} of {flat.size:,} elements are not finite, the first at {first}"
-            )
-            return Comparison("NaN or infinity", details, share_off=strays.count / flat.size)
     with np.errstate(all="ignore"):
-        return _compare_floats(compared, expected, reference)
+        if reference.sample_step > 1 and (strays := _unsampled_strays(flat, reference)):
+            return strays
+        verdict = _compare_floats(compared, expected, reference)
+        if verdict.matches and (off := _blocks_off(flat, reference) or _gains_off(flat, reference)):
+            return replace(verdict, problem="wrong numbers", details=off, share_off=None)
+        return verdict
 
 
 def masks_in(values: Tensor) -> Tensor:
@@ -129,6 +131,13 @@ def masks_in(values: Tensor) -> Tensor:
         # A mask that is added to a logit keeps some of that logit.
         masks |= values <= least * 0.99
     return masks
+
+
+def without_masks(values: Tensor) -> Tensor:
+    """Return the values flat and wide, with zeros for the masks."""
+    wide = values.ravel().astype(np.promote_types(values.dtype, np.float64))
+    wide[masks_in(wide)] = 0.0
+    return wide
 
 
 def accepts_zeros(reference: Reference) -> bool:
@@ -176,8 +185,9 @@ class _Offenders:
         self._kept = sorted(self._kept + candidates)[:_WORST_SHOWN]
 
 
-def _pieces(size: int) -> Iterator[slice]:
-    return (slice(start, start + _PIECE_ELEMENTS) for start in range(0, size, _PIECE_ELEMENTS))
+def _pieces(size: int, multiple_of: int = 1) -> Iterator[slice]:
+    length = math.ceil(_PIECE_ELEMENTS / multiple_of) * multiple_of
+    return (slice(start, start + length) for start in range(0, size, length))
 
 
 def _unsigned(dtype: np.dtype[Any]) -> str:
@@ -278,6 +288,76 @@ def _compare_floats(actual: Tensor, expected: Tensor, reference: Reference) -> C
     return replace(figures, problem="wrong numbers", details="\n".join(lines))
 
 
+def _unsampled_strays(flat: Tensor, reference: Reference) -> Comparison | None:
+    """Every element of a sampled output must be finite, but for its masks, which must match."""
+    blocks, tolerance, strays = reference.blocks, reference.tolerance, _Offenders()
+    if blocks is None and not np.isfinite(reference.values).all():
+        return None  # Nothing says where the others of them are.
+    for piece in _pieces(flat.size):
+        got = _widened(flat[piece], reference)
+        off = ~np.isfinite(got)
+        if blocks and blocks.masks is not None:
+            masks = _widened(blocks.masks[piece], reference)
+            alike = np.isclose(got, masks, tolerance.rtol, tolerance.atol, equal_nan=True)
+            off = np.where(masks == 0, off, ~alike)
+        strays.add(off, piece)
+    if not strays.count:
+        return None
+    first = _position(strays.worst[0], reference.shape)
+    details = f"{_count(strays, flat)} disagree on NaN, infinity or a mask, the first at {first}"
+    return Comparison("NaN or infinity", details, share_off=strays.count / flat.size)
+
+
+def _blocks_off(flat: Tensor, reference: Reference) -> str:
+    """Say which blocks have the wrong sum; nothing if none has."""
+    blocks, length = reference.blocks, reference.sample_step
+    if blocks is None:
+        return ""
+    by_piece = []
+    for piece in _pieces(flat.size, length):
+        got = _widened(flat[piece], reference)
+        if blocks.masks is not None:
+            got[blocks.masks[piece] != 0] = 0.0
+        by_piece.append(signed_sums(got, length, piece.start))
+    sums = np.concatenate(by_piece)
+    errors = np.abs(sums - blocks.sums)
+    off = np.flatnonzero(~(errors <= blocks.bounds))
+    if not off.size:
+        return ""
+    lines = [
+        f"the sampled elements match, but {off.size:,} of {sums.size:,} blocks of {length} "
+        "elements have the wrong sum",
+        "worst blocks:",
+    ]
+    for block in off[np.argsort(blocks.bounds[off] / errors[off])[:_WORST_SHOWN]]:
+        first, last = block * length, min((block + 1) * length, flat.size) - 1
+        lines.append(
+            f"  {_position(first, reference.shape)} to {_position(last, reference.shape)}: got "
+            f"{sums[block]:.7g}, expected {blocks.sums[block]:.7g} ± {blocks.bounds[block]:.2g}"
+        )
+    return "\n".join(lines)
+
+
+def _gains_off(flat: Tensor, reference: Reference) -> str:
+    """Say which parts are scaled by more than noise explains; nothing if none is."""
+    if not (bounds := reference.tolerance.gains):
+        return ""
+    actual = _widened(flat[:: reference.sample_step], reference).real
+    expected, lines = without_masks(reference.values).real, []
+    for name, parts in gains.partitions(expected, reference.shape, reference.sample_step):
+        if name not in bounds:
+            continue
+        fit = gains.fit(actual, expected, parts)
+        allowed = bounds[name] + gains.STANDARD_ERRORS * fit.standard_error
+        for part in np.flatnonzero(np.abs(fit.gain_error) > allowed)[:_WORST_SHOWN]:
+            where = _PART_NAMES.get(name, f"slice {part} along {name}")
+            gain = 1 + fit.gain_error[part]
+            lines.append(f"  {where}: {gain:.3f} times the reference, not 1 ± {allowed[part]:.2g}")
+    if not lines:
+        return ""
+    return "\n".join(["each element is within its bound, but these are off together:", *lines])
+
+
 def _widened(values: Tensor, reference: Reference) -> Tensor:
     if "c" in (reference.dtype.kind, reference.values.dtype.kind):
         return values.astype(np.complex128)
@@ -342,7 +422,9 @@ def with_error_bound(check: Reference, relative_l2: float) -> Reference:
         "atol": relative_l2 * whole,
         "relative_l2": relative_l2,
         "by_element": None,
+        "gains": {},
         "unchecked": (_UNCHECKED,),
         "basis": "The config's max_relative_l2.",
     }
-    return replace(check, tolerance=check.tolerance.model_copy(update=update), tightening=None)
+    tolerance = check.tolerance.model_copy(update=update)
+    return replace(check, tolerance=tolerance, tightening=None, blocks=None)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from mlassay.numerics.element_types import type_name
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Parts = Annotated[str, Field(pattern=r"^(whole|smallest|axis (0|[1-9]\d*))$")]
 
 # The defaults of iree-run-module, which users' suites were written against.
 DEFAULT_RTOL = 1e-5
@@ -26,7 +27,14 @@ class Tolerance(BaseModel):
         None,
         description="An .npz file. Its array 'tightening' holds a k for each element of the "
         "reference, whose atol is divided by 2^(k/2). Its array 'ties' holds pairs of a flat "
-        "position and an integer that is right there.",
+        "position and an integer that is right there. Its array 'sum_bounds' holds how far each "
+        "of the output's 'block_sums' may be off.",
+    )
+    gains: dict[Parts, Bound] = Field(
+        {},
+        description="How far from 1 the result's least-squares gain over the reference may be, "
+        "beyond 8 standard errors: in the 'whole' output, its 'smallest' 10% of values, or each "
+        "slice along 'axis N'.",
     )
     saturates_at: Bound | None = Field(
         None, description="Values of this size and beyond, infinity too, count as equal."

@@ -3,7 +3,9 @@
 1. An engine samples `Errors`: from a rewritten ONNX graph, from PyTorch at two precisions, or from
    a program whose inputs were moved. `derive_check` does this for any list of runs.
 2. `check_for` allows a multiple of those errors, and proves the result.
-3. `proven` plants faults in the reference, and notes in the tolerance each one that passes.
+3. `proven` plants faults in the reference. Where one passes it bounds a gain as well
+   (`numerics/gains.py`), and if that does not help, it notes the fault in the tolerance.
+4. For a large output, `sampled` keeps some elements and the sums of all (`numerics/block_sums.py`).
 
 One bound for a whole tensor lets its large values hide its small ones. So the elements are grouped
 in several ways: by their index along each axis, and by their size. A group's bound is a multiple of
@@ -11,6 +13,7 @@ the largest error seen in it, and an element gets the tightest bound of the grou
 Groups are used, and not single elements, because a few runs say little about one element.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +22,9 @@ import ml_dtypes
 import numpy as np
 
 from mlassay.errors import UnfitError
-from mlassay.numerics.compare import Reference, compare_values, masks_in, norm
+from mlassay.numerics import gains
+from mlassay.numerics.block_sums import BlockSums, signed_sums, signs_at
+from mlassay.numerics.compare import Reference, compare_values, masks_in, norm, without_masks
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
 
@@ -41,7 +46,12 @@ _COMPARABLE = 1 / 4
 """An error tells something of its group's largest if it is at least this share of it."""
 _WORTHWHILE_TIGHTENING = 4
 _TIGHTEST = 255
-_SMALL_SHARE = 0.1
+_SCALE_FAULT = 0.05
+_WIDEST_GAIN = 0.9
+"""A lost part is off by 1, so a wider bound on its gain would catch little."""
+_RESOLUTIONS = {"int8": 1 / 127, QUANTIZED: 2.0**-10}
+"""Below this share of the largest value, a right stack may round all of a part one way."""
+_TILE_ELEMENTS = 32 * 32
 _THIN = 4
 """A slice with fewer values than this may be near zero by chance."""
 _INDICES_SHOWN = 4
@@ -109,6 +119,7 @@ def derive_check(
     if is_integer(dtype):
         return proven(_integer_check(check, runs, method), precision)
     errors = _errors_of(runs, check, precision, method)
+    check = with_spare_gains(check, runs, precision)
     return check_for(check, errors, precision, by_element=by_element)
 
 
@@ -127,7 +138,7 @@ def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Ref
 
 
 def _errors_of(runs: Sequence[Tensor], check: Reference, precision: str, method: str) -> Errors:
-    computed_in = DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
+    computed_in = _computed_in(check, precision)
     own, narrow = float_info(check.dtype), float_info(computed_in)
     step, limit = max(float(own.eps), float(narrow.eps)), min(float(own.max), float(narrow.max))
     exact = _wide_values(check)
@@ -152,7 +163,7 @@ def _errors_of(runs: Sequence[Tensor], check: Reference, precision: str, method:
         errors,
         relative_l2=max(relative_l2, step / 2),  # A few values can all be exact by chance.
         rtol=step,
-        least=max(least_error(check.dtype), least_error(computed_in)),
+        least=_least_error_at(check, precision),
         saturates_at=limit if saturates else None,
     )
 
@@ -177,7 +188,7 @@ def _error_bounds(errors: Tensor, sizes: Tensor, shape: Shape) -> Tensor:
     errors[1:][errors[1:] == errors[:-1]] = 0.0
     # A ReLU's zero says nothing of the size of the value that it cut off.
     bounds = np.where(sizes > 0, _group_bounds(errors, worst, by_size), np.inf)
-    for _, groups in _axis_indices(shape, np.arange(sizes.size)):
+    for _, groups in gains.axis_indices(shape, np.arange(sizes.size)):
         bounds = np.minimum(bounds, _group_bounds(errors, worst, groups))
     return bounds
 
@@ -197,22 +208,55 @@ def _group_bounds(errors: Tensor, worst: Tensor, groups: Tensor) -> Tensor:
     return bounds
 
 
+def with_spare_gains(check: Reference, runs: Sequence[Tensor], precision: str) -> Reference:
+    """Find the bounds on gains that all the runs keep with the margin.
+
+    A float kernel's error may all point one way, as when it returns zero for a function's tail. So
+    the bound is a multiple of the part's relative L2 error, which no error in its gain can exceed.
+    Quantization noise does average out, so there it is a multiple of what is left in the gain.
+    No bound is tighter than half the fault that it is there to catch.
+    """
+    if check.dtype.kind == "c":
+        return check
+    exact, least, spare = without_masks(check.values), _least_error_at(check, precision), {}
+    for name, parts in gains.partitions(exact, check.shape, 1):
+        fault = _SCALE_FAULT if name == gains.WHOLE else 1.0
+        resolution = _RESOLUTIONS.get(precision, np.inf) * np.abs(exact).max()
+        bound = fault / 2
+        for run in runs:
+            fit = gains.fit(run.ravel().astype(np.float64), exact, parts)
+            unexplained = MARGIN * abs(fit.gain_error) - gains.STANDARD_ERRORS * fit.standard_error
+            worst = MARGIN * np.maximum(fit.relative_l2, least / np.where(fit.size, fit.size, 1))
+            bound = max(bound, float(np.where(fit.size > resolution, unexplained, worst).max()))
+        if bound <= _WIDEST_GAIN * fault:
+            spare[name] = two_digits(bound)
+    return replace(check, spare_gains=spare)
+
+
 def proven(check: Reference, precision: str) -> Reference:
     """Return the check with every fault that it cannot see written into its tolerance.
 
     This replaces an earlier proof, so call it again after changing or sampling the reference.
     """
+    faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
+    needed = {*spots, gains.WHOLE} if faults else set(spots)
+    if helping := {name: check.spare_gains[name] for name in check.spare_gains if name in needed}:
+        check = _with_tolerance(check, gains=check.tolerance.gains | helping)
+        faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
     # The notes of integers say which of them may move, and do not come from a proof.
     notes = list(check.tolerance.unchecked) if is_integer(check.dtype) else []
-    notes += [f"{fault} would pass" for fault in accepted_faults(check, precision)]
-    notes += [f"errors in {part} are not detected" for part in blind_spots(check)]
-    tolerance = check.tolerance.model_copy(update={"unchecked": tuple(dict.fromkeys(notes))})
-    return replace(check, tolerance=tolerance)
+    notes += [f"{fault} would pass" for fault in faults]
+    notes += [f"errors in {part} are not detected" for part in spots.values()]
+    return _with_tolerance(check, unchecked=tuple(dict.fromkeys(notes)))
+
+
+def _with_tolerance(check: Reference, **keys: Any) -> Reference:
+    return replace(check, tolerance=check.tolerance.model_copy(update=keys))
 
 
 def accepted_faults(check: Reference, precision: str) -> list[str]:
     """Name the faults of the whole output that would pass."""
-    stored = replace(check, shape=check.values.shape, sample_step=1)
+    stored = replace(check, shape=check.values.shape, sample_step=1, blocks=None)
     accepted = []
     for fault, answer in _gross_faults(check, precision):
         is_fault = not np.array_equal(answer, check.values, equal_nan=True)
@@ -233,42 +277,99 @@ def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tenso
         if precision in INT8_PRECISIONS:
             yield "half the values", np.where(masks, values, live * 0.5)
         else:
-            yield "a 5% scale", np.where(masks, values, live * 1.05)
+            yield "a 5% scale", np.where(masks, values, live * (1 + _SCALE_FAULT))
     squeezed = values.squeeze()
     if squeezed.ndim > 1 and check.tolerance.unordered_axis is None:
         yield "a transposed output", squeezed.swapaxes(-1, -2).reshape(values.shape)
 
 
-def blind_spots(check: Reference) -> Iterator[str]:
+def blind_spots(check: Reference, precision: str = "") -> list[str]:
     """Name the parts of a floating-point output that could be lost without failing the check.
 
-    The parts are the slices along each axis, so every row and every channel, and the smallest tenth
-    of the values. Each in turn is set to zero. A slice that is zero already, or has so few values
-    that it may be near zero by chance, is moved by the median size of the output's values.
+    The parts are the slices along each axis, so every row and every channel, the smallest tenth
+    of the values, and in a sampled output each stretch as large as a 32x32 tile. Each in turn is
+    set to zero. A slice that is zero already in this precision, or has so few stored values that
+    it may be near zero by chance, is moved by the median size of the output's values.
     """
+    return list(_blind_spots(check, precision).values())
+
+
+def _blind_spots(check: Reference, precision: str) -> dict[str, str]:
+    """Describe them by the name of the gain that could reveal them."""
     if is_integer(check.dtype):
-        return
+        return {}
     values = check.values.ravel()
     live = ~masks_in(values)
     sizes = np.abs(values[live]).astype(np.float64)
     if not sizes.any():
-        return
-    allowed = allowed_errors(check)[live]
+        return {}
+    allowed, fitted, spots = allowed_errors(check)[live], _parts_with_gains(check), {}
     median = np.median(sizes[sizes > 0])
-    for axis, slices in _axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
-        counts = np.bincount(slices)
-        needs_moving = (counts < _THIN) | (np.bincount(slices, sizes) == 0)
+    is_held = sizes > float(float_info(_computed_in(check, precision)).smallest_subnormal) / 2
+    for axis, slices in gains.axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
+        name, count = gains.axis_name(axis), check.shape[axis]
+        counts = np.bincount(slices, minlength=count)
+        needs_moving = (counts < _THIN) | (np.bincount(slices, is_held, count) == 0)
         faults = np.where(needs_moving[slices], np.maximum(sizes, median), sizes)
-        missed = np.flatnonzero((counts > 0) & ~_caught(faults, slices, allowed, check))
+        caught = np.flatnonzero(_caught(faults, slices, allowed, check))
+        missed = np.setdiff1d(np.flatnonzero(counts), [*caught, *fitted.get(name, ())])
+        if check.blocks and needs_moving.any():
+            present, seen = _slices_in_sums(check, check.blocks, axis, median)
+            missed = np.union1d(missed, np.intersect1d(present, np.flatnonzero(counts == 0)))
+            missed = np.setdiff1d(missed, seen[needs_moving[seen]])
         if missed.size:
-            shown = ", ".join(map(str, missed[:_INDICES_SHOWN]))
-            more = ", ..." if missed.size > _INDICES_SHOWN else ""
-            share = f"{missed.size:,} of {check.shape[axis]:,}"
-            yield f"{share} slices along axis {axis} ({shown}{more})"
-    largest_small = np.quantile(sizes[sizes > 0], _SMALL_SHARE)
+            spots[name] = f"{missed.size:,} of {count:,} slices along {name} ({_listed(missed)})"
+    largest_small = np.quantile(sizes[sizes > 0], gains.SMALL_SHARE)
     faults = np.where(sizes <= largest_small, sizes, 0.0)
-    if not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
-        yield f"the smallest 10% of the values (up to {largest_small:.2g})"
+    by_gain = len(fitted.get(gains.SMALLEST, ())) > 0
+    if not by_gain and not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
+        spots[gains.SMALLEST] = f"the smallest 10% of the values (up to {largest_small:.2g})"
+    if check.blocks and (starts := _stretches_missed(check.blocks, check.sample_step)).size:
+        spots["blocks"] = f"{starts.size:,} stretches between samples (from {_listed(starts)})"
+    return spots
+
+
+def _listed(indices: Tensor) -> str:
+    shown = ", ".join(map(str, indices[:_INDICES_SHOWN]))
+    return f"{shown}, ..." if indices.size > _INDICES_SHOWN else shown
+
+
+def _parts_with_gains(check: Reference) -> dict[str, Tensor]:
+    """Return, by the name of each bounded gain, the parts whose loss it catches."""
+    if not (bounds := check.tolerance.gains):
+        return {}
+    exact, caught = without_masks(check.values).real, {}
+    for name, parts in gains.partitions(exact, check.shape, check.sample_step):
+        if name in bounds:
+            lost = gains.fit(np.zeros_like(exact), exact, parts)
+            caught[name] = np.flatnonzero(np.abs(lost.gain_error) > bounds[name])
+    return caught
+
+
+def _slices_in_sums(
+    check: Reference, blocks: BlockSums, axis: int, shift: float
+) -> tuple[Tensor, Tensor]:
+    """Return the slices that feed a sum, and those that put one out of bounds when shifted."""
+    positions = np.arange(math.prod(check.shape))
+    if blocks.masks is not None:
+        positions = positions[blocks.masks == 0]
+    slices = positions // math.prod(check.shape[axis + 1 :]) % check.shape[axis]
+    keys = positions // check.sample_step * check.shape[axis] + slices
+    pairs, pair_of = np.unique(keys, return_inverse=True)
+    block_of, slice_of = np.divmod(pairs, check.shape[axis])
+    changes = shift * np.abs(np.bincount(pair_of, signs_at(positions)))
+    return np.unique(slice_of), np.unique(slice_of[changes > blocks.bounds[block_of]])
+
+
+def _stretches_missed(blocks: BlockSums, length: int) -> Tensor:
+    """Return the first flat position of each stretch that the sums alone would let be zeros."""
+    count = max(blocks.sums.size // max(_TILE_ELEMENTS // length, _ENOUGH_ERRORS), 1)
+    stretches = np.arange(blocks.sums.size) * count // blocks.sums.size
+    sizes = np.abs(blocks.sums)
+    caught = np.bincount(stretches, sizes > blocks.bounds) > 0
+    missed = np.flatnonzero(~caught & (np.bincount(stretches, sizes) > 0))
+    starts: Tensor = np.searchsorted(stretches, missed) * length
+    return starts
 
 
 def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
@@ -299,11 +400,31 @@ def refuse_useless_checks(checks: Checks, precision: str, origin: object) -> Non
 
 
 def sampled(check: Reference, step: int) -> Reference:
+    """Keep every `step`-th element of a whole check, and the sums of the blocks between them."""
     if step == 1:
         return check
     tightening = None if check.tightening is None else check.tightening[::step]
     values = check.values.ravel()[::step]
-    return replace(check, values=values, tightening=tightening, sample_step=step)
+    blocks = _block_sums(check, step)
+    return replace(check, values=values, tightening=tightening, sample_step=step, blocks=blocks)
+
+
+def _block_sums(check: Reference, length: int) -> BlockSums:
+    """A sum's bound is the root of the sum of the squares of its elements' bounds.
+
+    Its error grows in the same way, so it has the margin over right runs that an element has.
+    """
+    values = _wide_values(check)
+    stored_as = np.promote_types(check.values.dtype, np.float32)
+    is_mask = masks_in(values) | (np.abs(values) == float(float_info(check.dtype).max))
+    sums = signed_sums(np.where(is_mask, 0, values), length)
+    allowed = np.where(is_mask, 0, allowed_errors(check))
+    bounds = np.hypot.reduceat(allowed, np.arange(0, values.size, length))
+    bounds += np.abs(sums - sums.astype(stored_as))
+    fractions, exponents = np.frexp(bounds)
+    bounds = np.ldexp(np.ceil(fractions * 32) / 32, exponents)  # Few digits compress well.
+    masks = np.where(is_mask, values, 0).astype(stored_as) if is_mask.any() else None
+    return BlockSums(sums.astype(stored_as), bounds, masks)
 
 
 def allowed_errors(check: Reference) -> Tensor:
@@ -318,6 +439,14 @@ def least_error(dtype: np.dtype[Any]) -> float:
     """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
     subnormal = float(float_info(dtype).smallest_subnormal)
     return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
+
+
+def _computed_in(check: Reference, precision: str) -> np.dtype[Any]:
+    return DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
+
+
+def _least_error_at(check: Reference, precision: str) -> float:
+    return max(least_error(check.dtype), least_error(_computed_in(check, precision)))
 
 
 def float_info(dtype: np.dtype[Any]) -> Any:
@@ -336,12 +465,3 @@ def _sizes(check: Reference) -> Tensor:
     """Return the magnitudes of the values, with 0 for those that saturate or are not finite."""
     sizes: Tensor = np.abs(_wide_values(check))
     return np.where(sizes < (check.tolerance.saturates_at or np.inf), sizes, 0.0)
-
-
-def _axis_indices(shape: Shape, positions: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yield each axis that has several indices, and the index along it of each flat position."""
-    stride = 1
-    for axis in reversed(range(len(shape))):
-        if shape[axis] > 1:
-            yield axis, positions // stride % shape[axis]
-        stride *= shape[axis]

@@ -15,7 +15,7 @@ import numpy as np
 
 from mlassay.backends.faults import common_fault
 from mlassay.backends.interface import IR_FOLDER, OUTPUT_FOLDER, Reproducer
-from mlassay.cases.stored_outputs import element_bounds_file
+from mlassay.cases.stored_outputs import block_sums_file, element_bounds_file
 from mlassay.config.configs import Config
 from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
@@ -115,10 +115,14 @@ def _add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) 
             file = f"references/output_{index}.npy"
             (reproducer.folder / file).parent.mkdir(exist_ok=True)
             np.save(reproducer.folder / file, _widened(reference))
-            places = {"result": result, "reference": file, "by_element": None}
-            if bounds := element_bounds_file(reference):
-                places["by_element"] = name = f"references/output_{index}.npz"
-                (reproducer.folder / name).write_bytes(bounds)
+            places = {"result": result, "reference": file, "by_element": None, "block_sums": None}
+            for key, file_of in (
+                ("by_element", element_bounds_file),
+                ("block_sums", block_sums_file),
+            ):
+                if content := file_of(reference):
+                    places[key] = name = f"references/output_{index}.{key}.npz"
+                    (reproducer.folder / name).write_bytes(content)
             checks.append(_check(reference) | places)
     if checks:
         (reproducer.folder / "checks.json").write_text(json.dumps(checks, indent=1) + "\n")

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlassay.cases.case_file import OutputSpec
-from mlassay.cases.stored_outputs import StoredOutput, npy_bytes, store_tolerances
+from mlassay.cases import stored_outputs
+from mlassay.cases.stored_outputs import StoredOutput
 from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
-from mlassay.numerics.element_types import DTYPES, Tensor, type_name
+from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.references.tolerances import (
     QUANTIZED,
@@ -26,6 +26,7 @@ from mlassay.references.tolerances import (
     derive_check,
     least_error,
     sampled,
+    with_spare_gains,
 )
 
 WIDER = {"f16": "f32", "f32": "f64"}
@@ -88,9 +89,10 @@ def _float_check(case: str, precision: str, evaluation: Evaluation) -> Reference
         least=least_error(dtype),
     )
     exact = Reference(evaluation.name, wide.shape, dtype, wide, Tolerance())
+    exact = with_spare_gains(exact, [evaluation.narrow], precision)
     check = check_for(exact, errors, precision, by_element=False)
     # One run is little evidence, so it tightens only a check that would otherwise miss a part.
-    if any(blind_spots(check)):
+    if blind_spots(check):
         return check_for(exact, errors, precision, by_element=True)
     return check
 
@@ -112,19 +114,10 @@ def store_output(
     """
     own = next(iter(checks.values()))
     values, step = own.values.astype(np.float32), sample_step(own.values.size)
-    kept = {key: sampled(replace(check, values=values), step) for key, check in checks.items()}
-    for precision, check in kept.items():
-        _refuse_weak_check(case, check, judged_as or precision)
-    tolerances, files = store_tolerances(kept, f"{kind}.{own.name}")
-    spec = OutputSpec(
-        name=own.name,
-        shape=own.shape,
-        dtype=type_name(own.dtype),
-        file=f"{kind}.{own.name}.npy",
-        sample_step=step,
-        tolerances=tolerances,
-    )
-    return StoredOutput(spec, {spec.file: npy_bytes(next(iter(kept.values())).values), **files})
+    whole = {key: replace(check, values=values) for key, check in checks.items()}
+    for precision, check in whole.items():
+        _refuse_weak_check(case, sampled(check, step), judged_as or precision)
+    return stored_outputs.store_output(whole, f"{kind}.{own.name}", step)
 
 
 def _refuse_weak_check(case: str, check: Reference, precision: str) -> None:
