@@ -240,7 +240,8 @@ def proven(check: Reference, precision: str) -> Reference:
     """
     faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
     needed = {*spots, gains.WHOLE} if faults else set(spots)
-    if helping := {name: check.spare_gains[name] for name in check.spare_gains if name in needed}:
+    helping = {name: bound for name, bound in check.spare_gains.items() if name in needed}
+    if helping and ZEROS not in faults:  # Noise as large as the values leaves nothing to mend.
         check = _with_tolerance(check, gains=check.tolerance.gains | helping)
         faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
     # The notes of integers say which of them may move, and do not come from a proof.
