@@ -1,6 +1,7 @@
 """Small cases and configs for tests to run through the real compiler."""
 
 import json
+import math
 import os
 import sys
 import tempfile
@@ -8,10 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from forks import fork_module
 from mlassay.backends.iree.tools import find_tool
+from mlassay.numerics.block_sums import signed_sums, signs_at
 from mlassay.records import read_results
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -137,3 +140,16 @@ def processes_marked(mark):
             if process.environ().get("TEST_MARK") == str(mark):
                 found.append(process)
     return found
+
+
+def right_answer(reference):
+    """A result that meets a check. Between samples it is made up, to give each block's sum."""
+    step, size = reference.sample_step, math.prod(reference.shape)
+    flat = np.repeat(reference.values, step)[:size]
+    if reference.blocks:
+        positions = np.arange(size)
+        blocks, free = positions // step, positions % step > 0
+        lacking = reference.blocks.sums - signed_sums(flat, step)
+        shares = lacking / np.bincount(blocks, free).clip(1)
+        flat = flat + free * signs_at(positions) * shares[blocks]
+    return flat.reshape(reference.shape).astype(reference.dtype)

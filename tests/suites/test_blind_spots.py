@@ -1,7 +1,5 @@
 """Every bundled check is held to faults in one row, one channel, or the small values."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -13,7 +11,7 @@ from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, is_integer
 from mlassay.references.tolerances import proven
 from mlassay.storage.cache import Cache
-from support import CHECKOUT
+from support import CHECKOUT, right_answer
 
 SUITES = CHECKOUT / "suites"
 CHECKS = {
@@ -34,8 +32,7 @@ def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
     assert set(proven(check, precision).tolerance.unchecked) <= set(stated)
 
     # The proof reckons with the bounds. These faults go through the comparison itself.
-    flat = np.repeat(check.values, check.sample_step)[: math.prod(check.shape)]
-    right = flat.reshape(check.shape).astype(check.dtype)
+    right = right_answer(check)
     first = np.unravel_index(np.flatnonzero(check.values)[0] * check.sample_step, check.shape)
     for axis, index in enumerate(first):
         thick = check.values.size >= 16 * check.shape[axis]
@@ -44,6 +41,6 @@ def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
             np.moveaxis(wrong, axis, 0)[index] = 0
             assert not compare(wrong, check).matches, f"slice {index} along axis {axis}"
     if not any("smallest 10%" in note for note in stated):
-        sizes = np.abs(flat.reshape(check.shape))
-        small = sizes <= np.quantile(sizes[sizes > 0], 0.1)
+        sizes = np.abs(check.values)
+        small = np.abs(right) <= np.quantile(sizes[sizes > 0], 0.1).astype(right.dtype)
         assert not compare(np.where(small, 0, right), check).matches

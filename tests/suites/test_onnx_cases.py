@@ -1,6 +1,5 @@
 """The bundled ONNX cases as data: their checks can fail, and they are what they claim to be."""
 
-import math
 import re
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from mlassay.graphs.onnx_graphs import external_data, external_tensors, read_gra
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import is_integer
 from mlassay.storage.cache import Cache
+from support import right_answer
 
 SUITES = Path(__file__).parents[2] / "suites"
 CASES = {
@@ -56,9 +56,7 @@ def wrong_answers(right, precision):
 def test_the_check_accepts_the_right_answer_and_no_wrong_one(key, tmp_path):
     case, output, precision = CHECKS[key]
     reference = load_reference(output, precision, FileFinder(case, Cache(tmp_path)))
-    # Where the reference is sampled, each value fills its gap.
-    flat = np.repeat(reference.values, output.sample_step)[: math.prod(output.shape)]
-    right = flat.reshape(output.shape).astype(reference.dtype)
+    right = right_answer(reference)
     assert compare(right, reference).matches
     for what, answer in wrong_answers(right, precision):
         problem = compare(answer, reference).problem

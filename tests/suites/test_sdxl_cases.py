@@ -9,11 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import CaseFile, ParameterManifest
+from mlassay.cases.case_json import read_case_folder
+from mlassay.cases.suite import Suite
+from mlassay.cases.values import load_reference
 from mlassay.config.reading import read_document
 from mlassay.graphs.onnx_graphs import dimensions, external_data, external_tensors, read_graph
 from mlassay.numerics.compare import Reference, compare
-from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.numerics.element_types import Tensor
+from mlassay.storage.cache import Cache
+from support import right_answer
 
 SUITE = Path(__file__).parents[2] / "suites" / "sdxl"
 CASES = {
@@ -29,21 +35,15 @@ OUTPUTS = {
 }
 
 
+def load(key, cache_folder):
+    name, output = OUTPUTS[key]
+    case = read_case_folder(SUITE / name, Suite(SUITE))[0]
+    return load_reference(output, case.precision, FileFinder(case, Cache(cache_folder)))
+
+
 @pytest.fixture(params=OUTPUTS)
-def reference(request: pytest.FixtureRequest) -> Reference:
-    name, output = OUTPUTS[request.param]
-    values, tolerance = (
-        np.load(SUITE / name / output.file),
-        output.tolerances[CASES[name].precision],
-    )
-    dtype = DTYPES[output.dtype]
-    return Reference(output.name, output.shape, dtype, values, tolerance, output.sample_step)
-
-
-def right_answer(reference: Reference) -> Tensor:
-    """The reference in the program's type. Where it is sampled, each value fills its gap."""
-    flat = np.repeat(reference.values, reference.sample_step)[: math.prod(reference.shape)]
-    return flat.reshape(reference.shape).astype(reference.dtype)
+def reference(request, tmp_path):
+    return load(request.param, tmp_path)
 
 
 def transposed(answer: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def test_the_check_accepts_the_right_answer(reference: Reference) -> None:
 def test_the_check_rejects(reference: Reference, spoil: Callable[[Tensor], Tensor]) -> None:
     right = right_answer(reference)
     answer = spoil(right.copy())
-    if "int8" in reference.tolerance.basis:  # Its own rounding is as large as a 5% scale.
+    if "int8" in reference.tolerance.basis and not reference.tolerance.gains:
         answer = right + 4 * (answer - right)
     problem = compare(answer, reference).problem
     assert problem in ("wrong numbers", "NaN or infinity")

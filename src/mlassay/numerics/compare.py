@@ -48,7 +48,7 @@ class Reference:
     blocks: BlockSums | None = None
     """Covers the elements that a sample leaves out."""
     spare_gains: Mapping[str, float] = field(default_factory=dict)
-    """While a check is made: bounds on gains that right runs keep. Its proof takes what it needs."""
+    """While a check is made: bounds on gains that right runs keep. The proof takes some."""
 
     def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
         """Return the part of `atol` that each of these elements gets."""
@@ -418,7 +418,7 @@ def with_error_bound(check: Reference, relative_l2: float) -> Reference:
         return check
     values = check.values.ravel()
     whole = norm(np.abs(values[~masks_in(values)]).astype(np.float64))
-    update = {
+    update: dict[str, Any] = {
         "atol": relative_l2 * whole,
         "relative_l2": relative_l2,
         "by_element": None,

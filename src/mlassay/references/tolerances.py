@@ -306,7 +306,7 @@ def _blind_spots(check: Reference, precision: str) -> dict[str, str]:
         return {}
     allowed, fitted, spots = allowed_errors(check)[live], _parts_with_gains(check), {}
     median = np.median(sizes[sizes > 0])
-    is_held = sizes > float(float_info(_computed_in(check, precision)).smallest_subnormal) / 2
+    is_held = sizes > _least_error_at(check, precision)
     for axis, slices in gains.axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
         name, count = gains.axis_name(axis), check.shape[axis]
         counts = np.bincount(slices, minlength=count)

@@ -89,12 +89,11 @@ def _float_check(case: str, precision: str, evaluation: Evaluation) -> Reference
         least=least_error(dtype),
     )
     exact = Reference(evaluation.name, wide.shape, dtype, wide, Tolerance())
-    exact = with_spare_gains(exact, [evaluation.narrow], precision)
     check = check_for(exact, errors, precision, by_element=False)
     # One run is little evidence, so it tightens only a check that would otherwise miss a part.
     if blind_spots(check):
-        return check_for(exact, errors, precision, by_element=True)
-    return check
+        check = check_for(exact, errors, precision, by_element=True)
+    return with_spare_gains(check, [evaluation.narrow], precision)
 
 
 def _int8_check(evaluation: Evaluation, run: Tensor, precision: str) -> Reference:
