@@ -239,7 +239,10 @@ def proven(check: Reference, precision: str) -> Reference:
     This replaces an earlier proof, so call it again after changing or sampling the reference.
     """
     faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
-    needed = {*spots, gains.WHOLE} if faults else set(spots)
+    needed = set(spots)
+    # An int8 check need only catch half the values, but it catches a 5% scale where it can.
+    if faults or (precision in INT8_PRECISIONS and accepted_faults(check, "")):
+        needed.add(gains.WHOLE)
     helping = {name: bound for name, bound in check.spare_gains.items() if name in needed}
     if helping and ZEROS not in faults:  # Noise as large as the values leaves nothing to mend.
         check = _with_tolerance(check, gains=check.tolerance.gains | helping)

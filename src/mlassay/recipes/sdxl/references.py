@@ -30,6 +30,7 @@ from mlassay.references.tolerances import (
 )
 
 WIDER = {"f16": "f32", "f32": "f64"}
+_PYTORCH = "pytorch"
 _LARGEST_KEPT_WHOLE = 400_000
 _LARGEST_SAMPLE = 150_000
 _VAE_HINT = (
@@ -93,15 +94,16 @@ def _float_check(case: str, precision: str, evaluation: Evaluation) -> Reference
     # One run is little evidence, so it tightens only a check that would otherwise miss a part.
     if blind_spots(check):
         check = check_for(exact, errors, precision, by_element=True)
-    return with_spare_gains(check, [evaluation.narrow], precision)
+    return replace(with_spare_gains(check, [evaluation.narrow], precision), recorded_by=_PYTORCH)
 
 
 def _int8_check(evaluation: Evaluation, run: Tensor, precision: str) -> Reference:
     """One run says too little for bounds by element, so only those of the whole are kept."""
     name, runs, method = evaluation.name, [run.astype(np.float32)], _METHODS[precision]
-    return derive_check(
+    check = derive_check(
         name, DTYPES["f16"], evaluation.wide, runs, precision, method, by_element=False
     )
+    return replace(check, recorded_by=_PYTORCH)
 
 
 def store_output(
