@@ -120,6 +120,8 @@ class Failure(Stored):
     details: str = ""
     command: str = ""
     """Repeats the failing step in a shell."""
+    second_call: bool = False
+    """It came on the second call in one process."""
 
 
 class Step(Stored):
@@ -237,6 +239,7 @@ class Record(Measured):
     extent: Extent = Extent.NOTHING
     unchecked: list[str] = []
     """Why it ran unchecked. Release 0.1 gave no reasons, and had only `NO_REFERENCE`."""
+    second_call_checked: bool = False
     run_requested: bool = True
     failure: Failure | None = None
     triage_command: str = ""

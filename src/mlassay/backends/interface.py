@@ -3,7 +3,7 @@
 import shlex
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -126,9 +126,9 @@ class Timing:
 class Backend(ABC):
     """One stack under one config. A subclass registers under the entry points `mlassay.backends`.
 
-    Each process of a run makes one instance for each config, and calls `compile` and `run` for each
-    case that it `accepts`. A benchmark goes on to call `measure` again and again. `probe` is called
-    before the tests, though not in every process, and again after a failure that may be the
+    Each process of a run makes one instance for each config, and calls `compile` and `calls` for
+    each case that it `accepts`. A benchmark goes on to call `measure` again and again. `probe` is
+    called before the tests, though not in every process, and again after a failure that may be the
     machine's.
 
     For a failure of the stack, which a list may excuse, a method raises `job.fail(...)`. For a
@@ -173,6 +173,15 @@ class Backend(ABC):
     @abstractmethod
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         """Return one result for each of the invocation's references; None where that is None."""
+
+    def calls(
+        self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
+    ) -> Iterator[list[Tensor | None]]:
+        """Yield what `run` returns, then the results of a second call in one process.
+
+        Leave out the second if it would add more than `spare_seconds`, or the stack cannot make it.
+        """
+        yield self.run(job, program, invocation)
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         """Warm up, then time the invocation for about `seconds`, in one fresh process."""

@@ -114,6 +114,8 @@ class Job:
     """Without them, each run gets a fresh process."""
     resident: Resident | None = None
     """The one in which it ran, if it did."""
+    second_call: bool = False
+    """The second call in one process is under way, or is what failed."""
     _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)
     compiled_earlier: bool = False
     """Some of its compiling was done by another run, perhaps on another host."""

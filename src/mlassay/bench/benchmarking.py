@@ -102,7 +102,7 @@ def benchmark_case(
 
 def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | None]:
     """Test the case. Only one that ran without a failure, expected or not, may be timed."""
-    record, attempt = target.test_with_attempt(case)
+    record, attempt = target.test_with_attempt(case, second_call=True)
     benchmark = Benchmark(record=record, batch_size=case.batch_size)
     if attempt is None or attempt.failure or attempt.extent not in _RAN:
         return benchmark, None

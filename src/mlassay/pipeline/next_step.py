@@ -27,6 +27,9 @@ def triage_command(
         return command_for("kernels", name_of(case), config, options)
     if list_for(failure) is None:
         return ""  # The message says what to mend.
+    if failure.second_call:  # A search of the layers would look at first calls.
+        repeating = replace(options, repeat=max(options.repeat, 2))
+        return command_for("repro", name_of(case), config, repeating)
     verb = "bisect layers" if has_layers(case, backend) else "repro"
     return command_for(verb, name_of(case), config, options)
 

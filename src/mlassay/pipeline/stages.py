@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from mlassay.backends.faults import StageError, stage_error
@@ -21,7 +22,7 @@ from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compa
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
-from mlassay.pipeline.verification import why_unchecked
+from mlassay.pipeline.verification import UNCHECKED_STATE, may_keep_state, why_unchecked
 from mlassay.records import (
     NO_REFERENCE,
     Extent,
@@ -29,12 +30,16 @@ from mlassay.records import (
     FailureKind,
     GoldenCheck,
     OutputError,
+    Stack,
     Stage,
     Step,
 )
 
 _RunOutputs = list[Tensor | None]
 """One for each reference of an invocation; None where the output has no reference."""
+_SECOND_CALL_SHARE = 0.1
+_PASSED_TWICE = "second-calls"
+"""The kind of the cache's notes of programs whose second call was right."""
 
 
 class _Compared(NamedTuple):
@@ -55,8 +60,10 @@ class Attempt:
     job: Job
     backend: Backend
     devices: DevicePool
+    stack: Stack | None = None
     extent: Extent = Extent.NOTHING
     unchecked: list[str] = field(default_factory=list)
+    second_call_checked: bool = False
     failure: Failure | None = None
     lacks_optional_file: bool = False
     program: Program | None = None
@@ -79,8 +86,13 @@ class Attempt:
             figures[TIME.name] = self.time_ms
         return figures
 
-    def perform(self, *, runs: int, strict: bool, judge_goldens: bool = True) -> None:
-        """Go through the stages, stopping at the first failure. With no runs, only compile."""
+    def perform(
+        self, *, runs: int, strict: bool, judge_goldens: bool = True, second_call: bool = False
+    ) -> None:
+        """Go through the stages, stopping at the first failure. With no runs, only compile.
+
+        `second_call` asks for a second call in one process, whatever it costs.
+        """
         job = self.job
         with self._noting_failure():
             self._prepare(for_run=runs > 0, strict=strict)
@@ -88,7 +100,7 @@ class Attempt:
             if self.invocation and job.case.timing:
                 self._time(program, self.invocation, job.case.timing)
             elif self.invocation:
-                self._run_and_compare(self.invocation, runs)
+                self._run_and_compare(self.invocation, runs, second_call)
             if judge_goldens:
                 self.goldens, self.failure = _judge_goldens(job, self.backend.config, self.figures)
             self.failure = self.failure or job.deferred_failure
@@ -175,11 +187,20 @@ class Attempt:
         self.time_ms = rule.time_of(timing.latencies_ms)
         self.extent, self.unchecked = Extent.RAN_UNCHECKED, [NO_REFERENCE]
 
-    def _run_and_compare(self, invocation: Invocation, runs: int) -> None:
+    def _run_and_compare(self, invocation: Invocation, runs: int, second_call: bool) -> None:
         """Compare each run with the references, and each later run with the first as well."""
-        first: _RunOutputs = []
-        wrong: StageError | None = None
-        for number in range(1, runs + 1):
+        precision = self.backend.precision or self.job.case.precision
+        unchecked = why_unchecked(invocation, self.backend.config.settings.backend, precision)
+        assert self.program is not None
+        with self._on_device(self._seconds_per_run):
+            spare_seconds = self._spare_seconds(invocation, second_call)
+            calls = self.backend.calls(self.job, self.program, invocation, spare_seconds)
+            first = next(calls)
+            with self._timed(Stage.COMPARE):
+                wrong = self._compare(first, invocation)
+            if not wrong:
+                unchecked += self._check_second_call(calls, invocation)
+        for number in range(2, runs + 1):
             try:
                 results = self.run(invocation)
             except (StageError, MlassayError):
@@ -188,15 +209,57 @@ class Attempt:
                 raise
             with self._timed(Stage.COMPARE):
                 wrong = wrong or self._compare(results, invocation)
-                if number == 1:
-                    first = results
-                else:
-                    self._compare_with_first(first, results, invocation, number)
+                self._compare_with_first(first, results, invocation, number)
         if wrong:
             raise wrong
-        precision = self.backend.precision or self.job.case.precision
-        self.unchecked = why_unchecked(invocation, self.backend.config.settings.backend, precision)
-        self.extent = Extent.RAN_UNCHECKED if self.unchecked else Extent.VERIFIED
+        self.unchecked = unchecked
+        self.extent = Extent.RAN_UNCHECKED if unchecked else Extent.VERIFIED
+
+    def _spare_seconds(self, invocation: Invocation, second_call: bool) -> float:
+        """Return the time that a second call may add.
+
+        A cached compile counts until the second call has passed, or a rerun would turn red green.
+        """
+        if not any(invocation.references):
+            return 0.0
+        if second_call:
+            return math.inf
+        steps = [step for step in self.job.steps if step.stage is not Stage.PREPARE]
+        if self.job.compile_cache.has(_PASSED_TWICE, self._run_key):
+            steps = [step for step in steps if not step.cached]
+        return _SECOND_CALL_SHARE * sum(step.seconds for step in steps)
+
+    @cached_property
+    def _run_key(self) -> list[str]:
+        assert self.program is not None
+        job, settings = self.job, self.backend.config.settings
+        return [
+            self.program.sha256,
+            job.label,
+            job.cache.file_digest(job.case.file),
+            repr((settings.section, settings.environment, self.stack)),
+        ]
+
+    def _check_second_call(self, calls: Iterator[_RunOutputs], invocation: Invocation) -> list[str]:
+        """Compare the second call, if the back end makes one. Return why it settles nothing."""
+        job, first_outputs, first_command = self.job, self.outputs, self.job.last_command
+        job.enter(Stage.RUN)
+        job.second_call, job.seconds_left = True, self._seconds_per_run
+        reasons = []
+        try:
+            for results in calls:
+                with self._timed(Stage.COMPARE):
+                    if wrong := self._compare(results, invocation):
+                        raise wrong
+                self.second_call_checked = bool(self.outputs)
+                job.compile_cache.entry(_PASSED_TWICE, self._run_key, lambda _folder: None)
+        except StageError as error:
+            differs = error.failure.kind is FailureKind.WRONG_OUTPUT
+            if not (differs and may_keep_state(job, self.backend, invocation)):
+                raise
+            reasons, self.wrong_image = [UNCHECKED_STATE], None
+        job.second_call, job.last_command, self.outputs = False, first_command, first_outputs
+        return reasons
 
     def _compare(self, results: _RunOutputs, invocation: Invocation) -> StageError | None:
         compared = _compare_all(results, invocation.references)
@@ -237,7 +300,7 @@ class Attempt:
         try:
             yield
         except StageError as error:
-            self.failure = error.failure
+            self.failure = error.failure.model_copy(update={"second_call": self.job.second_call})
         except (MlassayError, OSError, MemoryError) as error:
             self.lacks_optional_file = isinstance(error, OptionalFileError)
             machine = isinstance(error, UnfitError | OSError | MemoryError)

@@ -94,8 +94,13 @@ class Target:
     def test(self, case: Case) -> Record:
         return self.test_with_attempt(case)[0]
 
-    def test_with_attempt(self, case: Case) -> tuple[Record, Attempt | None]:
-        """Also return the last attempt, which holds the program for those who go on to use it."""
+    def test_with_attempt(
+        self, case: Case, *, second_call: bool = False
+    ) -> tuple[Record, Attempt | None]:
+        """Also return the last attempt, which holds the program for those who go on to use it.
+
+        `second_call` has a second call in one process checked, whatever it costs.
+        """
         record, options = self.blank_record(case), self._options
         if self.unfit:
             record.outcome = Outcome.ERROR
@@ -115,7 +120,9 @@ class Target:
         skip_run = by_list.get(ListName.SKIP_RUN)
         record.run_requested = self.needs_device([case]) and not skip_run
         expected = [] if options.ignore_xfails else listings
-        attempt, decision = self._attempt_with_retries(record, case, expected)
+        # An entry may be about the second call, so only that call can disprove it.
+        second_call |= options.repeat > 1 or ListName.RUN_FAILURES in by_list
+        attempt, decision = self._attempt_with_retries(record, case, expected, second_call)
         if attempt.failure and attempt.lacks_optional_file and options.skip_missing_files:
             record.skip_kind, record.reason = SkipKind.MISSING_FILE, attempt.failure.cause
             return record, None
@@ -204,7 +211,7 @@ class Target:
         return SkipKind.UNSUITED, reason
 
     def _attempt_with_retries(
-        self, record: Record, case: Case, listings: list[Listing]
+        self, record: Record, case: Case, listings: list[Listing], second_call: bool
     ) -> tuple[Attempt, Decision]:
         options, earlier = self._options, record.retried_failures
 
@@ -213,10 +220,10 @@ class Target:
             return decide(seen, listings)
 
         while True:
-            attempt = self._attempt(record, case, self.workspace.residents)
+            attempt = self._attempt(record, case, self.workspace.residents, second_call)
             failures = [attempt.failure]
             if not judge(attempt).outcome.green and _needs_fresh_process(attempt):
-                fresh = self._attempt(record, case, None)
+                fresh = self._attempt(record, case, None, second_call)
                 failures.append(fresh.failure)
                 attempt = _choose_attempt(attempt, fresh)
             decision = judge(attempt)
@@ -229,15 +236,18 @@ class Target:
             attempt.job.discard_folder()
             time.sleep(options.retry_delay)
 
-    def _attempt(self, record: Record, case: Case, residents: Residents | None) -> Attempt:
+    def _attempt(
+        self, record: Record, case: Case, residents: Residents | None, second_call: bool
+    ) -> Attempt:
         options = self._options
         job = self._new_job(record.label, case)
         job.residents = residents
-        attempt = Attempt(job, self.backend, self.devices)
+        attempt = Attempt(job, self.backend, self.devices, self.stack)
         attempt.perform(
             runs=options.repeat if record.run_requested else 0,
             strict=options.is_strict(case.suite),
             judge_goldens=not options.ignore_goldens,
+            second_call=second_call,
         )
         if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
             attempt.failure = self._confirm_crash(attempt.failure)
@@ -344,6 +354,7 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
     record.goldens, record.unchecked = attempt.goldens, attempt.unchecked
+    record.second_call_checked = attempt.second_call_checked
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.binary_sha256 = program.sha256

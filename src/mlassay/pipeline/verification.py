@@ -6,14 +6,28 @@ A test whose outputs matched is verified if all of these hold. Otherwise it "ran
 - No reference comes from the stack under test alone. Another release or target of that stack may
   share its error. Another stack does not, so agreeing with that stack's recording counts.
 - Every check catches the gross faults, and covers every part of its output.
+- The call changes no state that goes unchecked.
 
 The outputs of an unchecked test are still compared, so it can still be red.
 """
 
+import mmap
+import re
+
+from mlassay.backends.interface import Backend
+from mlassay.backends.job import Job
 from mlassay.cases.case import Invocation
 from mlassay.numerics.compare import Reference
+from mlassay.pipeline.next_step import form_compiled
 from mlassay.records import NO_REFERENCE
 from mlassay.references.tolerances import accepted_faults
+
+UNCHECKED_STATE = "a second call gives other results: the model keeps state, which is not checked"
+# The names of operations lie in MLIR's bytecode and in ONNX as they do in text.
+_CHANGES_STATE = re.compile(
+    rb"global[._]store|iree\.abi\.output|overwrite\.tensor|!torch\.tensor<"
+    rb"|Random(Uniform|Normal)|Bernoulli|Multinomial|aten\.(rand|bernoulli|multinomial)"
+)
 
 
 def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[str]:
@@ -29,6 +43,24 @@ def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[
         for gap in _gaps(reference, backend, precision):
             reasons.append(f"'{reference.name}': {gap}")
     return reasons
+
+
+def may_keep_state(job: Job, backend: Backend, invocation: Invocation) -> bool:
+    """Tell whether the model itself may write to a global or an input, or draw random numbers.
+
+    The source decides, and not the program: state that only the compiler added is its fault.
+    """
+    if invocation.extra_modules:  # They come compiled.
+        return True
+    case = job.case
+    for name in case.modules if form_compiled(case, backend) == "MLIR" else [str(case.onnx)]:
+        with (
+            job.files.locate(name).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as source,
+        ):
+            if _CHANGES_STATE.search(source):
+                return True
+    return False
 
 
 def _gaps(reference: Reference, backend: str, precision: str) -> list[str]:

@@ -119,7 +119,7 @@ class Cache:
         With `share`, the remote cache is asked first and told afterwards.
         """
         self.announce_use()
-        name = f"{kind}/{digest_of(key)[:32]}"
+        name = _entry_name(kind, key)
         folder = self.root / name
         if (digests := self._verify(folder)) is not None:
             return CacheEntry(folder, True, digests)
@@ -135,6 +135,9 @@ class Cache:
             if remote:
                 remote.store(f"{_LAYOUT}/{name}", folder)
             return CacheEntry(folder, False, digests)
+
+    def has(self, kind: str, key: Any) -> bool:
+        return self._verify(self.root / _entry_name(kind, key)) is not None
 
     def announce_use(self) -> None:
         """Tell pruning, for as long as this process lives, to spare what is used from now on."""
@@ -184,6 +187,10 @@ class Cache:
             (draft / MANIFEST).write_text(json.dumps({"files": digests}))
             draft.rename(folder)
         return digests
+
+
+def _entry_name(kind: str, key: Any) -> str:
+    return f"{kind}/{digest_of(key)[:32]}"
 
 
 @contextmanager

@@ -72,7 +72,8 @@ def headline(record: Record) -> str:
         return record.failure.cause  # No stage has failed.
     if failure := record.failure:
         word = "error" if record.outcome is Outcome.ERROR else "failed"
-        return f"{failure.stage} {word}: {failure.cause}"
+        when = " on the second call" if failure.second_call else ""
+        return f"{failure.stage} {word}{when}: {failure.cause}"
     return record.outcome
 
 

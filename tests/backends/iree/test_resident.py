@@ -15,9 +15,11 @@ import pytest
 
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import resident
+from mlassay.backends.iree.runtime import TIMER
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
 from mlassay.config.configs import load_config
+from mlassay.errors import UnfitError
 from mlassay.machine.leases import Leases
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import NOT_REPEATED, Target
@@ -105,7 +107,8 @@ def wait_until(condition):
 
 
 def ran_in(record):
-    return {step.name for step in record.steps if step.stage == "run"}
+    """Leave out the timer, which makes a second call where there is time for one."""
+    return {step.name for step in record.steps if step.stage == "run"} - {TIMER}
 
 
 def device_processes(mark):
@@ -167,6 +170,26 @@ def test_a_kernel_that_leaves_its_output_unwritten_sees_nothing_of_an_earlier_te
     assert NOT_REPEATED not in zeros.failure.cause
 
 
+def test_the_second_call_meets_the_usual_allocator_in_a_resident_and_in_the_tool(start, tmp_path):
+    poison = " -431602080" * 63  # Right only where new buffers are filled with 0xCD.
+    flags = f"--input=64xf32=2\n--expected_output=64xf32=2{poison}"
+    in_resident = start(expected_run_failures=["listed"]).test("listed", flags, UNWRITTEN)
+    assert (in_resident.failure.second_call, ran_in(in_resident)) == (True, {resident.NAME})
+    in_tool = start().test("unlisted", flags, UNWRITTEN)
+    assert in_tool.failure.second_call
+    assert TIMER in in_tool.failure.command
+    assert "--device_allocator" not in in_tool.failure.command
+
+
+def test_a_device_that_refuses_the_debug_allocator_is_not_blamed(start, tmp_path):
+    build = write_faulty_tools(tmp_path / "build")
+    tool = build / "iree-run-module"
+    refuse = 'case "$*" in *allocator=debug*) exit 1;; esac\nexec '
+    tool.write_text(tool.read_text().replace("exec ", refuse))
+    with pytest.raises(UnfitError, match=r"the device works.*--resident-runtime on"):
+        start(bin_dir=build).target.probe()
+
+
 def test_a_crash_that_does_not_repeat_stays_red_and_the_next_test_gets_a_new_process(
     start, tmp_path
 ):
@@ -191,15 +214,15 @@ def test_a_crash_that_does_not_repeat_stays_red_and_the_next_test_gets_a_new_pro
 def test_wrong_numbers_in_the_fresh_process_are_not_retried_away(start, monkeypatch):
     run = start(retries=1)
     kinds = [FailureKind.WRONG_OUTPUT, FailureKind.DIAGNOSTIC]
-    real_run = run.target.backend.run
+    real_calls = run.target.backend.calls
 
     def fail_twice(job, *rest):
-        results = real_run(job, *rest)
+        results = next(real_calls(job, *rest))
         if kinds:
             raise job.fail(kinds.pop(), "planted")
-        return results
+        yield results
 
-    monkeypatch.setattr(run.target.backend, "run", fail_twice)
+    monkeypatch.setattr(run.target.backend, "calls", fail_twice)
     record = run.test("case")
     assert (record.outcome, record.retried_failures) == ("failed", [])
 

@@ -22,10 +22,10 @@ from backends.onnx_support import (
 def test_a_case_is_verified_and_its_phases_are_timed_apart(ref, tmp_path):
     target = ref(options={"cache_dir": tmp_path / "cache"})
     stack = target.probe()
-    record = target.test(embedding_case(tmp_path / "case"))
-    assert (record.outcome, record.extent) == ("passed", "verified")
+    record, _ = target.test_with_attempt(embedding_case(tmp_path / "case"), second_call=True)
+    assert (record.extent, record.second_call_checked) == ("verified", True)
     assert step_names(record, "compile") == ["parse", "compile", "save"]
-    assert step_names(record, "run") == ["load", "run"]
+    assert step_names(record, "run") == ["load", "run", "second call"]
     assert not any(step.cached for step in record.steps)
     assert stack.driver == "target ref"
     assert stack.compiler_version.startswith("2.")

@@ -17,6 +17,8 @@ from backends.onnx_support import (
     step_names,
     write_onnx_case,
 )
+from mlassay.backends.interface import Reproducer
+from mlassay.pipeline.verification import UNCHECKED_STATE
 
 
 def test_a_case_is_verified_and_a_second_run_compiles_nothing(ort, tmp_path):
@@ -25,9 +27,31 @@ def test_a_case_is_verified_and_a_second_run_compiles_nothing(ort, tmp_path):
     first, second = target.test(case), target.test(case)
     assert (first.extent, second.extent) == ("verified", "verified")
     assert step_names(first, "compile") == ["parse and compile"]
-    assert step_names(first, "run") == ["load", "run"]
+    assert step_names(first, "run")[:2] == ["load", "run"]
     assert not any(step.cached for step in first.steps)
     assert all(step.cached for step in second.steps if step.stage == "compile")
+
+
+def test_a_second_call_that_differs_is_red_unless_the_model_draws_numbers(
+    ort, tmp_path, monkeypatch
+):
+    nodes = [helper.make_node("RandomUniformLike", ["x"], ["y"], seed=1.0)]
+    target, case = ort({"repeat": 2}), write_onnx_case(tmp_path / "a", nodes, {"x": X}, {"y": X})
+    with target.compiled(case) as attempt:
+        (first,) = attempt.run(case.load_invocation(attempt.job.files))
+    case = write_onnx_case(tmp_path / "b", nodes, {"x": X}, {"y": first})
+    assert target.test(case).unchecked == [UNCHECKED_STATE]
+
+    monkeypatch.setattr("mlassay.pipeline.stages.may_keep_state", lambda *_: False)
+    record, attempt = target.test_with_attempt(case)
+    assert (record.outcome, record.failure.second_call) == ("failed", True)
+    reproducer = Reproducer(tmp_path / "repro")
+    target.backend.reproduce(attempt.job, reproducer, attempt.invocation)
+    script = "\n".join(command for _, command in reproducer.commands)
+    subprocess.run(
+        f"PYTHON={sys.executable}\n{script}", shell=True, cwd=reproducer.folder, check=True
+    )
+    assert (reproducer.folder / reproducer.results[0]).read_bytes() != first.tobytes()
 
 
 def test_other_session_options_make_another_program(ort, tmp_path):

@@ -1,6 +1,6 @@
 """IREE under one config."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +19,9 @@ from mlassay.backends.iree.compile_flags import (
 )
 from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler, import_onnx
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
-from mlassay.backends.iree.runtime import Runtime
-from mlassay.backends.iree.timing import ROCPROF_OPTION, TIMER, find_profiler, measure, time_once
+from mlassay.backends.iree.resident_messages import NO_POOLS
+from mlassay.backends.iree.runtime import TIMER, TWO_CALLS, Runtime
+from mlassay.backends.iree.timing import ROCPROF_OPTION, find_profiler, measure, time_once
 from mlassay.backends.iree.tools import describe_device, device_uri, driver_of, run_environment
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Case, Invocation
@@ -69,7 +70,7 @@ class IreeBackend(Backend):
         self.gpu = None if uri.startswith("local") else uri
         self._run_environment = run_environment(uri, self._environment)
         residency = toolchains.value_of(resident.OPTION)
-        self._poisons = residency == "on" or driver_of(uri) in resident.NO_POOLS
+        self._poisons = residency == "on" or driver_of(uri) in NO_POOLS
         self._uses_resident = self._poisons and residency != "off"
         self._compiler: Compiler | None = None
         self._bundle = Bundle(toolchains.bundle) if toolchains.bundle else None
@@ -91,7 +92,8 @@ class IreeBackend(Backend):
             program = self._probe_compile(job, self._compile_flags(extras, folders))
             if run:
                 # A resident that is already there would not show whether the device still opens.
-                _probe_run(job, program, replace(self.runtime(extras), uses_resident=False))
+                runtime = replace(self.runtime(extras), uses_resident=False)
+                self._probe_device(job, program, runtime)
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
             stack.device, stack.driver = describe_device(tool, uri, self._run_environment)
@@ -119,9 +121,20 @@ class IreeBackend(Backend):
         return replace(program, external_weight_bytes=case.external_weight_bytes(job.files))
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
-        runtime = self.runtime(self._settings.flags_for(job.case))
+        return next(self.calls(job, program, invocation, 0))
+
+    def calls(
+        self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
+    ) -> Iterator[list[Tensor | None]]:
+        runtime, earlier_steps = self.runtime(self._settings.flags_for(job.case)), len(job.steps)
         job.run_flags = [*runtime.flags, *invocation.run_flags]
-        return runtime.run(job, program, invocation)
+        results = runtime.run(job, program, invocation)
+        seconds = sum(step.seconds for step in job.steps[earlier_steps:])
+        yield results
+        # After poisoned buffers it is never left out, since it alone meets the usual allocator.
+        is_wanted = runtime.poison_flags(invocation) or 2 * seconds < spare_seconds
+        if is_wanted and (again := runtime.run_twice(job, program, invocation)) is not None:
+            yield again
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         return measure(self._timer(job.case), job, program, invocation, seconds)
@@ -144,8 +157,12 @@ class IreeBackend(Backend):
         reproducer.tool_folders.append(compiler.parent)
         if invocation:
             runtime = self.runtime(extras)
-            run_flags = [*runtime.flags, *runtime.poison_flags(invocation)]
-            reproducing.add_run(job, reproducer, program, invocation, run_flags)
+            argv = [tools.RUNTIME, *runtime.flags, *runtime.poison_flags(invocation)]
+            if job.second_call:
+                function = runtime.function_of(job, self.compile(job), invocation)
+                invocation = replace(invocation, function=function)
+                argv = [TIMER, *runtime.flags, *TWO_CALLS]
+            reproducing.add_run(job, reproducer, program, invocation, argv)
             reproducer.tool_folders.append(runtime.tool.parent)
 
     def tool(self, name: str) -> Path:
@@ -251,6 +268,19 @@ class IreeBackend(Backend):
             f"it is neither beside {self.config.path.name} nor in the case's folder"
             for flag, name in flags.missing.items()
         ]
+
+    def _probe_device(self, job: Job, program: Program, runtime: Runtime) -> None:
+        """A device that fails only with what --resident-runtime asks of it is not to blame."""
+        try:
+            _probe_run(job, program, runtime)
+        except NoDeviceError as error:
+            if not runtime.poisons or driver_of(device_uri(runtime.flags)) in NO_POOLS:
+                raise
+            _probe_run(job, program, replace(runtime, poisons=False))
+            raise UnfitError(
+                "the device works, but not with the debug allocator that "
+                f"'{resident.OPTION.flag} on' needs; leave that option out"
+            ) from error
 
     def _probe_compile(self, job: Job, flags: ResolvedFlags) -> Program:
         job.enter(Stage.COMPILE)

@@ -16,7 +16,7 @@ from mlassay.backends.iree.runtime import (
     result_name,
     weights_file,
 )
-from mlassay.backends.iree.tools import COMPILER, RUNTIME
+from mlassay.backends.iree.tools import COMPILER
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation, Weights
 from mlassay.records import Stage
@@ -74,7 +74,7 @@ def add_run(
     reproducer: Reproducer,
     program: Program,
     invocation: Invocation,
-    device_flags: Sequence[str],
+    tool_and_flags: Sequence[str],
 ) -> None:
     def moved(weights: Weights) -> Weights:
         file = weights_file(job, weights)
@@ -100,4 +100,4 @@ def add_run(
     ]
     outputs = map(output_flag, reproducer.results)
     arguments = map(with_copy, invocation_arguments(job, program, local))
-    reproducer.command(Stage.RUN, [RUNTIME, *device_flags, *arguments, *outputs])
+    reproducer.command(Stage.RUN, [*tool_and_flags, *arguments, *outputs])

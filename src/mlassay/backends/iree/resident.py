@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlassay.backends.iree.diagnostics import has_status, runtime_error
-from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, Buffer, Call
+from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, NO_POOLS, Buffer, Call
 from mlassay.backends.iree.tools import device_uri, driver_of
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
@@ -30,8 +30,6 @@ OPTION = Option(
 NAME = "resident IREE runtime"
 SIZE_LIMIT = 16 * MIB
 """For a test's modules, inputs and references together."""
-# A pool of stream-ordered memory would hand out buffers past the allocator that poisons them.
-NO_POOLS = {"cuda": ["--cuda_async_allocations=false"], "hip": ["--hip_async_allocations=false"]}
 
 _DEVICE_MODULE = "mlassay.backends.iree.resident_device"
 # The bindings have the drivers' flags. Those for allocation would undo the poisoning.
@@ -48,7 +46,7 @@ def is_plain(flags: Sequence[str], invocation: Invocation) -> bool:
 
 def poison_flags(flags: Sequence[str]) -> list[str]:
     """Return the flags with which the tool fills new buffers as a resident does."""
-    return ["--device_allocator=debug", *_no_pools(flags)]
+    return ["--device_allocator=debug", *NO_POOLS.get(driver_of(device_uri(flags)), [])]
 
 
 def run(
@@ -58,6 +56,8 @@ def run(
     tool: Path,
     flags: Sequence[str],
     environment: Mapping[str, str],
+    *,
+    twice: bool = False,
 ) -> list[Tensor] | None:
     """Return all of the function's results, or None if the test needs the tool."""
     # Only bindings that lie beside the tool, as in a wheel, are known to be of the same build.
@@ -69,13 +69,13 @@ def run(
     resident = job.residents.of(
         # The CPU is not leased, so there each worker has a resident to itself.
         job.device.name if job.device else f"cpu-{os.getpid()}",
-        [*argv, *_no_pools(flags)],
+        argv,
         _python_environment(tool, job.on_device(environment)),
     )
     job.progress.update(f"{job.stage} ({NAME})")
     earlier_kills = kills_for_memory()
     try:
-        answer = resident.ask(call, job.seconds_left)
+        answer = resident.ask(call._replace(twice=twice), job.seconds_left)
     except UnfitError as error:
         job.warnings.append(f"the {NAME} is not used: {error}")
         return None
@@ -93,10 +93,6 @@ def run(
 
 def _driver_flags(flags: Sequence[str]) -> list[str]:
     return [flag for flag in flags if not flag.startswith("--device=")]
-
-
-def _no_pools(flags: Sequence[str]) -> list[str]:
-    return NO_POOLS.get(driver_of(device_uri(flags)), [])
 
 
 def _python_environment(tool: Path, environment: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 Each call gets a VM context of its own. Only the device is shared, and IREE's debug allocator fills
 each of its new buffers with a poison byte, so that no test sees what an earlier one left.
+The device is also opened as users open it, with the driver's own allocator, for second calls.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from typing import Any
 import iree.runtime as ireert
 import numpy as np
 from iree._runtime import libs
+from iree.runtime._binding import create_hal_driver
 
-from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, Buffer, Call
+from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, NO_POOLS, Buffer, Call
 
 _POISON = 0xCD
 _CHECKED_BYTES = 4096
@@ -24,14 +26,17 @@ def open_device(tool_folder: str, uri: str, *flags: str) -> Callable[[Call], lis
     if not Path(libs.library_path).samefile(tool_folder):
         raise RuntimeError(f"the bindings in {libs.library_path} are not of the build under test")
     ireert.flags.parse_flags(*flags)
-    device = Device(ireert.get_driver(uri).create_device_by_uri(uri, allocators=["debug"]))
-    device.check_poison()
-    return device.run
+    usual = Device(uri, allocators=None)
+    ireert.flags.parse_flags(*NO_POOLS.get(uri.partition(":")[0], []))
+    poisoned = Device(uri, allocators=["debug"])
+    poisoned.check_poison()
+    return lambda call: (usual if call.twice else poisoned).run(call)
 
 
 class Device:
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, uri: str, allocators: list[str] | None) -> None:
+        self._driver = create_hal_driver(uri)  # A driver reads the flags when it is made.
+        self._device = self._driver.create_device_by_uri(uri, allocators=allocators)
         self._instance = ireert.VmInstance()
 
     def run(self, call: Call) -> list[Buffer] | None:
@@ -51,6 +56,8 @@ class Device:
         inputs, outputs = ireert.VmVariantList(len(call.inputs)), ireert.VmVariantList(1)
         for buffer in call.inputs:
             inputs.push_ref(self._upload(buffer))
+        if call.twice:  # Its results are freed at once, for the next call to reuse their memory.
+            context.invoke(function, inputs, ireert.VmVariantList(1))
         context.invoke(function, inputs, outputs)
         views = [_plain_view(outputs.get_variant(index)) for index in range(len(outputs))]
         if any(view is None for view in views):

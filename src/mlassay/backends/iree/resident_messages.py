@@ -15,6 +15,8 @@ ELEMENT_TYPES = {
     "f8E5M2FNUZ": "FLOAT_8_E5M2_FNUZ",
 }
 """The types that a resident takes and gives: MLIR's name, and the bindings'."""
+# A pool of stream-ordered memory would hand out buffers past the allocator that poisons them.
+NO_POOLS = {"cuda": ["--cuda_async_allocations=false"], "hip": ["--hip_async_allocations=false"]}
 
 
 class Buffer(NamedTuple):
@@ -27,3 +29,5 @@ class Call(NamedTuple):
     modules: list[bytes]
     function: str | None
     inputs: list[Buffer]
+    twice: bool = False
+    """Call it twice with the driver's own allocator, and return the second call's results."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,14 @@ from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import FailureKind
 from mlassay.storage.cache import Cache
 
+TIMER = "iree-benchmark-module"
+_KEEP_RESULTS = "--enable_output_processing"
+TWO_CALLS = ("--benchmark_min_time=2x", "--benchmark_repetitions=1", _KEEP_RESULTS)
+"""iree-run-module makes one call. With these the timer makes two, and keeps the second's."""
+
+_EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
+_EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
+_CALLED = re.compile(r"^EXEC @(.+)$", re.MULTILINE)
 _NO_ELEMENTS = "--output_max_element_count=0"
 _PRINTED_TYPE = re.compile(r"^result\[(\d+)\]: hal\.buffer_view\n((?:\d+x)*)(\w+)=", re.MULTILINE)
 _NAMES_AN_OUTPUT = re.compile(r"_(output|out|file)$")
@@ -40,7 +49,7 @@ _ARGUMENT_LIMIT = 100_000
 _SPLAT_ARCHIVE = "splats.irpa"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     """One of IREE's run tools, with the flags that select its device."""
 
@@ -50,17 +59,52 @@ class Runtime:
     poisons: bool = False
     """Plain tests get poisoned buffers, in the tool too, so that it agrees with a resident."""
     uses_resident: bool = False
+    last_function: str | None = None
+    """The one that the tool said it called, which saves asking another tool."""
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         arguments = self.poison_flags(invocation) + invocation_arguments(job, program, invocation)
-        results = None
-        if self.uses_resident and resident.is_plain(self.flags, invocation):
-            job.last_command = str(self._command(job, arguments))
-            results = resident.run(
-                job, program, invocation, self.tool, self.flags, self.environment
-            )
+        job.last_command = str(self._command(job, arguments))
+        results = self._run_resident(job, program, invocation, twice=False)
+        return self._run_tool(job, arguments, invocation) if results is None else results
+
+    def run_twice(
+        self, job: Job, program: Program, invocation: Invocation
+    ) -> list[Tensor | None] | None:
+        """Return the results of a second call in one process, or None if this build cannot.
+
+        It uses the allocator that users get, even where the first call's buffers were poisoned.
+        """
+        if job.resident:
+            return self._run_resident(job, program, invocation, twice=True)
+        timer = replace(self, tool=self.tool.with_name(TIMER))
+        if not _writes_results(timer.tool):
+            return None
+        named = replace(invocation, function=self.function_of(job, program, invocation))
+        arguments = [*invocation_arguments(job, program, named), *TWO_CALLS]
+        return timer._run_tool(job, arguments, invocation)
+
+    def function_of(self, job: Job, program: Program, invocation: Invocation) -> str:
+        """iree-run-module finds a module's only function by itself. The timer must be told."""
+        if known := invocation.function or self.last_function:
+            return known
+        argv = [str(self.tool.with_name("iree-dump-module")), str(program.files[-1])]
+        exports = _EXPORTS.search(job.run_tool("iree-dump-module", Command(argv)).stdout)
+        names: list[str] = _EXPORT.findall(exports[1]) if exports else []
+        if len(names) != 1:
+            raise job.fail(FailureKind.CASE, "the case must name the function to time (--function)")
+        return names[0]
+
+    def _run_resident(
+        self, job: Job, program: Program, invocation: Invocation, *, twice: bool
+    ) -> list[Tensor | None] | None:
+        if not (self.uses_resident and resident.is_plain(self.flags, invocation)):
+            return None
+        results = resident.run(
+            job, program, invocation, self.tool, self.flags, self.environment, twice=twice
+        )
         if results is None:
-            return self._run_tool(job, arguments, invocation)
+            return None
         return [
             _with_sign(result, reference) if reference else None
             for result, reference in zip(results, invocation.references, strict=False)
@@ -101,10 +145,18 @@ class Runtime:
 
     def _call(self, job: Job, arguments: list[str]) -> Completed:
         shown = self._command(job, arguments)
-        done = job.run_tool("iree-run-module", in_scratch_folder(job, shown), shown)
+        done = job.run_tool(self.tool.name, in_scratch_folder(job, shown), shown)
         if done.exit_code:
             raise job.fail(*runtime_error(done), done.stderr)
+        if called := _CALLED.search(done.stdout):
+            self.last_function = called[1]
         return done
+
+
+@cache
+def _writes_results(timer: Path) -> bool:
+    """A local build may lack the timer, and that of an old release ignores --output."""
+    return timer.is_file() and _KEEP_RESULTS in run_tool(Command([str(timer), "--help"])).stdout
 
 
 def in_scratch_folder(job: Job, command: Command) -> Command:

@@ -5,7 +5,6 @@ On request it runs under rocprofv3, against which `torch_ops` sets its golden ti
 
 import json
 import math
-import re
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
-from mlassay.backends.iree.runtime import Runtime, in_scratch_folder, invocation_arguments
+from mlassay.backends.iree.runtime import TIMER, Runtime, in_scratch_folder, invocation_arguments
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation
@@ -28,8 +27,6 @@ from mlassay.options import Option
 from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
-TIMER = "iree-benchmark-module"
-
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
 _MOST_SAMPLES = 200
 _WARM_UP_SHARE = 0.2
@@ -37,8 +34,6 @@ _LAUNCHES_IN_A_BATCH = 20
 """A kernel's benchmark submits this many at once, so that waiting for the device counts little."""
 _BATCHES = 4
 _PILOT_FILE = "pilot.json"
-_EXPORTS = re.compile(r"^Exported Functions:\n((?: .*\n)+)", re.MULTILINE)
-_EXPORT = re.compile(r"^ +\[ *\d+\] (?!__)([^($]+)\(", re.MULTILINE)
 
 PROFILER = "rocprofv3"
 ROCPROF_OPTION = Option(
@@ -125,7 +120,7 @@ def time_once(
     *,
     with_rocprof: bool,
 ) -> Timing:
-    function = invocation.function or _only_function(timer, job, program)
+    function = timer.function_of(job, program, invocation)
     arguments = invocation_arguments(job, program, replace(invocation, function=function))
     if with_rocprof:
         # Or it writes .rocprofv3/ wherever its command is run, also when that is pasted.
@@ -143,7 +138,7 @@ def _pilot(
     path = job.folder / _PILOT_FILE
     if path.exists():
         return _Pilot.model_validate_json(path.read_bytes())
-    function = invocation.function or _only_function(timer, job, program)
+    function = timer.function_of(job, program, invocation)
     arguments = invocation_arguments(job, program, replace(invocation, function=function))
     flags = [f"--benchmark_min_time={seconds / 4:f}s", "--benchmark_repetitions=2"]
     try:
@@ -176,16 +171,6 @@ def _time_kernels(timer: Runtime, job: Job, program: Program) -> dict[str, float
             if name := kernel_of(function, kernels):
                 kernels_ms[prefix + name] = ms * kernels[name].launches
     return kernels_ms
-
-
-def _only_function(timer: Runtime, job: Job, program: Program) -> str:
-    """iree-run-module finds a module's only function by itself. The timer must be told."""
-    argv = [str(timer.tool.with_name("iree-dump-module")), str(program.files[-1])]
-    exports = _EXPORTS.search(job.run_tool("iree-dump-module", Command(argv)).stdout)
-    names: list[str] = _EXPORT.findall(exports[1]) if exports else []
-    if len(names) != 1:
-        raise job.fail(FailureKind.CASE, "the case must name the function to time (--function)")
-    return names[0]
 
 
 def _run(

@@ -1,6 +1,6 @@
 """MIGraphX under one config."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -113,6 +113,11 @@ class MigraphxBackend(Backend):
         return program
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        return next(self.calls(job, program, invocation, 0))
+
+    def calls(
+        self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
+    ) -> Iterator[list[Tensor | None]]:
         assert isinstance(program, MigraphxProgram)
         values, outputs = checked_inputs(job, invocation, program.outline), program.outline.outputs
         for name, dims in program.input_dims.items():
@@ -122,16 +127,16 @@ class MigraphxBackend(Backend):
                     f"but the case gives {list(values[name].shape)}"
                 )
         inputs = write_inputs(job, {name: _widened(value) for name, value in values.items()})
-        results = self._results(job, program, inputs)
-        if len(results) != len(outputs):
-            cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
-            raise job.fail(FailureKind.WRONG_OUTPUT, cause)
-        # MIGraphX keeps the order of the graph's outputs, but not their names.
-        by_name = dict(zip(outputs, results, strict=True))
-        return [
-            _read_result(by_name[reference.name], reference.shape) if reference else None
-            for reference in invocation.references
-        ]
+        for results in self._results(job, program, inputs, spare_seconds):
+            if len(results) != len(outputs):
+                cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
+                raise job.fail(FailureKind.WRONG_OUTPUT, cause)
+            # MIGraphX keeps the order of the graph's outputs, but not their names.
+            by_name = dict(zip(outputs, results, strict=True))
+            yield [
+                _read_result(by_name[reference.name], reference.shape) if reference else None
+                for reference in invocation.references
+            ]
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         assert isinstance(program, MigraphxProgram)
@@ -164,7 +169,7 @@ class MigraphxBackend(Backend):
         if invocation and job.requests[-1][0] == "run":
             outputs = read_outline(job.onnx_model().path).outputs
             reproducer.results = [
-                result_file(outputs.index(reference.name)) if reference else None
+                result_file(job, outputs.index(reference.name)) if reference else None
                 for reference in invocation.references
             ]
 
@@ -207,11 +212,13 @@ class MigraphxBackend(Backend):
             self._description = found
         return self._description
 
-    def _results(self, job: Job, program: MigraphxProgram, inputs: list[Json]) -> Any:
+    def _results(
+        self, job: Job, program: MigraphxProgram, inputs: list[Json], spare_seconds: float
+    ) -> list[Any]:
         """A program that cannot be loaded again is built anew, so that its numbers still count."""
         request = {"program": str(program.files[0]), "inputs": inputs}
         try:
-            return self.worker.call(job, "run", request)["results"]
+            return self.worker.run(job, request, spare_seconds)
         except StageError as error:
             if error.failure.kind is not FailureKind.DIAGNOSTIC or job.steps[-1].name != LOADING:
                 raise
@@ -220,7 +227,7 @@ class MigraphxBackend(Backend):
             job.deferred_failure = error.failure.model_copy(update={"details": details})
         job.warnings.append("the saved program cannot be loaded, so it was run without saving")
         unsaved = program.compile_request | {"inputs": inputs}
-        return self.worker.call(job, "run", unsaved)["results"]
+        return self.worker.run(job, unsaved, spare_seconds)
 
     def _input_dims(self, case: Case, outline: Outline) -> Json:
         """Unless told, MIGraphX takes 1 for every dimension that is dynamic or 0."""

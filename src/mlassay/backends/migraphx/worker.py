@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.backends.migraphx.bindings import describe, load_binding
-from mlassay.backends.workers.serving import Json, Log, serve
+from mlassay.backends.workers.serving import Json, Log, make_calls, serve
 
 PROGRAM_FILE = "program.mxr"
 LOADING = "load"
@@ -92,8 +92,11 @@ def _run(request: Json, log: Log) -> Json:
             program = migraphx.load(request["program"])
     else:
         program, _ = build(migraphx, request, log)
-    with log.phase("run", "run", on_gpu=_on_gpu(request)):
-        return {"results": evaluate(migraphx, program, request)}
+
+    def call(folder: Path) -> list[Json]:
+        return evaluate(migraphx, program, request | {"folder": folder})
+
+    return make_calls(request, log, call, on_gpu=_on_gpu(request))
 
 
 def _on_gpu(request: Json) -> bool:

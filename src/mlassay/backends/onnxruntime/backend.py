@@ -1,6 +1,6 @@
 """ONNX Runtime under one config."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,15 +104,22 @@ class OnnxRuntimeBackend(Backend):
         return self._compile(job, source, outline)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
+        return next(self.calls(job, program, invocation, 0))
+
+    def calls(
+        self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
+    ) -> Iterator[list[Tensor | None]]:
         names = [reference.name for reference in invocation.references if reference]
-        results = self._call(job, "run", program, invocation, outputs=names)
-        return [
-            _read_result(results[reference.name]) if reference else None
-            for reference in invocation.references
-        ]
+        request = self._call_request(job, program, invocation, outputs=names)
+        for results in self._worker.run(job, request, spare_seconds):
+            yield [
+                _read_result(results[reference.name]) if reference else None
+                for reference in invocation.references
+            ]
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
-        reply = self._call(job, "measure", program, invocation, seconds=seconds)
+        request = self._call_request(job, program, invocation, seconds=seconds)
+        reply = self._worker.call(job, "measure", request)
         return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
@@ -124,7 +131,7 @@ class OnnxRuntimeBackend(Backend):
         if invocation and job.requests[-1][0] == "run":
             written = job.requests[-1][1]["outputs"]  # Only those that have a reference.
             reproducer.results = [
-                result_file(written.index(reference.name)) if reference else None
+                result_file(job, written.index(reference.name)) if reference else None
                 for reference in invocation.references
             ]
 
@@ -132,12 +139,12 @@ class OnnxRuntimeBackend(Backend):
         model = job.onnx_model()
         return self._int8(job).plan(job, model, read_outline(model.path))
 
-    def _call(
-        self, job: Job, action: str, program: Program, invocation: Invocation, **more: object
+    def _call_request(
+        self, job: Job, program: Program, invocation: Invocation, **more: object
     ) -> Json:
         assert isinstance(program, SessionProgram)
         inputs = write_inputs(job, checked_inputs(job, invocation, program.outline))
-        return self._worker.call(job, action, program.request | more | {"inputs": inputs})
+        return program.request | more | {"inputs": inputs}
 
     def _describe(self, job: Job) -> Json:
         if self._description is None:
@@ -177,7 +184,7 @@ class OnnxRuntimeBackend(Backend):
             "inputs": write_inputs(job, inputs),
             "outputs": ["y"],
         }
-        product = _read_result(self._worker.call(job, "run", request)["y"])
+        product = _read_result(self._worker.run(job, request, 0)[0]["y"])
         return "exact" if (product == 8 * 255 * 127).all() else "saturating"
 
     def _compile_probe(self, job: Job) -> SessionProgram:

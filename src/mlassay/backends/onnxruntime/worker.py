@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlassay.backends.rocm import find_gpu, rocm_folder
-from mlassay.backends.workers.serving import Json, Log, serve
+from mlassay.backends.workers.serving import Json, Log, make_calls, serve
 
 QUANTIZED_FILE = "quantized.onnx"
 RANGES_FILE = "ranges.json"
@@ -62,13 +62,16 @@ def _run(request: Json, log: Log) -> Json:
     with log.phase("run", "load", on_gpu=_on_gpu(request)):
         session = sessions.create_session(request)
     inputs = {tensor["name"]: sessions.read_value(tensor) for tensor in request["inputs"]}
-    names, folder = [output.name for output in session.get_outputs()], Path(request["folder"])
-    with log.phase("run", "run", on_gpu=_on_gpu(request)):
+    names = [output.name for output in session.get_outputs()]
+
+    def call(folder: Path) -> Json:
         values = dict(zip(names, session.run_with_ort_values(names, inputs), strict=True))
-    return {
-        name: sessions.write_value(values[name], folder / f"result_{index}.bin")
-        for index, name in enumerate(request["outputs"])
-    }
+        return {
+            name: sessions.write_value(values[name], folder / f"result_{index}.bin")
+            for index, name in enumerate(request["outputs"])
+        }
+
+    return make_calls(request, log, call, on_gpu=_on_gpu(request))
 
 
 def _measure(request: Json, log: Log) -> Json:

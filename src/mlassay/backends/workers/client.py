@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import sys
@@ -12,13 +13,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
-from mlassay.backends.workers.serving import Json
+from mlassay.backends.workers.serving import SECOND_CALL, Json
 from mlassay.cases.calibration import Sample
 from mlassay.cases.case import Invocation
 from mlassay.config.configs import Section
@@ -100,12 +101,22 @@ class Worker:
             launcher += ("env", *(f"{name}={value}" for name, value in passed_on.items()))
         return Command([*launcher, *self.loader, *argv], None, self.environment)
 
-    def call(self, job: Job, action: str, request: Json, folder: Path | None = None) -> Json:
-        """Have the worker do one action, writing into `folder` or else the job's own."""
+    def call(
+        self,
+        job: Job,
+        action: str,
+        request: Json,
+        folder: Path | None = None,
+        limits: Json | None = None,
+    ) -> Json:
+        """Have the worker do one action, writing into `folder` or else the job's own.
+
+        `limits` go with the request, but not into the command that repeats it.
+        """
         if folder is None:
             job.requests.append((action, request, None))
         shown = self.command(job, action, request, job.folder)
-        command = self.command(job, action, request, folder) if folder else shown
+        command = self.command(job, action, request | (limits or {}), folder or job.folder)
         log = job.folder / _LOG_FILE
         log.unlink(missing_ok=True)
         try:
@@ -113,15 +124,22 @@ class Worker:
                 done = job.run_tool(self.stack, command, shown)
         except StageError as error:
             phase = _split_last_step(job, _read_log(log))
+            job.second_call = phase.name == SECOND_CALL
             update = {"stage": phase.stage, "details": f"In {phase.name}.\n{error.failure.details}"}
             raise StageError(error.failure.model_copy(update=update)) from error
         events = _read_log(log)
         phase = _split_last_step(job, events)
         if done.exit_code or not events or "reply" not in events[-1]:
-            job.stage = phase.stage
+            job.stage, job.second_call = phase.stage, phase.name == SECOND_CALL
             raise self._failure(job, events, done)
         reply: Json = events[-1]["reply"]
         return reply
+
+    def run(self, job: Job, request: Json, spare_seconds: float) -> list[Any]:
+        """Return the results of one call, or of two in one process if the second is that quick."""
+        limits = {"spare_seconds": spare_seconds} if spare_seconds < math.inf else None
+        calls: list[Any] = self.call(job, "run", request, limits=limits)["calls"]
+        return calls
 
     def call_once(
         self, job: Job, action: str, request: Json, key: object, *, on_gpu: bool = False

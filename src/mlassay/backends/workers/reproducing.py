@@ -14,7 +14,7 @@ from typing import Any
 from mlassay.backends.interface import OUTPUT_FOLDER, Reproducer
 from mlassay.backends.job import Job
 from mlassay.backends.workers.client import SAMPLES_FILE, Worker
-from mlassay.backends.workers.serving import Json
+from mlassay.backends.workers.serving import SECOND_FOLDER, Json
 from mlassay.graphs.onnx_outline import read_outline
 from mlassay.records import Stage
 
@@ -48,6 +48,8 @@ def add_requests(
     for action, request, written_to in job.requests:
         folder = f"{OUTPUT_FOLDER}/{action}"
         extra = compile_options if action == "compile" else None
+        if action == "run" and not job.second_call:
+            extra = {"spare_seconds": 0}
         places = {"folder": folder, "log": f"{folder}/log.jsonl"}
         moved = worker.common | mover.moved(request) | (extra or {}) | places
         (reproducer.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
@@ -70,8 +72,10 @@ def _python(worker: Worker, reproducer: Reproducer) -> str:
     return '"$WORKER_PYTHON"'
 
 
-def result_file(index: int) -> str:
-    return f"{OUTPUT_FOLDER}/run/result_{index}.bin"
+def result_file(job: Job, index: int) -> str:
+    """Name a result of the call that failed."""
+    folder = f"run/{SECOND_FOLDER}" if job.second_call else "run"
+    return f"{OUTPUT_FOLDER}/{folder}/result_{index}.bin"
 
 
 @dataclass

@@ -5,6 +5,7 @@ because the worker may run under a Python that has nothing else.
 """
 
 import json
+import math
 import re
 import sys
 import textwrap
@@ -19,6 +20,9 @@ Json = dict[str, Any]
 _LINE_WIDTH = 390
 
 _RESET_PEAK_MEMORY = "5"
+SECOND_CALL = "second call"
+"""The name of its phase."""
+SECOND_FOLDER = "second"
 
 
 class CaseError(Exception):
@@ -48,6 +52,18 @@ class Log:
         started = time.perf_counter()
         yield
         self.write(seconds=time.perf_counter() - started, peak_memory_bytes=_peak_memory())
+
+
+def make_calls(request: Json, log: Log, call: Callable[[Path], Any], *, on_gpu: bool) -> Json:
+    """Call a program, which writes its results into a folder; and again, if there is time."""
+    folder, started = Path(request["folder"]), time.perf_counter()
+    with log.phase("run", "run", on_gpu=on_gpu):
+        calls = [call(folder)]
+    if time.perf_counter() - started < request.get("spare_seconds", math.inf):
+        (folder / SECOND_FOLDER).mkdir(exist_ok=True)
+        with log.phase("run", SECOND_CALL, on_gpu=on_gpu):
+            calls.append(call(folder / SECOND_FOLDER))
+    return {"calls": calls}
 
 
 def _peak_memory() -> int | None:
