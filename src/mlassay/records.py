@@ -6,9 +6,9 @@ Everything that reports on a run reads records and nothing else.
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError
 
 from mlassay.errors import BadFileError
 from mlassay.kernels import Kernel
@@ -21,11 +21,16 @@ from mlassay.storage.files import (
     without_torn_item,
     write_atomically,
 )
+from mlassay.storage.redaction import redact, redact_environment
 
 RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"
 NOT_FINISHED = "The run has not finished: it is still going, or it was killed."
 NO_REFERENCE = "there is no reference"
+
+Redacted = Annotated[str, AfterValidator(redact), PlainSerializer(redact)]
+"""Text that may quote a credential, which it loses as it is made, read or written."""
+Environment = Annotated[dict[str, str], AfterValidator(redact_environment)]
 
 
 class Outcome(StrEnum):
@@ -115,10 +120,10 @@ class Measured(Stored):
 class Failure(Stored):
     stage: Stage
     kind: FailureKind
-    cause: str
+    cause: Redacted
     """One line without locations, equal for failures that have the same diagnostic."""
-    details: str = ""
-    command: str = ""
+    details: Redacted = ""
+    command: Redacted = ""
     """Repeats the failing step in a shell."""
     second_call: bool = False
     """It came on the second call in one process."""
@@ -231,7 +236,7 @@ class Record(Measured):
     """The test carries its own flags and device, and `config_file` is the test's file."""
     started: datetime
     outcome: Outcome
-    reason: str = ""
+    reason: Redacted = ""
     """Why it was skipped or expected to fail, or which list to edit."""
     intermittent: bool = False
     """It is green, and an entry for an intermittent failure applied to it."""
@@ -242,12 +247,12 @@ class Record(Measured):
     second_call_checked: bool = False
     run_requested: bool = True
     failure: Failure | None = None
-    triage_command: str = ""
+    triage_command: Redacted = ""
     """For a red test: the next step towards its cause."""
     images: list[str] = []
     """Pictures of a wrong image: expected, actual and difference."""
     retried_failures: list[Failure] = []
-    warnings: list[str] = []
+    warnings: list[Redacted] = []
     steps: list[Step] = []
     outputs: list[OutputError] = []
     goldens: list[GoldenCheck] = []
@@ -256,9 +261,13 @@ class Record(Measured):
     metrics: dict[str, int | float] = {}
     kernels: list[Kernel] = []
     binary_sha256: str | None = None
-    compile_flags: list[str] = []
-    run_flags: list[str] = []
-    environment: dict[str, str] = {}
+    compile_flags: list[Redacted] = []
+    run_flags: list[Redacted] = []
+    environment: Environment = {}
+    inherited_environment: Environment = {}
+    """The variables of the harness's own environment that can change what a stack does."""
+    repeat: int = 1
+    """How many runs were asked for."""
     leased_device: str | None = None
     stack: Stack | None = None
     runner: Runner | None = None
@@ -288,9 +297,9 @@ class Results(Stored):
     file_format: Literal["mlassay_results_v1"]
     started: datetime
     seconds: float
-    incomplete: str | None = None
+    incomplete: Redacted | None = None
     """Why the run did not get through its tests, if it did not."""
-    warnings: list[str] = []
+    warnings: list[Redacted] = []
     shard: Shard | None = None
     records: list[Record]
 

@@ -96,7 +96,7 @@ class MlirFile(UserModel):
         draft = self.case.copy()
         draft.set_inputs(test.inputs)
         case = draft.case(self._path.parent)
-        workspace = Workspace(RunOptions(cache_dir=self._cache.root))
+        workspace = Workspace(RunOptions(cache_dir=self._cache.folder))
         target = Target(self._config, workspace)
         if not target.backend.accepts(case):
             raise UnfitError(f"the reference config {self._config.name} does not read MLIR")

@@ -23,6 +23,7 @@ from mlassay.references.simulation import QUANTIZERS
 from mlassay.references.tolerances import QUANTIZED, Checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download, file_name_of
+from mlassay.storage.redaction import has_credentials
 
 # These hand their first input on: with the same values, or for a table with the same rows.
 _SAME_VALUES = (
@@ -90,7 +91,8 @@ def _gather(source: str, cache: Cache) -> tuple[ModelProto, dict[str, Path], dic
             if not (path := Path(source).expanduser().absolute().parent / name).is_file():
                 raise BadFileError(f"{path} is missing, or is not a file")
             return path
-        url = f"{source.rpartition('/')[0]}/{name}" if remote else source
+        address, mark, query = source.partition("?")
+        url = f"{address.rpartition('/')[0]}/{name}{mark}{query}" if remote else source
         path = download(url, None, cache, lambda _activity: None)
         remote[name] = RemoteFile(url=url, sha256=cache.file_digest(path))
         return path
@@ -102,7 +104,8 @@ def _gather(source: str, cache: Cache) -> tuple[ModelProto, dict[str, Path], dic
         if location.is_absolute() or ".." in location.parts:
             raise BadFileError(f"{source} has external data outside its folder: {location}")
         parts[str(location)] = fetch(str(location))
-    return model, parts, remote
+    # A case is for committing, so it gets copies in place of an address with credentials.
+    return model, parts, {} if has_credentials(source) else remote
 
 
 def _precision(model: ModelProto) -> str:

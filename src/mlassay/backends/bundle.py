@@ -17,7 +17,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.kernels import Kernel
-from mlassay.records import Failure, Step
+from mlassay.records import Failure, Redacted, Step
 from mlassay.storage.cache import digest_of
 from mlassay.storage.files import write_atomically
 
@@ -42,7 +42,7 @@ class _Compiled(BaseModel):
     kernel_benchmarks: dict[str, str] = {}
     """By each file's checksum, what the names of its kernels begin with."""
     steps: list[Step]
-    warnings: list[str]
+    warnings: list[Redacted]
     failure: Failure | None = None
 
 

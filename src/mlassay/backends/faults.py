@@ -4,6 +4,7 @@ import re
 
 from mlassay.process.running import Completed
 from mlassay.records import Failure, FailureKind, Stage
+from mlassay.storage.redaction import redact
 
 _LINES_SHOWN = 40
 _LINE_WIDTH = 400
@@ -47,7 +48,7 @@ class StageError(Exception):
 def stage_error(
     stage: Stage, kind: FailureKind, cause: str, details: str = "", command: object = ""
 ) -> StageError:
-    cause = _clip(" ".join(_COLOUR.sub("", cause).split()), _CAUSE_WIDTH)
+    cause = _clip(" ".join(redact(_COLOUR.sub("", cause)).split()), _CAUSE_WIDTH)
     return StageError(
         Failure(stage=stage, kind=kind, cause=cause, details=excerpt(details), command=str(command))
     )
@@ -75,7 +76,7 @@ def common_fault(tool: str, done: Completed) -> tuple[FailureKind, str] | None:
 
 def excerpt(text: str) -> str:
     """Cut a tool's output down to what fits on a screen: its start, and its last lines."""
-    lines = _COLOUR.sub("", text).strip().splitlines()
+    lines = redact(_COLOUR.sub("", text)).strip().splitlines()
     if (extra := len(lines) - _LINES_SHOWN) > 0:
         lines[_LINES_SHOWN - 10 : -10] = [f"[{extra:,} more lines]"]
     return "\n".join(_clip(line, _LINE_WIDTH) for line in lines)

@@ -28,7 +28,7 @@ from mlassay.metrics import (
 )
 from mlassay.process.progress import Progress
 from mlassay.process.running import Command, Completed, run_tool
-from mlassay.records import Failure, FailureKind, Stage, Step
+from mlassay.records import Failure, FailureKind, Redacted, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry, digest_of
 
 _NOTES_FILE = "notes.json"
@@ -73,7 +73,7 @@ class _Notes(BaseModel):
     """Kept beside a compile's output, so that a cached compile reports as a fresh one does."""
 
     steps: list[Step]
-    warnings: list[str]
+    warnings: list[Redacted]
     failure: Failure | None
     run: str = ""
     """The name of the run that made it."""
@@ -119,6 +119,8 @@ class Job:
     _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)
     compiled_earlier: bool = False
     """Some of its compiling was done by another run, perhaps on another host."""
+    _relied_on: set[Path] = field(default_factory=set, init=False)
+    """Places in the cache. Once one is gone, a tool's failure says nothing of the stack."""
 
     @property
     def compile_cost(self) -> Figures:
@@ -152,6 +154,7 @@ class Job:
 
     def enter(self, stage: Stage) -> None:
         self.stage = stage
+        self._relied_on.add(self.cache.announce_use())
         self.progress.begin(self.label, stage)
 
     def run_tool(self, name: str, command: Command, shown: Command | None = None) -> Completed:
@@ -200,7 +203,10 @@ class Job:
         """
         if kind in _MAY_BE_THE_MACHINES:
             folders = [cache.root for cache in (self.cache, self.compile_cache)]
-            if trouble := machine_trouble(filter(Path.exists, folders), self._tool_environment):
+            trouble = machine_trouble(filter(Path.exists, folders), self._tool_environment)
+            if not all(map(Path.exists, self._relied_on)):
+                trouble = f"files were removed from the cache {self.cache.folder} during the test"
+            if trouble:
                 kind, cause, details = FailureKind.MACHINE, trouble, f"{cause}\n{details}"
         return stage_error(self.stage, kind, cause, details, self.last_command)
 
@@ -212,12 +218,15 @@ class Job:
 
         def build_with_notes(folder: Path) -> None:
             failure = None
+            self._relied_on.add(folder)
             try:
                 build(folder)
             except StageError as error:
                 if error.failure.kind is not FailureKind.DIAGNOSTIC:
                     raise
                 failure = error.failure
+            finally:
+                self._relied_on.remove(folder)  # It is a draft, and is about to be renamed.
             notes = _Notes(
                 steps=self.steps[steps:],
                 warnings=self.warnings[warnings:],
@@ -228,6 +237,7 @@ class Job:
 
         self.progress.update(f"{self.stage} (in another worker)")
         entry = self.compile_cache.entry("compiled", key, build_with_notes, share=True)
+        self._relied_on.add(entry.folder)
         notes = _Notes.model_validate_json((entry.folder / _NOTES_FILE).read_bytes())
         if entry.reused:
             self.steps += [step.model_copy(update={"cached": True}) for step in notes.steps]

@@ -15,6 +15,7 @@ from mlassay.records import (
     NOT_FINISHED,
     Extent,
     Record,
+    Redacted,
     Results,
     Stage,
     Stored,
@@ -43,7 +44,7 @@ class Benchmark(Stored):
     record: Record
     batch_size: PositiveInt = 1
     timer: str = ""
-    command: str = ""
+    command: Redacted = ""
     samples_ms: list[Samples] = []
     """One list for each process. Empty if the case was only compiled, or failed."""
     precise: bool = False
@@ -86,7 +87,7 @@ class BenchmarkRun(Stored):
     file_format: Literal["mlassay_benchmarks_v1"]
     started: datetime
     seconds: float
-    incomplete: str | None = None
+    incomplete: Redacted | None = None
     benchmarks: list[Benchmark]
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Literal, Self
 from mlassay.ci.plan import Kind, WorkflowPlan
 from mlassay.errors import UnfitError
 from mlassay.process.signals import guarded
-from mlassay.records import Stored, write_stored
+from mlassay.records import Redacted, Stored, write_stored
 
 RESULTS_FOLDER = Path("build/ci/results")
 PROPOSALS_FOLDER = Path("build/ci/proposed")
@@ -36,7 +36,7 @@ class WorkflowVerdict(Stored):
 
     file_format: Literal["mlassay_ci_verdict_v1"]
     red: bool
-    markdown: str
+    markdown: Redacted
 
 
 @dataclass(frozen=True)

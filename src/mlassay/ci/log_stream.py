@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable
 from typing import Any, TextIO, cast
 
+from mlassay.storage.redaction import redact
+
 # GitHub's runner obeys a line that starts with `::`, and the older `##[` anywhere in a line.
 _WORKFLOW_COMMAND = re.compile(r"((?:^|(?<=[\r\n]))[^\S\r\n]*:)(?=:)|(##)(?=\[)")
 
 
 def without_commands(text: str) -> str:
-    """Under GitHub Actions, put a backslash into whatever the runner would take for a command."""
+    """Redact the text. Under GitHub Actions, break what the runner would take for a command."""
+    text = redact(text)
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return text
     return _WORKFLOW_COMMAND.sub(lambda found: f"{found[0]}\\", text)

@@ -19,6 +19,7 @@ from mlassay.ci.runner import job_url
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.records import Stored, read_stored
 from mlassay.report.verdicts import Status, Verdict
+from mlassay.storage.redaction import redact
 from mlassay.text import markdown as md
 
 _VARIABLES = ("GITHUB_API_URL", "GITHUB_REPOSITORY", "GITHUB_TOKEN")
@@ -110,7 +111,7 @@ def read_verdict(path: Path) -> WorkflowVerdict:
 def body_of(marker: str, source: str, verdict: WorkflowVerdict) -> str:
     """`source` is a line of Markdown on where the verdict comes from."""
     start = f"{marker}\n{source}\n\n"
-    text = "\n".join(_without_mentions(verdict.markdown.split("\n")))
+    text = "\n".join(_without_mentions(redact(verdict.markdown).split("\n")))
     if len((start + text).encode()) > BODY_LIMIT:
         heading = text.partition("\n")[0][:1000]
         text = f"{heading}\n\nThe rest is too long to show here: see the run's summary."

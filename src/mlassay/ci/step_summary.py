@@ -7,6 +7,7 @@ from mlassay.errors import MlassayError
 from mlassay.records import Outcome, Results
 from mlassay.report.summary import render_summary
 from mlassay.storage.files import write_atomically
+from mlassay.storage.redaction import redact
 from mlassay.text import markdown as md
 from mlassay.xfails.updates import plan_update
 
@@ -25,6 +26,7 @@ def summary_room(summary_file: Path | None) -> int | None:
 
 def write_summary(summary_file: Path | None, markdown: str) -> None:
     """Replace the given file, or else add to the step's summary, which other commands share."""
+    markdown = redact(markdown)
     if summary_file is not None:
         write_atomically(summary_file, markdown)
     elif name := os.environ.get(_SUMMARY_VARIABLE):

@@ -28,6 +28,7 @@ from mlassay.config.lists import (
 from mlassay.config.reading import Document, did_you_mean, read_document
 from mlassay.errors import BadFileError
 from mlassay.machine.facts import bundle_root
+from mlassay.storage.redaction import hide_variables
 
 DEFAULT_CONFIG = "iree_cpu_default"
 CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
@@ -81,7 +82,7 @@ class ConfigFile(Lists):
     description: str = ""
     """What the config is for."""
     environment: dict[VariableName, str] = {}
-    """Set for every compiler and runtime process, and recorded."""
+    """Set for every compiler and runtime process, and recorded without its secrets."""
     suite_lists: dict[str, str] = {}
     """By a suite's name, a file with that suite's lists, so that long ones do not bury the config.
     It is relative to this file."""
@@ -96,6 +97,11 @@ class ConfigFile(Lists):
         if not isinstance(data, dict):
             raise ValueError("a config is an object, in braces")
         return data
+
+    @model_validator(mode="after")
+    def _hides_secrets(self) -> Self:
+        hide_variables(self.environment)
+        return self
 
     @model_validator(mode="after")
     def _names_one_stack(self) -> Self:

@@ -20,7 +20,7 @@ import psutil
 from mlassay.errors import UnfitError
 from mlassay.process.running import Command, run_tool
 from mlassay.records import Runner
-from mlassay.storage.files import MIB
+from mlassay.storage.files import MIB, printable
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -28,6 +28,12 @@ _LEAST_DISK = 16 * MIB
 _LEAST_MEMORY = 64 * MIB
 _MEMORY_EVENTS = Path("/sys/fs/cgroup/memory.events")
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+_STACK_VARIABLE = re.compile(
+    r"(IREE(?!_TEST_)|LLVM|MLIR|MIGRAPHX|MIOPEN|ORT|ROCBLAS|HIPBLASLT|AMD|HSA|HIP|CUDA|OMP)_\w+"
+    r"(?<!_VISIBLE_DEVICES)|PYTHONPATH|LD_LIBRARY_PATH",
+    re.ASCII,
+)
 
 _ci_job: dict[str, str | None] = {}
 
@@ -54,6 +60,12 @@ def set_ci_job(runner_name: str | None, tested_commit: str | None, job_url: str 
     _ci_job.update(
         name=runner_name or platform.node(), tested_commit=tested_commit, job_url=job_url
     )
+
+
+def stack_variables() -> dict[str, str]:
+    """Return the variables that tools inherit and obey, but for the choice of a device."""
+    names = sorted(filter(_STACK_VARIABLE.fullmatch, os.environ))
+    return {name: printable(os.environ[name]) for name in names}
 
 
 def this_runner() -> Runner:

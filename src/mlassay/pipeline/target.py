@@ -18,7 +18,7 @@ from mlassay.cases.suite import Suite
 from mlassay.config.configs import Config
 from mlassay.config.lists import Listing, ListName
 from mlassay.errors import MlassayError, NoDeviceError, UnfitError
-from mlassay.machine.facts import this_runner
+from mlassay.machine.facts import stack_variables, this_runner
 from mlassay.machine.gpus import Gpu, usable_gpus
 from mlassay.machine.residents import Residents
 from mlassay.numerics.images import save_images
@@ -183,6 +183,8 @@ class Target:
             started=datetime.now(UTC),
             outcome=Outcome.SKIPPED,
             environment=self.config.settings.environment,
+            inherited_environment=stack_variables(),
+            repeat=self._options.repeat,
             stack=self.stack,
             runner=this_runner(),
         )

@@ -21,6 +21,7 @@ import psutil
 from mlassay.errors import UnfitError
 from mlassay.process.preloaded import ExitStatus, fork_preloaded
 from mlassay.process.signals import guarded
+from mlassay.storage.redaction import redact
 
 OUTPUT_LIMIT = 256 * 1024
 """Bytes kept from each end of each stream."""
@@ -52,7 +53,7 @@ class Command:
     def __str__(self) -> str:
         """Spell the command for pasting into a POSIX shell."""
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        line = " ".join([*settings, shlex.join(self.argv)])
+        line = redact(" ".join([*settings, shlex.join(self.argv)]))
         return f"(cd {shlex.quote(str(self.cwd))} && {line})" if self.cwd else line
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from mlassay.backends.faults import excerpt
 from mlassay.backends.interface import IR_FOLDER
-from mlassay.records import Record, Stored
+from mlassay.records import Record, Redacted, Stored
 from mlassay.text import markdown as md
 from mlassay.text import wording
 from mlassay.text.wording import counted
@@ -36,7 +36,7 @@ class TriageReport(Stored):
 
     file_format: Literal["mlassay_triage_v1"] = "mlassay_triage_v1"
     heading: str
-    causes: list[str]
+    causes: list[Redacted]
 
     def markdown(self) -> str:
         return md.within([self.heading, *self.causes])

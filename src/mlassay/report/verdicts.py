@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from mlassay.records import Stored
+from mlassay.records import Redacted, Stored
 
 
 class Status(StrEnum):
@@ -31,7 +31,7 @@ _MARKS = {
 
 class Verdict(Stored):
     status: Status
-    line: str
+    line: Redacted
     """One line of Markdown."""
 
     def __str__(self) -> str:
@@ -47,5 +47,5 @@ class ReportFile(Stored):
 
     file_format: Literal["mlassay_report_v1"] = "mlassay_report_v1"
     verdict: Verdict
-    sections: list[str]
+    sections: list[Redacted]
     """Markdown, the most important first. Any of them can be left out for lack of room."""

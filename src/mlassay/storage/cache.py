@@ -20,12 +20,14 @@ from typing import Any
 
 from mlassay.errors import UnfitError
 from mlassay.storage.files import MIB, is_held, locked, write_atomically
+from mlassay.storage.redaction import hide_address
 
 REMOTE_CACHE_VARIABLE = "MLASSAY_REMOTE_CACHE"
 MANIFEST = ".manifest.json"
 _LAYOUT = "v1"
 _ALWAYS_HASHED = 32 * MIB
-_announced: dict[Path, ExitStack] = {}
+_announced: dict[Path, tuple[Path, ExitStack]] = {}
+"""By each cache's root, this process's mark in it, and the lock on that mark."""
 _BOOKKEEPING = ("digests", "users", "trash")
 
 
@@ -38,13 +40,17 @@ class RemoteCache:
     def __init__(self, url: str) -> None:
         import fsspec
 
+        hide_address(url)
+        self.problem: str | None = None
+        """Set at the first failure, after which it is left alone: each try may take long."""
+        root = ""
         try:
             self._files, root = fsspec.url_to_fs(url)
         except (ImportError, ValueError) as error:
             raise UnfitError(f"cannot use the remote cache {url}: {error}") from error
+        except Exception as error:  # Some drivers connect at once, each with errors of its own.
+            self.problem = f"the remote cache cannot be reached: {error!r}"
         self._root = root.rstrip("/")
-        self.problem: str | None = None
-        """Set at the first failure, after which it is left alone: each try may take long."""
 
     def fetch(self, name: str, folder: Path) -> bool:
         if self.problem:
@@ -99,10 +105,14 @@ class Cache:
     checks the hashes and touches the manifest, whose time tells `prune` when it was last used.
     """
 
-    def __init__(self, root: Path, remote: RemoteCache | None = None) -> None:
-        self.root = root.absolute() / _LAYOUT
+    def __init__(self, folder: Path, remote: RemoteCache | None = None) -> None:
+        self.folder = folder.absolute()
+        """What --cache-dir names."""
+        self.root = self.folder / _LAYOUT
         self.remote = remote
         self.prune_lock = self.root / "prune.lock"
+        self.revalidated: dict[str, str] = {}
+        """By address, the version of a file that its server has given this run."""
 
     def entry(
         self,
@@ -139,15 +149,20 @@ class Cache:
     def has(self, kind: str, key: Any) -> bool:
         return self._verify(self.root / _entry_name(kind, key)) is not None
 
-    def announce_use(self) -> None:
-        """Tell pruning, for as long as this process lives, to spare what is used from now on."""
-        if self.root not in _announced:
+    def announce_use(self) -> Path:
+        """Tell pruning, for as long as this process lives, to spare what is used from now on.
+
+        Return the file that says so. If that is gone later, the cache was wiped meanwhile.
+        """
+        if self.root not in _announced or not _announced[self.root][0].exists():
             (self.root / "users").mkdir(parents=True, exist_ok=True)
             mark = self.root / "users" / uuid.uuid4().hex
             with locked(self.prune_lock, shared=True):
-                _announced[self.root] = held = ExitStack()
+                held = ExitStack()
                 held.enter_context(locked(mark))
+                _announced[self.root] = mark, held
             atexit.register(mark.unlink, missing_ok=True)
+        return _announced[self.root][0]
 
     def file_digest(self, path: Path) -> str:
         """Return the file's SHA-256. A large file is hashed again only once it has been written."""

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mlassay.storage.redaction import redact
+
 SUMMARY_LIMIT = 1 << 20
 """GitHub drops a step's whole summary if it is larger."""
 
@@ -14,7 +16,8 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|:(?=\w+:)|
 
 def text(raw: str) -> str:
     """Escape text for a paragraph, a list item or a table cell."""
-    flat = html.escape(" ".join(raw.split()), quote=False)
+    # Redacted first: escapes would keep a secret from being recognised.
+    flat = html.escape(" ".join(redact(raw).split()), quote=False)
     return _MARKUP.sub(lambda mark: f"\\{mark[0]}", flat)
 
 

@@ -153,6 +153,7 @@ class IreeBackend(Backend):
         compiler = self.tool(tools.COMPILER)
         reproducing.add_requirements(reproducer, compiler)
         sources = reproducing.add_sources(job, reproducer, self._bin_dir)
+        reproducing.add_objects(job, reproducer, flags)
         program = reproducing.add_compiles(reproducer, sources, flags)
         reproducer.tool_folders.append(compiler.parent)
         if invocation:
@@ -241,6 +242,8 @@ class IreeBackend(Backend):
         key: list[object] = [content, flags.key(job.cache), flags.host_cpu, self._environment]
         if any(other != flags for other in others):
             key += [[other.key(job.cache), other.host_cpu] for other in others]
+        for source, own in zip(sources, each_flags, strict=True):
+            key += [job.cache.file_digest(path) for _, path in own.objects_of(source)]
         return bundle.load(job, key) if self._bundle else bundle.save(job, key, compile_now)
 
     def _case_compile_flags(self, case: Case) -> list[ResolvedFlags]:

@@ -3,6 +3,7 @@
 IREE computes f64 as f32 unless it is told not to, so a case gets either the flag or a warning.
 """
 
+import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,9 @@ RETIRED = {
 _PATH_VARIABLE = "IREE_TEST_PATH_EXTENSION"
 _NAMES_AN_OUTPUT = re.compile(r"-(dump|export|output|log|print|reproducer|splat-param\w*)\b|^-o$")
 _INPUT_FILE = re.compile(r"[^\s=,@{}()]+\.(?:mlirbc|mlir|bc|irpa|safetensors|gguf)(?![\w.])")
+# Of a `#hal.executable.object`. Bytecode holds that attribute as text too.
+_OBJECT_PATH = re.compile(rb'path"?\s*=\s*"([^"\n\0]+)"')
+_OBJECT_SEARCH_FLAG = "-iree-hal-executable-object-search-path"
 
 _DEMOTION = "--iree-input-demote-f64-to-f32"
 _F64_TENSOR = re.compile(rb"f64>(?<=[x<,]f64>)")
@@ -57,6 +61,19 @@ class ResolvedFlags:
             content = " ".join(digests) if path.is_dir() else cache.file_digest(path)
             flags = [flag.replace(str(path), f"<{content}>") for flag in flags]
         return flags + [cache.file_digest(path) for path in self._other_inputs()]
+
+    def objects_of(self, source: Path) -> list[tuple[str, Path]]:
+        """Return the object files that the source or a spec names, each after its name there."""
+        folders = [source.parent]
+        for previous, flag in pairwise(["", *self.flags]):
+            if (_name_of(flag) or previous).endswith(_OBJECT_SEARCH_FLAG):
+                folders += [source.parent / word for word in _words_of(flag)]
+        found = []
+        for module in (source, *(path for path in self.files if ".mlir" in path.suffix)):
+            for name in _object_names(module):
+                places = (folder / name for folder in folders)
+                found += [(name, path) for path in places if os.path.isfile(path)]  # noqa: PTH113
+        return found
 
     def _other_inputs(self) -> list[Path]:
         """Return the files that any word names, in any syntax, also within a response file."""
@@ -114,6 +131,13 @@ def retirement_notes(flags: Iterable[str], diagnostics: str) -> list[str]:
         if name in RETIRED and f"argument '{name}" in diagnostics:
             notes.append(f"{name} is retired: {RETIRED[name].format(value=value)}")
     return notes
+
+
+def _object_names(module: Path) -> list[str]:
+    if not (module.is_file() and module.stat().st_size):
+        return []
+    with module.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return sorted({os.fsdecode(name) for name in _OBJECT_PATH.findall(content)})
 
 
 def _name_of(flag: str) -> str:

@@ -48,7 +48,7 @@ class Compiler:
     """One build of `iree-compile`, under one config's environment.
 
     A module is cached under the build, the source's name and content, and the flags, with each
-    file that they name by its content. Its kernels' facts are read once and kept beside it.
+    file that either names by its content. Its kernels' facts are read once and kept beside it.
     """
 
     def __init__(self, tool: Path, build: Build, environment: Mapping[str, str]) -> None:
@@ -124,6 +124,7 @@ class Compiler:
             job.cache.file_digest(source),
             flags.key(job.cache),
             flags.host_cpu,
+            *(job.cache.file_digest(path) for _, path in flags.objects_of(source)),
         ]
 
     def _command(self, source: Path, flags: ResolvedFlags, *outputs: str) -> Command:

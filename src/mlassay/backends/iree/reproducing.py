@@ -53,6 +53,14 @@ def add_sources(job: Job, reproducer: Reproducer, bin_dir: Path | None) -> list[
         return [imported]
 
 
+def add_objects(job: Job, reproducer: Reproducer, each_flags: Sequence[ResolvedFlags]) -> None:
+    """Copy the object files that sources name to where the compiler will look for them."""
+    for module, flags in zip(job.case.modules, each_flags, strict=False):
+        for name, path in flags.objects_of(job.files.locate(module)):
+            if not name.startswith("/") and ".." not in Path(name).parts:
+                reproducer.add(path, name)
+
+
 def add_compiles(
     reproducer: Reproducer, sources: Sequence[str], each_flags: Sequence[ResolvedFlags]
 ) -> Program:

@@ -15,6 +15,7 @@ from mlassay.kernels import match_kernels
 from mlassay.pipeline.next_step import form_compiled
 from mlassay.pipeline.target import Target
 from mlassay.records import Failure, FailureKind, OutputError, Record, Stage
+from mlassay.storage.redaction import without_secrets
 from mlassay.text.wording import counted
 from mlassay.triage.layers.pieces import (
     CannotCutError,
@@ -86,7 +87,9 @@ def bisect_layers(
     piece, record = search.write(cut, folder, f"Cut out of {whole.name}, under {config.name}.")
     if config.own or settings_of(config, piece) != settings_of(target.config, piece):
         config = replace(target.config, path=folder / "config.json", own=None)
-        config.path.write_text(config.settings.model_dump_json(exclude_unset=True, indent=2))
+        public = without_secrets(config.settings.environment)
+        shown = config.settings.model_copy(update={"environment": public})
+        config.path.write_text(shown.model_dump_json(exclude_unset=True, indent=2))
     operations = [_operation(search.cutter, layer) for layer in cut.layers]
     if any("@" in operation.operator for operation in operations):
         search.notes.append("It calls another module. To look inside, search that module's case.")
