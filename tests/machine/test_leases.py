@@ -47,11 +47,11 @@ def test_a_benchmark_waits_for_the_host_and_later_tests_wait_for_it():
 
     with leases.host():
         benchmark = start_holder("alone")
-        while not is_held(leases.folder / "gate"):
+        while not is_held(leases.folders[0] / "gate"):
             assert benchmark.poll() is None
         threading.Thread(target=later_test).start()
         assert not entered.wait(0.2)
-        assert not is_held(leases.folder / "device-x")
+        assert not is_held(leases.folders[0] / "device-x")
     assert benchmark.stdout.readline() == b"holding\n"
     assert not entered.wait(0.2)
     benchmark.communicate()

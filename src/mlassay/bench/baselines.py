@@ -4,7 +4,6 @@ There is one file for each config and hardware, written from a run and never by 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -26,9 +25,11 @@ from mlassay.bench.comparison import (
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.results import Benchmark, Milliseconds, hardware_of
 from mlassay.kernels import Kernel
+from mlassay.machine.facts import bundle_root
 from mlassay.metrics import COMPILE_TIME
 from mlassay.records import Measured, Record, Stored, read_stored
-from mlassay.storage.files import write_atomically
+from mlassay.storage.cache import digest_of
+from mlassay.storage.files import locked, write_atomically
 
 _NO_HARDWARE = "compile-only"
 _KERNEL = re.compile(r"(?<=\n {8})\{\n.*?\n {8}\}", re.DOTALL)  # Only kernels lie this deep.
@@ -58,13 +59,19 @@ class Baseline(Measured):
 class BaselineFile(Stored):
     file_format: Literal["mlassay_baseline_v1"]
     config: str
+    config_file: str | None = None
+    """Tells apart configs that share a name."""
     hardware: str | None
     """None for figures that need no device."""
     cases: dict[str, Baseline] = {}
 
 
 class Baselines:
-    """A folder of baseline files, CONFIG/HARDWARE.json. Each is read once, on first use."""
+    """A folder of baseline files, CONFIG/HARDWARE.json. Each is read once, on first use.
+
+    Names lose their punctuation and case on the way. Where that makes two owners want one file, the
+    later one's gets a digest after its name.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -73,39 +80,71 @@ class Baselines:
     def find(self, record: Record) -> Baseline | None:
         """Return this hardware's baseline, or else the one that needs no device."""
         for hardware in (hardware_of(record), None):
-            file = self._read(record.config, hardware)
-            if file.hardware == hardware and (found := file.cases.get(_key(record, hardware))):
+            _, file = self._open(_empty_file(record, hardware))
+            if found := file.cases.get(_key(record, hardware)):
                 return found
         return None
 
     def update(self, benchmarks: Iterable[Benchmark]) -> list[Path]:
         """Replace the baselines of those that passed, keep all others, and return the files."""
-        groups = defaultdict(list)
-        for benchmark in filter(can_be_baseline, benchmarks):
-            record = benchmark.record
-            groups[record.config, hardware_of(record)].append(benchmark)
-        for (config, hardware), group in groups.items():
-            file = self._read(config, hardware)
-            fresh = {_key(b.record, hardware): _baseline_of(b) for b in group}
-            file.hardware, file.cases = hardware, dict(sorted((file.cases | fresh).items()))
-            text = file.model_dump_json(indent=2, exclude_defaults=True)
-            write_atomically(self._path(config, hardware), f"{_kernels_on_one_line(text)}\n")
-        return [self._path(*key) for key in groups]
+        wanted = list(filter(can_be_baseline, benchmarks))
+        if not wanted:
+            return []
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.folder):
+            self._files.clear()  # Another run may have written since they were read.
+            changed = {}
+            for benchmark in wanted:
+                hardware = hardware_of(benchmark.record)
+                owner = _empty_file(benchmark.record, hardware)
+                path, file = self._open(owner)
+                file.config_file = owner.config_file
+                file.cases[_key(benchmark.record, hardware)] = _baseline_of(benchmark)
+                changed[path] = self._files[path] = file
+            for path, file in changed.items():
+                file.cases = dict(sorted(file.cases.items()))
+                text = file.model_dump_json(indent=2, exclude_defaults=True)
+                write_atomically(path, f"{_kernels_on_one_line(text)}\n")
+        return list(changed)
 
-    def _path(self, config: str, hardware: str | None) -> Path:
-        return self.folder / _file_name(config) / f"{_file_name(hardware or _NO_HARDWARE)}.json"
+    def _open(self, owner: BaselineFile) -> tuple[Path, BaselineFile]:
+        """Return the owner's file, or else `owner` itself and a free place for it."""
+        folder = self.folder / _file_name(owner.config)
+        stem = _file_name(owner.hardware or _NO_HARDWARE)
+        plain = folder / f"{stem}.json"
+        places = {plain, *folder.glob(f"{stem}.*.json"), *self._files}
+        files = {path: self._read(path) for path in sorted(places) if path.parent == folder}
+        own = [(path, file) for path, file in files.items() if file and _belongs_to(file, owner)]
+        if own:
+            return max(own, key=lambda found: found[1].config_file == owner.config_file)
+        digest = digest_of([owner.config, owner.config_file, owner.hardware])[:8]
+        return folder / f"{stem}.{digest}.json" if files[plain] else plain, owner
 
-    def _read(self, config: str, hardware: str | None) -> BaselineFile:
-        path = self._path(config, hardware)
-        if path in self._files:
-            return self._files[path]
-        if path.exists():
+    def _read(self, path: Path) -> BaselineFile | None:
+        if path not in self._files and path.exists():
             self._files[path] = read_stored(path, BaselineFile, "a baseline", _REMEDY)
-        else:
-            self._files[path] = BaselineFile(
-                file_format="mlassay_baseline_v1", config=config, hardware=hardware
-            )
-        return self._files[path]
+        return self._files.get(path)
+
+
+def _empty_file(record: Record, hardware: str | None) -> BaselineFile:
+    is_bundled = Path(record.config_file).absolute().is_relative_to(bundle_root() / "configs")
+    is_named = record.config_file and not (record.own_config or is_bundled)
+    return BaselineFile(
+        file_format="mlassay_baseline_v1",
+        config=record.config,
+        config_file=record.config_file if is_named else None,
+        hardware=hardware,
+    )
+
+
+def _belongs_to(file: BaselineFile, owner: BaselineFile) -> bool:
+    """A config that was moved keeps its baseline: only one that is still there can claim it."""
+    if (file.config, file.hardware) != (owner.config, owner.hardware):
+        return False
+    if not (file.config_file and owner.config_file):
+        return True
+    theirs = Path(file.config_file)
+    return not theirs.exists() or theirs.resolve() == Path(owner.config_file).resolve()
 
 
 def can_be_baseline(benchmark: Benchmark) -> bool:

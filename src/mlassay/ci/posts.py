@@ -6,6 +6,7 @@ is open for as long as the nightly run is red.
 
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -29,10 +30,13 @@ _TIMEOUT_SECONDS = 60
 _RETRY = Retry(
     total=3,
     backoff_factor=0.5,
-    status_forcelist=(429, 500, 502, 503, 504),
+    status_forcelist=(500, 502, 503, 504),
     allowed_methods=("GET", "PATCH"),
     raise_on_status=False,
+    respect_retry_after_header=False,
 )
+_RATE_LIMIT_WAITS = 3
+_LONGEST_WAIT_SECONDS = 120
 
 BODY_LIMIT = 65_536
 """GitHub refuses a comment or an issue with more characters."""
@@ -77,11 +81,20 @@ class Repository:
     def _call(self, method: str, path: str, **content: Any) -> Any:
         url = f"{self._url}/{path}"
         try:
-            reply = self._session.request(
-                method, url, auth=self._sign, timeout=_TIMEOUT_SECONDS, **content
-            )
-            if reply.ok:
-                return reply.json()
+            # A request that met the rate limit did nothing, so even a POST may be repeated.
+            for waits in count():
+                reply = self._session.request(
+                    method, url, auth=self._sign, timeout=_TIMEOUT_SECONDS, **content
+                )
+                if reply.ok:
+                    return reply.json()
+                if (wait := _rate_limit_wait(reply)) is None:
+                    break
+                if waits == _RATE_LIMIT_WAITS or wait > _LONGEST_WAIT_SECONDS:
+                    raise UnfitError(
+                        f"{method} {url}: GitHub limits the rate for {wait:.0f} s more"
+                    )
+                time.sleep(wait)
         except requests.RequestException as error:
             raise UnfitError(f"{method} {url} failed: {error}") from error
         hint = "; check the token's permissions" if reply.status_code in (401, 403, 404) else ""
@@ -91,6 +104,18 @@ class Repository:
         """As a plain header, the token would lose to an entry in the runner's .netrc."""
         request.headers["Authorization"] = self._authorization
         return request
+
+
+def _rate_limit_wait(reply: requests.Response) -> float | None:
+    """Return the seconds for which GitHub asks us to wait, if this is its rate limit's answer."""
+    if reply.status_code not in (403, 429):
+        return None
+    if (after := reply.headers.get("retry-after", "")).isdecimal():
+        return int(after)
+    reset = reply.headers.get("x-ratelimit-reset", "")
+    if reply.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
+        return max(int(reset) - time.time(), 1)
+    return 60 if reply.status_code == 429 or "rate limit" in reply.text else None
 
 
 def red_verdict(line: str) -> WorkflowVerdict:

@@ -104,7 +104,6 @@ def _triage(args: argparse.Namespace) -> int:
 
 def _summary(args: argparse.Namespace) -> int:
     """Write one summary of the jobs, and corrected configs. The exit code is 1 if it is red."""
-    VERDICT_FILE.unlink(missing_ok=True)  # An earlier one must not outlive a failure here.
     plan = read_document(PLAN_FILE, WorkflowPlan)
     results = judge_jobs(plan, _endings(args, plan))
     notes, red = propose_lists(results), any(result.red for result in results)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from mlassay.ci.log_stream import as_log
@@ -67,15 +68,14 @@ def _exit_code(arguments: list[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     try:
         with signals_as_interrupts():
-            if arguments[:1] == ["run"]:  # pytest parses these itself.
-                from mlassay.cli.run import run
+            from mlassay.cli.outputs import set_aside_earlier_outputs
 
-                return run(arguments[1:])
-            args = parser_for(arguments[0] if arguments else None).parse_args(arguments)
-            from mlassay.ci.runner import identify_job
-
-            identify_job()
-            return int(args.run(args))
+            copies = set_aside_earlier_outputs(arguments)
+            code = _run_command(arguments)
+            if code != UNFIT:
+                for copy in filter(Path.is_file, copies):
+                    copy.unlink(missing_ok=True)
+            return code
     except (MlassayError, OSError) as error:
         print(f"mlassay: {printable(error)}", file=sys.stderr)
         return UNFIT
@@ -85,6 +85,18 @@ def _dispatch(arguments: list[str]) -> int:
         return UNFIT
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _run_command(arguments: list[str]) -> int:
+    if arguments[:1] == ["run"]:  # pytest parses these itself.
+        from mlassay.cli.run import run
+
+        return run(arguments[1:])
+    args = parser_for(arguments[0] if arguments else None).parse_args(arguments)
+    from mlassay.ci.runner import identify_job
+
+    identify_job()
+    return int(args.run(args))
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,19 +7,11 @@ suites run.
 import argparse
 import gc
 from collections.abc import Sequence
-from contextlib import suppress
-
-from mlassay.options import full_path
-from mlassay.records import begin_results
-
-# pytest and the back ends are imported late: until the results file is replaced, a kill would leave
-# an earlier run's.
 
 
 def run(arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         return _print_help()
-    _replace_earlier_results(arguments)
     gc.disable()  # Saves a tenth of the start. The plugin resumes it once the tests are collected.
     try:
         from mlassay.plugin.hooks import run_pytest
@@ -27,20 +19,6 @@ def run(arguments: Sequence[str]) -> int:
         return run_pytest(arguments)
     finally:
         gc.enable()
-
-
-def _replace_earlier_results(arguments: Sequence[str]) -> None:
-    """The plugin does so too, but never starts if pytest refuses the command line."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--results-file", type=full_path)
-    parser.add_argument("--durations-file", type=full_path)
-    parser.add_argument("--collect-only", "--collectonly", "--co", action="store_true")
-    with suppress(argparse.ArgumentError, OSError):  # pytest or the plugin will say what is wrong.
-        given, _ = parser.parse_known_args(arguments)
-        path, durations = given.results_file, given.durations_file
-        still_needed = path and durations and path.resolve() == durations.resolve()
-        if path and not (given.collect_only or still_needed):
-            begin_results(path)
 
 
 def own_options() -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
 from mlassay.errors import UnfitError
+from mlassay.machine.facts import this_runner
 from mlassay.machine.gpus import Gpu
 from mlassay.machine.leases import Leases, file_name
 from mlassay.records import FailureKind
@@ -45,7 +46,8 @@ class DevicePool:
             yield
             return
         job.progress.update("waiting for a device")
-        with self._leases.device(self.working) as gpu:
+        holder = " in ".join(filter(None, [job.label, this_runner().job_url]))
+        with self._leases.device(self.working, holder, job.progress.update) as gpu:
             job.device = gpu
             try:
                 yield

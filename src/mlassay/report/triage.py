@@ -1,6 +1,5 @@
 """What the searches found, as text: the report of `mlassay triage`, a bug report, and a piece."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -22,7 +21,7 @@ from mlassay.triage.explaining import (
 from mlassay.triage.flags import DecidingFlags
 from mlassay.triage.layers.search import FailingPiece
 from mlassay.triage.releases import Boundary
-from mlassay.triage.repro import SCRIPT_FILE, Reproduction
+from mlassay.triage.repro import SCRIPT_FILE, Reproduction, environment_lines
 
 SECTIONS_FILE = "sections.json"
 _TESTS_NAMED = 10
@@ -145,7 +144,7 @@ def _bug_report_parts(tried: Reproduction) -> Iterator[str]:
     yield "In the attached folder, with the version below:"
     yield md.code_block("\n".join([*install, f"./{SCRIPT_FILE}"]), "sh")
     yield "The script runs:"
-    lines = [f"export {key}={shlex.quote(text)}" for key, text in record.environment.items()]
+    lines = environment_lines(record)
     lines += [line for _, line in reproducer.commands]
     yield md.code_block("\n".join(lines)[:8000], "sh")
     if not tried.confirmed:

@@ -1,6 +1,7 @@
 """Grouping a run's red tests by cause, and running each search that applies, within a budget."""
 
 import math
+import os
 import shlex
 import signal
 import time
@@ -32,6 +33,7 @@ from mlassay.pipeline.outcomes import list_for
 from mlassay.process.progress import Progress
 from mlassay.records import Extent, FailureKind, Outcome, Record, Stage
 from mlassay.storage.cache import Cache
+from mlassay.storage.redaction import without_secrets
 from mlassay.text import wording
 from mlassay.triage.case_names import find_case
 from mlassay.triage.flags import DecidingFlags, bisect_flags
@@ -132,10 +134,17 @@ def _case_of(record: Record, options: RunOptions) -> Case:
 
 
 def _config_of(record: Record, case: Case) -> Config:
-    if record.own_config and (own := own_config_of(case)):
-        return own
-    here = Path(record.config_file).is_file()
-    return load_configs([record.config_file if here else record.config])[0]
+    """Return the config with what the test inherited from its shell, where this one differs."""
+    config = own_config_of(case) if record.own_config else None
+    if config is None:
+        here = Path(record.config_file).is_file()
+        (config,) = load_configs([record.config_file if here else record.config])
+    inherited = without_secrets(record.inherited_environment)
+    lacking = {name: value for name, value in inherited.items() if os.environ.get(name) != value}
+    if not lacking:
+        return config
+    environment = lacking | config.settings.environment
+    return replace(config, settings=config.settings.model_copy(update={"environment": environment}))
 
 
 class OutOfTime(BaseException):
@@ -315,8 +324,9 @@ class _Searches:
 
 
 def _options_of(record: Record, given: RunOptions) -> RunOptions:
-    """Repeat the test as it ran: without runs if it had none, and a hang with its own deadline."""
-    options = replace(given, skip_all_runs=given.skip_all_runs or not record.run_requested)
+    """Repeat the test as it ran: with as many runs, and a hang with its own deadline."""
+    compiles_only = given.skip_all_runs or not record.run_requested
+    options = replace(given, skip_all_runs=compiles_only, repeat=max(given.repeat, record.repeat))
     if record.outcome is Outcome.TIMEOUT and given.timeout is None:
         tools = (step for step in record.steps if step.stage is not Stage.PREPARE)
         options = replace(options, timeout=math.ceil(sum(x.seconds for x in tools if not x.cached)))

@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,8 @@ from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.pipeline.stages import Attempt
 from mlassay.process.running import Command, Completed, run_tool
-from mlassay.records import Failure, FailureKind, Record, Stage
+from mlassay.records import FailureKind, Record, Stage
+from mlassay.storage.redaction import redact, without_secrets
 from mlassay.triage.trials import Trials, describe, failure_to_explain, raise_on_harness_error
 
 SCRIPT_FILE = "repro.sh"
@@ -95,12 +96,16 @@ def write_reproducer(
             reproducer.add(image, f"images/{image.name}")
         if reproducer.requirements:
             (draft / "requirements.txt").write_text("\n".join(reproducer.requirements) + "\n")
-        _write_script(reproducer, config.settings.environment)
-        done = _try_script(reproducer, attempt, target.seconds_allowed(trials.case))
+        _repeat_runs(reproducer, record.repeat)
+        _write_script(reproducer, record)
+        seconds = target.seconds_allowed(trials.case)
+        if seconds and failure.kind is not FailureKind.TIMEOUT:
+            seconds *= record.repeat
+        done = _try_script(reproducer, attempt, seconds)
         digest = trials.workspace.cache.file_digest
         digests = {name: digest(path) for name, path in reproducer.large_weights.items()}
-        tried = Reproduction(record, reproducer, done, _fails_alike(done, failure), digests)
-        (draft / REPORT_FILE).write_text(render(tried), encoding="utf-8")
+        tried = Reproduction(record, reproducer, done, _fails_alike(done, record), digests)
+        (draft / REPORT_FILE).write_text(redact(render(tried)), encoding="utf-8")
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -135,12 +140,33 @@ def _add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) 
             reproducer.preamble.append('require ml_dtypes "$PYTHON"')
 
 
-def _write_script(reproducer: Reproducer, environment: Mapping[str, str]) -> None:
+def _repeat_runs(reproducer: Reproducer, repeat: int) -> None:
+    """Check each run, as the test did: any one of them may be the wrong one."""
+    commands = list(dict.fromkeys(reproducer.commands))  # A worker's requests list every run.
+    each_run = [(stage, line) for stage, line in commands if stage in (Stage.RUN, Stage.COMPARE)]
+    if repeat > 1 and each_run:
+        commands = [command for command in commands if command not in each_run]
+        body = "\n".join(f"echo '== {stage}'\n{line}" for stage, line in each_run)
+        commands.append((Stage.RUN, f"for run in $(seq {repeat}); do\n{body}\ndone"))
+    reproducer.commands = commands
+
+
+def environment_lines(record: Record) -> list[str]:
+    """Spell the test's environment for a shell. Secrets are left to whoever runs the script."""
+    environment = record.inherited_environment | record.environment
+    public = without_secrets(environment)
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in public.items()]
+    if secrets := [name for name in environment if name not in public]:
+        lines.append(f"# The test also had credentials in {', '.join(secrets)}.")
+    return lines
+
+
+def _write_script(reproducer: Reproducer, record: Record) -> None:
     """It first checks what it needs, so that a missing package is not taken for the failure."""
     lines = [_HEAD]
     if reproducer.dump_ir:
         lines.append(f"mkdir -p {IR_FOLDER}")
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    lines += environment_lines(record)
     lines += reproducer.preamble
     for tool in sorted(reproducer.tools):
         missing = shlex.quote(f"{tool} is not installed")
@@ -151,7 +177,7 @@ def _write_script(reproducer: Reproducer, environment: Mapping[str, str]) -> Non
         lines.append(f"[ -e {here} ] || cp --reflink=auto {there} {here} || not_run {missing}")
     lines += [f"\necho '== {stage}'\n{command}" for stage, command in reproducer.commands]
     script = reproducer.folder / SCRIPT_FILE
-    script.write_text("\n".join(lines) + "\n")
+    script.write_text(redact("\n".join(lines)) + "\n")
     script.chmod(0o755)
 
 
@@ -161,6 +187,7 @@ def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None)
     runs = any(stage is Stage.RUN for stage, _ in reproducer.commands)
     folders = [*map(str, reproducer.tool_folders), str(Path(sys.executable).parent)]
     environment = {
+        **attempt.backend.config.settings.environment,  # For the secrets that the script lacks.
         "PATH": os.pathsep.join([*folders, os.environ["PATH"]]),
         "PYTHON": sys.executable,
     }
@@ -179,8 +206,9 @@ def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None)
     return done
 
 
-def _fails_alike(done: Completed, failure: Failure) -> bool:
+def _fails_alike(done: Completed, record: Record) -> bool:
     """Tell whether the script stopped in the same stage, and in the same manner."""
+    failure = failure_to_explain(record)
     begun = re.findall(r"^== (\w+)$", done.stdout, re.MULTILINE)
     stage = Stage.COMPILE if failure.stage is Stage.QUANTIZE else failure.stage
     if not done.exit_code or begun[-1:] != [stage]:
@@ -190,7 +218,9 @@ def _fails_alike(done: Completed, failure: Failure) -> bool:
         words = re.findall(r"\w{3,}", failure.cause)
         return 2 * sum(word in done.stderr for word in words) >= len(words)
     if failure.kind is FailureKind.WRONG_OUTPUT:
-        return f": {failure.cause}" in done.stdout
+        # Results that vary from run to run show in the script as one run that is wrong.
+        varies = record.repeat > 1 and re.search(r": (wrong|NaN) ", done.stdout)
+        return bool(varies) or f": {failure.cause}" in done.stdout
     kind, cause = common_fault("", done) or (FailureKind.CRASH, "")
     return kind is failure.kind and _SIGNAL.findall(cause) == _SIGNAL.findall(failure.cause)
 
