@@ -1,5 +1,6 @@
 """A loopback HTTP server that misbehaves on request."""
 
+import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,12 +12,16 @@ class FileServer(ThreadingHTTPServer):
         self.faults = []
         """One for each coming request: truncate, stall, ignore range, or a delay in seconds."""
         self.status_of_absent = 404
+        self.gives_etags = True
         self.requests = []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def url(self, name):
         return f"http://127.0.0.1:{self.server_port}/{name}"
+
+    def handle_error(self, *_):
+        """A client that only wants the headers hangs up."""
 
     def close(self):
         self.closing.set()
@@ -38,13 +43,19 @@ class _Handler(BaseHTTPRequestHandler):
         body = server.files[name][start:]
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(body)))
+        if server.gives_etags:
+            digest = hashlib.sha1(server.files[name]).hexdigest()
+            self.send_header("ETag", f'"{digest}"')
+            self.send_header("X-Repo-Commit", digest)  # As the Hugging Face hub does.
         self.end_headers()
+        if self.command == "HEAD":
+            return
         self.wfile.write(body[: len(body) // 2] if fault in ("truncate", "stall") else body)
         if fault == "stall":
             self.wfile.flush()
             server.closing.wait(10)
 
-    do_HEAD = do_GET  # Only for absent files, whose answer has no body.
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

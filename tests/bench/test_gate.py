@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from mlassay.bench.baselines import Baselines, check_all
@@ -69,3 +72,38 @@ def test_a_damaged_baseline_is_an_error_and_is_not_overwritten(tmp_path):
     with pytest.raises(BadFileError, match="is not a baseline"):
         Baselines(tmp_path).update([BASE])
     assert path.read_text() == "<<<<<<< HEAD\n"
+
+
+def dispatches_in_baseline(folder, of):
+    found = Baselines(folder).find(of.record)
+    return found and found.dispatch_count
+
+
+def test_two_configs_never_share_a_baseline(tmp_path):
+    configs = [("cpu+debug", "a"), ("cpu-debug", "b"), ("CPU-debug", "c"), ("cpu-debug", "d")]
+    runs = []
+    for count, (name, file) in enumerate(configs, 1):
+        runs.append(run := benchmark(config=name, dispatch_count=count))
+        (tmp_path / file).touch()
+        run.record.config_file = str(tmp_path / file)
+        assert dispatches_in_baseline(tmp_path / "apart", run) is None
+        Baselines(tmp_path / "apart").update([run])
+    Baselines(tmp_path / "together").update(runs)
+    runs[0].record.config_file = str((tmp_path / "a").rename(tmp_path / "moved"))
+    for folder in ("apart", "together"):
+        assert [dispatches_in_baseline(tmp_path / folder, run) for run in runs] == [1, 2, 3, 4]
+
+
+def test_updates_at_the_same_time_lose_nothing(tmp_path):
+    runs = [benchmark(f"case{count}", dispatch_count=count) for count in range(1, 9)]
+    all_have_read = threading.Barrier(len(runs))
+
+    def update(run):
+        (baselines := Baselines(tmp_path)).find(run.record)
+        all_have_read.wait()
+        baselines.update([run])
+
+    Baselines(tmp_path).update([BASE])
+    with ThreadPoolExecutor(len(runs)) as pool:
+        list(pool.map(update, runs))
+    assert [dispatches_in_baseline(tmp_path, run) for run in runs] == list(range(1, 9))

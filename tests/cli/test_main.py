@@ -5,7 +5,11 @@ import subprocess
 
 import pytest
 
-from support import mlassay_command
+from mlassay.ci.jobs import VERDICT_FILE
+from mlassay.records import write_results
+from mlassay.storage.files import write_atomically
+from perf_samples import benchmark, run_of
+from support import mlassay_command, run_module
 
 
 @pytest.mark.slow
@@ -17,3 +21,40 @@ def test_a_closed_pipe_gets_one_message_and_keeps_the_exit_code(tmp_path):
     os.close(write_end)
     assert done.returncode == 0
     assert done.stderr == "mlassay: the output's pipe was closed; the rest is dropped\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "flags"),
+    [
+        ("run", "results-file summary-file junitxml report-log"),
+        ("bench case", "results-file against-results-file summary-file report-file"),
+        ("compare old new", "summary report-file"),
+        ("summary one", "results-file summary-file"),
+        ("history check --history=h", "summary-file report-file"),
+        ("github summary --jobs=cpu", "summary-file"),
+    ],
+)
+def test_a_bad_flag_leaves_no_earlier_verdict_and_loses_no_file(tmp_path, words, flags):
+    names = flags.split()
+    files = [tmp_path / name for name in names]
+    if words.startswith("github"):
+        files.append(tmp_path / VERDICT_FILE)
+    for file in files:
+        write_atomically(file, "All green.")
+    arguments = ["mlassay", *words.split(), "--no-such-flag", *(f"--{n}={n}" for n in names)]
+    for _ in range(2):
+        assert run_module(tmp_path, arguments)[0] == 4
+    for file in files:
+        assert not file.exists() or "has not finished" in file.read_text()
+        assert file.with_name(f".{file.name}.earlier").read_text() == "All green."
+
+
+def test_an_input_is_never_set_aside_and_a_verdict_leaves_no_copy(command, tmp_path):
+    write_results(results := tmp_path / "r.json", run_of(benchmark()).as_test_results())
+    before = results.read_text()
+    assert command("summary", "r.json", "--results-file", results, "--no-such-flag").code == 4
+    assert command("triage", "--results-file", results).code == 4
+    assert results.read_text() == before
+    (tmp_path / "s.md").write_text("Of an earlier run.")
+    assert command("summary", "r.json", "--results-file=r.json", "--summary-file=s.md").code == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "s.md"]

@@ -1,6 +1,9 @@
+import os
+import shutil
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 
 import pytest
 
@@ -91,3 +94,33 @@ def test_a_die_has_one_name_however_it_is_made_visible(uri, environment, dies_an
         {"ROCR_VISIBLE_DEVICES": gpu.name.removeprefix("hip-"), "HIP_VISIBLE_DEVICES": "0"}
         for gpu in found
     ]
+
+
+def leases_with_private_tmp(monkeypatch, folder, name):
+    monkeypatch.delenv("MLASSAY_LEASE_DIR", raising=False)
+    monkeypatch.setattr("mlassay.machine.leases._DEFAULT_FOLDERS", [folder / name, folder / "shm"])
+    leases = Leases()
+    assert len(leases.folders) == 2
+    return leases
+
+
+def test_a_job_with_a_tmp_of_its_own_waits_and_names_the_holder(tmp_path, monkeypatch):
+    first, second = (leases_with_private_tmp(monkeypatch, tmp_path, name) for name in "ab")
+    said = []
+
+    def report(activity):
+        said.append(activity)
+        held.close()
+
+    with ExitStack() as held:
+        held.enter_context(first.device(lambda: [Gpu("x")], "unet [nightly]"))
+        with second.device(lambda: [Gpu("x")], "vae", report):
+            assert f"x is held by unet [nightly] (process {os.getpid()} " in said[0]
+
+
+def test_leases_go_on_after_their_folder_is_wiped(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLASSAY_LEASE_DIR", str(folder := tmp_path / "leases"))
+    with (leases := Leases()).host():
+        shutil.rmtree(folder)
+        with leases.device(lambda: [Gpu("x")]):
+            assert is_held(folder / "device-x")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from mlassay.storage import cache as cache_module
 from mlassay.storage.cache import Cache, RemoteCache
+from support import ABS, CPU_FLAGS, UNCOMPILABLE, write_case, write_config, write_faulty_tools
 
 BUILDER = """
 import os, sys, time
@@ -118,3 +120,42 @@ def test_a_remote_cache_that_fails_costs_only_time(tmp_path):
     remote = RemoteCache(f"{tmp_path}/blocked/shared")
     assert Cache(tmp_path, remote).entry("kind", "key", fill, share=True).digests.keys() == {"file"}
     assert "remote cache" in remote.problem
+
+
+def test_a_remote_cache_that_is_down_costs_only_time(tmp_path):
+    with socket.socket() as down:  # A port of our own, on which nothing listens.
+        down.bind(("127.0.0.1", 0))
+        remote = RemoteCache(f"ftp://127.0.0.1:{down.getsockname()[1]}/cache")
+    assert Cache(tmp_path, remote).entry("kind", "key", fill, share=True).digests.keys() == {"file"}
+    assert "cannot be reached" in remote.problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["compiler", "runtime"])
+def test_a_cache_that_is_wiped_in_mid_run_is_not_the_stacks_failure(mlassay, tmp_path, tool):
+    write_case(tmp_path / "suite/a")
+    write_case(tmp_path / "suite/b", source=UNCOMPILABLE)
+    write_config(tmp_path / "c.json")
+    write_faulty_tools(tmp_path / "bin", **{tool: f'[ $calls = 1 ] && rm -r "{tmp_path}/cache"'})
+    options = ["--config-files=c.json", "--iree-bin-dir=bin", "--cache-dir=cache"]
+    done = mlassay("run", "suite", *options)
+    assert done.outcomes == {"suite/a": "error", "suite/b": "failed"}
+    assert "removed from the cache" in done.records["suite/a"].failure.cause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["case", "case/objects"])
+def test_an_object_file_that_a_source_names_is_part_of_the_key(mlassay, tmp_path, place):
+    named = '#hal.executable.object<{path = "scale.o"}>'
+    write_case(tmp_path / "case", source=f"module attributes {{test.object = {named}}} {{{ABS}}}")
+    search = "--iree-hal-executable-object-search-path=objects"
+    write_config(tmp_path / "c.json", iree_compile_flags=[*CPU_FLAGS, search])
+    (tmp_path / place).mkdir(exist_ok=True)
+
+    def is_cached(content):
+        (tmp_path / place / "scale.o").write_text(f"{place} {content}")
+        record = mlassay("run", "case", "--config-files=c.json", "--skip-all-runs").record
+        assert record.failure is None
+        return any(step.cached for step in record.steps)
+
+    assert [is_cached(content) for content in ("old", "old", "new")] == [False, True, False]

@@ -58,7 +58,7 @@ def test_a_wrong_checksum_is_an_error_and_nothing_is_kept(fetch, server):
 
 
 def test_a_file_is_fetched_once_unless_its_copy_is_damaged(fetch, server):
-    assert fetch(sha256=None) == fetch(sha256=None)
+    assert fetch() == fetch()
     assert len(server.requests) == 1
     fetch(sha256=None).write_bytes(b"damaged")
     assert fetch(sha256=None).read_bytes() == BODY
@@ -75,23 +75,85 @@ def test_a_server_that_is_down_is_no_absent_file(fetch, server):
         fetch()
 
 
+@pytest.mark.parametrize("gives_etags", [True, False])
+def test_each_run_asks_once_whether_a_file_without_a_checksum_has_changed(
+    fetch, server, tmp_path, gives_etags
+):
+    server.gives_etags = gives_etags
+    old = fetch(sha256=None)
+    assert fetch(sha256=None) == old
+    server.files["w.bin"] = b"new"
+    server.requests.clear()
+    cache = Cache(tmp_path)
+    for _ in range(3):
+        assert download(server.url("w.bin"), None, cache, print).read_bytes() == b"new"
+    assert (len(server.requests), old.read_bytes()) == (2, BODY)
+    server.close()
+    with pytest.raises(UnfitError, match="whether it has changed"):
+        fetch(sha256=None)
+
+
+def test_a_refused_signature_is_no_absent_file(fetch, server):
+    server.status_of_absent = 403
+    with pytest.raises(OptionalFileError):
+        fetch("private.bin")
+    with pytest.raises(UnfitError, match="credentials were refused"):
+        fetch("private.bin?sig=expired")
+
+
+@pytest.fixture
+def from_hub(server, tmp_path, monkeypatch):
+    """Download with the hub's own client, which is pointed at the loopback server."""
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    endpoint = server.url("")[:-1]
+    for name, ours in (("hf_hub_download", {"cache_dir": tmp_path}), ("hf_hub_url", {})):
+        local = partial(getattr(huggingface_hub, name), endpoint=endpoint, **ours)
+        monkeypatch.setattr(huggingface_hub, name, local)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(time, "sleep", lambda _seconds: None)  # The client tries again and again.
+    return lambda url, sha256=None: download(url, sha256, Cache(tmp_path), print)
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("hf://a/b/c/w.bin", "a/b/resolve/main/c/w.bin"),
+        ("hf://datasets/a/b/w.bin", "datasets/a/b/resolve/main/w.bin"),
+        ("hf://a/b@refs/pr/3/w.bin", "a/b/resolve/refs%2Fpr%2F3/w.bin"),
+        ("hf://models/a/b@v%2F1/w.bin", "a/b/resolve/v%2F1/w.bin"),
+        ("https://huggingface.co/a/b/blob/main/w.bin", "a/b/resolve/main/w.bin"),
+        ("https://hf.co/spaces/a/b/resolve/v1/w.bin?download=true", "spaces/a/b/resolve/v1/w.bin"),
+    ],
+)
+def test_a_hub_address_gets_the_file_that_it_names(from_hub, server, monkeypatch, url, path):
+    monkeypatch.delattr(download_module, "_Transfer")  # Only the hub's client may be asked.
+    server.files[path] = b"weights"
+    assert from_hub(url).read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("sha256", [None, SHA256])
 @pytest.mark.parametrize(
     ("status", "error"),
     [(401, OptionalFileError), (404, OptionalFileError), (429, UnfitError), (503, UnfitError)],
 )
-def test_only_an_absent_or_forbidden_hub_file_is_optional(
-    server, tmp_path, monkeypatch, status, error
-):
-    import huggingface_hub
-
+def test_only_an_absent_or_forbidden_hub_file_is_optional(from_hub, server, status, error, sha256):
     server.status_of_absent = status
-    ours = {"endpoint": server.url("")[:-1], "cache_dir": tmp_path, "token": False}
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **ours)
-    )
-    monkeypatch.setattr(time, "sleep", lambda _seconds: None)  # The client tries again and again.
     with pytest.raises(error, match=str(status)):
-        download("hf://some/model/w.bin", None, Cache(tmp_path), print)
+        from_hub("hf://some/model/w.bin", sha256)
+
+
+def test_a_revoked_token_is_an_error_even_with_an_old_copy(from_hub, server, monkeypatch):
+    server.files["a/b/resolve/main/w.bin"] = b"weights"
+    from_hub("hf://a/b/w.bin")
+    server.files, server.status_of_absent = {}, 401
+    monkeypatch.setenv("HF_TOKEN", "hf_revoked")
+    with pytest.raises(UnfitError, match="refuses the token"):
+        from_hub("hf://a/b/w.bin")
 
 
 def test_only_web_and_hub_addresses_are_fetched(tmp_path):

@@ -159,3 +159,18 @@ def test_a_failure_that_does_not_come_again_is_not_called_reproduced(mlassay, tm
     assert "did not fail in the same way" in (tmp_path / "out/report.md").read_text()
     done = mlassay("repro", "case", "--config-files", "c.json")
     assert (done.code, "does not fail here" in done.output) == (1, True)
+
+
+@pytest.mark.slow
+def test_triage_and_its_reproducer_have_the_repeats_and_variables_of_the_run(mlassay, tmp_path):
+    write_case(tmp_path / "case")
+    write_config(tmp_path / "c.json")
+    wrong_input = 'for a; do shift; set -- "$@" "$(echo "$a" | sed "s/=-1/=-9/")"; done'
+    fault = f'[ "$IREE_RACE" ] && [ $((calls % 3)) = 2 ] && {wrong_input}'
+    tools = ["--iree-bin-dir", write_faulty_tools(tmp_path / "bin", runtime=fault)]
+    options = [*tools, "--config-files=c.json", "--repeat=3"]
+    assert mlassay("run", "case", *options, env={"IREE_RACE": "on"}).code == 1
+    (tmp_path / "bin/iree-run-module.count").unlink()
+    assert mlassay("triage", "results.json", *tools, "--releases=0").code == 0
+    assert "repro.sh fails in the same way" in (tmp_path / "triage/report.md").read_text()
+    assert "export IREE_RACE=on" in (tmp_path / "triage/cause-1/repro/repro.sh").read_text()

@@ -97,3 +97,14 @@ def test_one_issue_is_open_for_as_long_as_nights_are_red_or_lost(github, api):
     assert "The run left no summary" in api.issues[0]["body"]
     assert night(GREEN) == ["closed"]
     assert night(RED) == ["closed", "open"]
+
+
+def test_the_rate_limit_is_waited_out_even_for_a_post(comment, api, monkeypatch):
+    monkeypatch.setattr("mlassay.ci.posts.time.sleep", (waits := []).append)
+    api.faults = {"GET": [429], "POST": [403, 429]}
+    api.fault_headers = {"retry-after": "7"}
+    assert (comment(GREEN)[0], len(api.comments), waits) == (0, 1, [7, 7, 7])
+    api.faults = {"GET": [403]}
+    api.fault_headers = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "9999999999"}
+    code, printed = comment(GREEN)
+    assert (code, "limits the rate" in printed, len(waits)) == (4, True, 3)

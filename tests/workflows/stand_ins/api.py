@@ -26,6 +26,7 @@ class Api(ThreadingHTTPServer):
         self.pulls, self.issues, self.comments = [], [], []
         self.faults = {}
         """By method, the statuses to answer its coming requests with."""
+        self.fault_headers = {}
         self.authorizations = []
         self._ids = count(1)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -86,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
             size = min(query.get("per_page", 30), 100)
             reply = reply[(query.get("page", 1) - 1) * size :][:size]
         self.send_response(status)
+        for name, value in api.fault_headers.items() if status >= 400 else ():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
 
