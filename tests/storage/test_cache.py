@@ -139,23 +139,23 @@ def test_a_cache_that_is_wiped_in_mid_run_is_not_the_stacks_failure(mlassay, tmp
     write_faulty_tools(tmp_path / "bin", **{tool: f'[ $calls = 1 ] && rm -r "{tmp_path}/cache"'})
     options = ["--config-files=c.json", "--iree-bin-dir=bin", "--cache-dir=cache"]
     done = mlassay("run", "suite", *options)
-    assert done.outcomes == {"suite/a": "error", "suite/b": "failed"}
-    assert "removed from the cache" in done.records["suite/a"].failure.cause
+    assert done.outcomes == {"a": "error", "b": "failed"}
+    assert "removed from the cache" in done.records["a"].failure.cause
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["case", "case/objects"])
-def test_an_object_file_that_a_source_names_is_part_of_the_key(mlassay, tmp_path, place):
+def test_an_object_file_that_a_source_names_is_part_of_the_key(mlassay, tmp_path):
     named = '#hal.executable.object<{path = "scale.o"}>'
     write_case(tmp_path / "case", source=f"module attributes {{test.object = {named}}} {{{ABS}}}")
     search = "--iree-hal-executable-object-search-path=objects"
     write_config(tmp_path / "c.json", iree_compile_flags=[*CPU_FLAGS, search])
-    (tmp_path / place).mkdir(exist_ok=True)
+    (tmp_path / "case/objects").mkdir()
 
-    def is_cached(content):
-        (tmp_path / place / "scale.o").write_text(f"{place} {content}")
+    def is_cached(place, content):
+        (tmp_path / place / "scale.o").write_text(content)
         record = mlassay("run", "case", "--config-files=c.json", "--skip-all-runs").record
         assert record.failure is None
         return any(step.cached for step in record.steps)
 
-    assert [is_cached(content) for content in ("old", "old", "new")] == [False, True, False]
+    edits = [("case", "old"), ("case", "old"), ("case", "new"), ("case/objects", "other")]
+    assert [is_cached(*edit) for edit in edits] == [False, True, False, False]

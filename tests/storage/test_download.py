@@ -1,7 +1,6 @@
 import hashlib
 import random
 import time
-from functools import partial
 
 import pytest
 
@@ -108,14 +107,15 @@ def from_hub(server, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     endpoint = server.url("")[:-1]
-    for name, ours in (("hf_hub_download", {"cache_dir": tmp_path}), ("hf_hub_url", {})):
-        local = partial(getattr(huggingface_hub, name), endpoint=endpoint, **ours)
-        monkeypatch.setattr(huggingface_hub, name, local)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr(time, "sleep", lambda _seconds: None)  # The client tries again and again.
+    assert huggingface_hub.hf_hub_url("a/b", "c").startswith(endpoint)
     return lambda url, sha256=None: download(url, sha256, Cache(tmp_path), print)
 
 

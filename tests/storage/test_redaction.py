@@ -82,9 +82,9 @@ def test_no_writer_of_a_red_run_shows_a_secret(mlassay, tmp_path, server):
 
     files = ["--summary-file=out/run.md", "--report-log=out/log.jsonl", "--junitxml=out/junit.xml"]
     done = succeeding(mlassay, "run", "suite", *config, *files, "--write-bundle=out/bundle", code=1)
-    assert done.outcomes["suite/remote/real"] == "error"
-    assert "with ${STORE_TOKEN}" in done.records["suite/broken"].failure.details
-    assert done.records["suite/wrong"].environment["AMD_LOG_LEVEL"] == "1"
+    assert done.outcomes["remote/real"] == "error"
+    assert "with ${STORE_TOKEN}" in done.records["broken"].failure.details
+    assert done.records["wrong"].environment["AMD_LOG_LEVEL"] == "1"
     done.results_file.rename(out / "results.json")
     files = ["--summary-file=out/b.md", "--report-file=out/r.json", "--results-file=out/b.json"]
     succeeding(mlassay, "bench", "suite", *config, *files, "--skip-all-runs", code=1)

@@ -162,14 +162,18 @@ def test_a_failure_that_does_not_come_again_is_not_called_reproduced(mlassay, tm
 
 
 @pytest.mark.slow
-def test_triage_and_its_reproducer_have_the_repeats_and_variables_of_the_run(mlassay, tmp_path):
+def test_triage_and_its_reproducer_have_the_repeats_and_variables_of_the_run(
+    mlassay, tmp_path, monkeypatch
+):
     write_case(tmp_path / "case")
     write_config(tmp_path / "c.json")
     wrong_input = 'for a; do shift; set -- "$@" "$(echo "$a" | sed "s/=-1/=-9/")"; done'
     fault = f'[ "$IREE_RACE" ] && [ $((calls % 3)) = 2 ] && {wrong_input}'
     tools = ["--iree-bin-dir", write_faulty_tools(tmp_path / "bin", runtime=fault)]
     options = [*tools, "--config-files=c.json", "--repeat=3"]
-    assert mlassay("run", "case", *options, env={"IREE_RACE": "on"}).code == 1
+    monkeypatch.setenv("IREE_RACE", "on")
+    assert mlassay("run", "case", *options).code == 1
+    monkeypatch.delenv("IREE_RACE")
     (tmp_path / "bin/iree-run-module.count").unlink()
     assert mlassay("triage", "results.json", *tools, "--releases=0").code == 0
     assert "repro.sh fails in the same way" in (tmp_path / "triage/report.md").read_text()
