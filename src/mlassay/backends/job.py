@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,10 @@ class Program:
     external_weight_bytes: int | None = 0
     """Of the weights that it loads from elsewhere than `files`. None if that is not known."""
 
+    def __post_init__(self) -> None:
+        with suppress(OSError):  # Now, since the cache may be wiped before the record is made.
+            _ = self.size
+
     @property
     def figures(self) -> Figures:
         figures = {SIZE.name: self.size, **kernel_figures(self.kernels), **self.metrics}
@@ -60,7 +64,7 @@ class Program:
             figures[DISPATCHES.name] = self.dispatch_count
         return figures
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
