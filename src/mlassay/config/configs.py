@@ -82,7 +82,7 @@ class ConfigFile(Lists):
     description: str = ""
     """What the config is for."""
     environment: dict[VariableName, str] = {}
-    """Set for every compiler and runtime process, and recorded without its secrets."""
+    """Set for every compiler and runtime process, and recorded."""
     suite_lists: dict[str, str] = {}
     """By a suite's name, a file with that suite's lists, so that long ones do not bury the config.
     It is relative to this file."""
