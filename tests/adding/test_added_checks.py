@@ -73,10 +73,12 @@ def test_int8_allows_for_clipping_by_calibration(add):
 def test_the_record_names_the_witnesses_and_what_the_check_cannot_see(add):
     constants = {"w": WEIGHT * np.where(np.arange(64) == 9, 1e-4, 1).astype("f4")}
     folder = add([("MatMul", ["x", "w"], "y", {})], *MATRICES, constants)
-    exact, int8 = (r.outputs[0] for r in verified(folder, ORT, "onnxruntime_cpu_int8"))
+    (exact,) = verified(folder, ORT)[0].outputs
+    (int8,) = mlassay.run(folder, configs=["onnxruntime_cpu_int8"]).records
+    assert (int8.outcome, int8.extent) == ("passed", "ran unchecked")
     assert "confirmed by ONNX's evaluator" in exact.reference_source
     assert not exact.unchecked
-    assert "errors in 1 of 64 slices along axis 1 (9) are not detected" in int8.unchecked
+    assert "'y': errors in 1 of 64 slices along axis 1 (9) are not detected" in int8.unchecked
 
 
 def test_layers_in_a_branch_get_the_tolerance_that_they_get_outside(add):

@@ -109,7 +109,8 @@ def test_mlir_gets_seeded_inputs_and_says_where_its_reference_is_from(tmp_path):
     (output,) = read_case(folder).data_sets[0].outputs
     assert output.shape == (5, 4)
     assert "under iree_cpu_default. The same compiler is under test" in output.source
-    programs(folder, ["iree_cpu_default"])
+    (record,) = mlassay.run(folder).records
+    assert (record.outcome, record.extent) == ("passed", "ran unchecked")
 
     # A user who reports a miscompile has an expected output that the compiler does not give.
     given = {"inputs": [X[:, :4]], "expected": [X[:, :4] ** 3]}

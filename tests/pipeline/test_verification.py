@@ -44,6 +44,12 @@ def test_a_check_that_falls_short_says_how(references, said):
     assert said in reasons(*references)
 
 
+def test_a_blind_spot_or_a_bare_sample_does_not_verify():
+    blind = Tolerance(atol=1e-4, unchecked=("errors in row 3 are not detected",))
+    assert reasons(replace(check([1, 2]), tolerance=blind)) == f"'y': {blind.unchecked[0]}"
+    assert "1 element in 2" in reasons(replace(check([1, 2]), shape=(4,), sample_step=2))
+
+
 def test_a_format_can_give_a_reason_of_its_own():
     invocation = Invocation(references=(check([1]),), unchecked=("every input is zero",))
     assert why_unchecked(invocation, "iree", "f32") == ["every input is zero"]

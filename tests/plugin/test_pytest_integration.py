@@ -51,7 +51,7 @@ def test_workers_give_the_same_records_junit_and_summary(mlassay, suite, tmp_pat
     assert record.binary_bytes > 1000
     assert record.environment == {"AMD_LOG_LEVEL": "1"}
     assert "--iree-llvmcpu-target-cpu=generic" in record.compile_flags
-    assert [step.stage for step in record.steps] == ["prepare", "compile", "run", "compare"]
+    assert [step.stage for step in record.steps[:4]] == ["prepare", "compile", "run", "compare"]
     assert record.stack.compiler_version == record.stack.runtime_version
     assert len(record.stack.compiler_commit) == 40
     assert record.stack.driver == "local-sync"

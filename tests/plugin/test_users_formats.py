@@ -95,7 +95,8 @@ def test_a_config_of_2024_gives_inputs_parameters_and_a_second_module(mlassay, t
     ]
     write_config(tmp_path / "c.json", iree_run_module_flags=flags)
     record = mlassay(*RUN, "-k", "cpu_real_weights").record
-    assert (record.extent, record.outputs[0].largest_error) == ("verified", 0.5)
+    assert (record.outcome, record.outputs[0].largest_error) == ("passed", 0.5)
+    assert "a 5% scale would pass" in record.unchecked[0]
 
 
 def test_a_broken_case_is_an_error_that_no_list_excuses_and_the_rest_run(mlassay, tmp_path):

@@ -66,9 +66,9 @@ def may_keep_state(job: Job, backend: Backend, invocation: Invocation) -> bool:
 def _gaps(reference: Reference, backend: str, precision: str) -> list[str]:
     if reference.values.size == 0:
         return ["it is empty, so no values are compared"]
-    gaps = []
+    gaps = list(reference.unchecked)
     if reference.recorded_by == backend:
         gaps.append(f"its reference comes from {backend} alone, so a match shows only no change")
     # A tolerance may have been written or edited by hand, so a stored proof is not enough.
     gaps += [f"{fault} would pass" for fault in accepted_faults(reference, precision)]
-    return [gap for gap in gaps if gap not in reference.unchecked]
+    return list(dict.fromkeys(gaps))
