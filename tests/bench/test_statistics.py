@@ -6,6 +6,7 @@ from scipy import stats
 
 from mlassay.bench.statistics import (
     false_discovery_cutoff,
+    geometric_mean_effect,
     holm,
     median_interval,
     paired_effect,
@@ -20,6 +21,26 @@ TIMES = st.lists(st.floats(1e-4, 1e6), min_size=3, max_size=30)
 def test_the_interval_holds_the_true_median_95_times_in_100(count):
     intervals = [median_interval(noisy(10, count, 0.2, seed)) for seed in range(600)]
     assert np.mean([low <= 10 <= high for low, high in intervals]) > 0.93
+
+
+@pytest.mark.parametrize(
+    ("counts", "shared_noise"),
+    [([3] * 8, 0), ([3] * 8, 0.1), ([10] * 4, 0.1), ([3, 7, 20], 0)],
+)
+def test_the_geometric_means_interval_holds_the_truth_95_times_in_100(counts, shared_noise):
+    """`shared_noise` hits all benchmarks of a round alike, as one process's luck does."""
+    rng = np.random.default_rng(0)
+    ratios = np.geomspace(0.5, 80, len(counts))
+    held = []
+    for _ in range(300):
+        luck = rng.normal(0, shared_noise, (2, max(counts)))
+        pairs = []
+        for count, ratio in zip(counts, ratios, strict=True):
+            old, new = np.exp(luck[:, :count] + rng.normal(0, 0.05, (2, count)))
+            pairs.append((old, ratio * new))
+        effect = geometric_mean_effect(pairs)
+        held.append(effect.low <= stats.gmean(ratios) - 1 <= effect.high)
+    assert 0.92 < np.mean(held) < 0.985
 
 
 def test_two_times_give_no_interval():

@@ -3,14 +3,21 @@
 Baselines and bisection call `judge` too, so one set of rules decides what "slower" means.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
-from mlassay.bench.statistics import FEWEST_PROCESSES, Effect, holm, paired_effect, unpaired_effect
+from mlassay.bench.statistics import (
+    FEWEST_PROCESSES,
+    Effect,
+    geometric_mean_effect,
+    holm,
+    paired_effect,
+    unpaired_effect,
+)
 from mlassay.kernels import match_kernels
 from mlassay.metrics import TIME
 from mlassay.records import Record
@@ -46,6 +53,18 @@ class Times:
 class Judgement:
     change: Change
     effect: Effect | None = None
+    times: tuple[Sequence[float], Sequence[float]] = field(default=((), ()), compare=False)
+    """The old and the new, one for each process, from which the effect comes."""
+
+
+@dataclass(frozen=True)
+class Overall:
+    """The geometric mean of several benchmarks' changes in time."""
+
+    effect: Effect
+    count: int
+    unchecked: int
+    """How many of them ran unchecked, on either side."""
 
 
 @dataclass(frozen=True)
@@ -77,20 +96,36 @@ def judge(pairs: Sequence[tuple[Times, Times]], rules: Rules) -> list[Judgement]
     judgements = []
     for row, effect in enumerate(effects):
         change = excuses[row] or _change(effect, significant.get(row, False), rules.threshold)
-        judgements.append(Judgement(change, effect))
+        judgements.append(Judgement(change, effect, _compared_times(*pairs[row])))
     return judgements
 
 
-def _effect(old: Times, new: Times) -> Effect | None:
-    counts = len(old.per_process_ms), len(new.per_process_ms)
-    if old.hardware != new.hardware or min(counts) < FEWEST_PROCESSES:
+def overall(rows: Iterable[tuple[Judgement | None, bool]]) -> Overall | None:
+    """Each row says too whether it ran unchecked. None unless several rows have an effect."""
+    compared = [(judged.times, unchecked) for judged, unchecked in rows if judged and judged.effect]
+    if len(compared) < 2:
         return None
-    paired = old.pairing is not None and old.pairing == new.pairing and counts[0] == counts[1]
-    if not paired:
-        return unpaired_effect(old.per_process_ms, new.per_process_ms)
-    if old.undisturbed_ms and new.undisturbed_ms:
-        return paired_effect(old.undisturbed_ms, new.undisturbed_ms)
-    return paired_effect(old.per_process_ms, new.per_process_ms)
+    times, unchecked = zip(*compared, strict=True)
+    return Overall(geometric_mean_effect(times), len(times), sum(unchecked))
+
+
+def _effect(old: Times, new: Times) -> Effect | None:
+    fewest = min(len(old.per_process_ms), len(new.per_process_ms))
+    if old.hardware != new.hardware or fewest < FEWEST_PROCESSES:
+        return None
+    test = paired_effect if _took_turns(old, new) else unpaired_effect
+    return test(*_compared_times(old, new))
+
+
+def _compared_times(old: Times, new: Times) -> tuple[Sequence[float], Sequence[float]]:
+    if _took_turns(old, new) and old.undisturbed_ms and new.undisturbed_ms:
+        return old.undisturbed_ms, new.undisturbed_ms
+    return old.per_process_ms, new.per_process_ms
+
+
+def _took_turns(old: Times, new: Times) -> bool:
+    as_many = len(old.per_process_ms) == len(new.per_process_ms)
+    return old.pairing is not None and old.pairing == new.pairing and as_many
 
 
 def _excuse(old: Times, new: Times, rules: Rules) -> Change | None:
@@ -136,7 +171,15 @@ class ComparedBenchmark:
     old: Benchmark | None
     new: Benchmark | None
     verdict: Change | Gap
-    effect: Effect | None = None
+    judgement: Judgement | None = None
+
+    @property
+    def effect(self) -> Effect | None:
+        return self.judgement.effect if self.judgement else None
+
+    @property
+    def unchecked(self) -> bool:
+        return any(side.unchecked for side in (self.old, self.new) if side)
 
     @cached_property
     def program(self) -> ProgramComparison | None:
@@ -165,6 +208,10 @@ class RunComparison:
     def red(self) -> bool:
         bad = any(row.verdict in (Change.SLOWER, Gap.FAILED) for row in self.rows)
         return bad or bool(self.worse_programs) or self.new.incomplete is not None
+
+    @property
+    def overall(self) -> Overall | None:
+        return overall((row.judgement, row.unchecked) for row in self.rows)
 
     @property
     def worse_programs(self) -> list[ComparedBenchmark]:
@@ -202,7 +249,7 @@ def compare_runs(old: BenchmarkRun, new: BenchmarkRun, rules: Rules) -> RunCompa
             timed.append(name)
     judgements = judge([(times_of(olds[name]), times_of(news[name])) for name in timed], rules)
     for name, judged in zip(timed, judgements, strict=True):
-        rows.append(ComparedBenchmark(name, olds[name], news[name], judged.change, judged.effect))
+        rows.append(ComparedBenchmark(name, olds[name], news[name], judged.change, judged))
     return RunComparison(old, new, rules, sorted(rows, key=lambda row: row.name))
 
 

@@ -74,6 +74,24 @@ def unpaired_effect(old: Sequence[float], new: Sequence[float]) -> Effect:
     return _effect(after - before, variance, freedom)
 
 
+def geometric_mean_effect(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Effect:
+    """Return the geometric mean of several benchmarks' new times over their old ones.
+
+    Each benchmark's times are dealt in order into as many rounds as the shortest list has. Each
+    round gives one geometric mean over all benchmarks, and those are compared as `paired_effect`
+    does. So the interval holds also where the benchmarks of a round share their luck, as they do
+    in one process. It covers the noise in these benchmarks' times, not the choice of benchmarks.
+    Needs at least three times a side for each.
+    """
+    rounds = min(min(len(old), len(new)) for old, new in pairs)
+
+    def by_round(times: Sequence[float]) -> Floats:
+        return np.array([np.log(times[first::rounds]).mean() for first in range(rounds)])
+
+    log_ratios = np.mean([by_round(new) - by_round(old) for old, new in pairs], axis=0)
+    return _effect(*_trimmed_mean(log_ratios))
+
+
 def holm(p_values: Sequence[float], level: float = SIGNIFICANCE) -> list[bool]:
     """Tell which tests are significant, with at most `level` chance that any is so by luck.
 

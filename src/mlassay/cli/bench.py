@@ -160,7 +160,7 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
         benchmark.record for benchmark in run.benchmarks if not benchmark.record.outcome.green
     ]
     parts = [f"{record.label}: {wording.failure_text(record)}" for record in failed]
-    parts += [table.aligned() for table in report.tables(checks)]
+    parts += report.terminal_text(checks)
     for check in checks:
         label = check.benchmark.record.label
         parts += [f"{label}: {text}" for text in programs.regressions_text(check.program)]

@@ -3,17 +3,22 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mlassay.bench.baselines import Check, can_be_baseline
-from mlassay.bench.comparison import Change
+from mlassay.bench.comparison import Change, Overall, overall
+from mlassay.bench.layers import LayerResult, layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.records import Outcome, Record, SkipKind
-from mlassay.report import programs
+from mlassay.report import layers, programs
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
 from mlassay.text.markdown import Table
 
+FEW = 25
+"""Up to this many rows or sections fit on a screen, and are not folded."""
+_NOTABLE_SHOWN = 6
 _KERNELS_SHOWN = 10
 _WITHIN_BASELINE = "within baseline"
 _UNSUITED = "not for this config"
@@ -57,18 +62,46 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     yield verdict_of(run, checks).heading
     if run.incomplete:
         yield md.code_block(run.incomplete)
-    yield from (table.markdown() for table in tables(checks))
+    yield from map(md.text, _against_baselines(checks))
+    yield from layers.render_layers(_layer_results(checks))
+    for things, table, listed in _tables(checks):
+        yield from notable_first(table, [_result(check) in _RED for check in listed], things)
+    regressions, failures = [], []
     for check in checks:
+        record = check.benchmark.record
         if parts := programs.regressions_markdown(check.program):
-            yield "\n\n".join([f"### {md.text(check.benchmark.record.label)}", *parts])
-    for benchmark in run.benchmarks:
-        if not benchmark.record.outcome.green:
-            yield folded_failure(benchmark.record.label, benchmark.record)
+            regressions.append("\n\n".join([f"### {md.text(record.label)}", *parts]))
+        if not record.outcome.green:
+            failures.append(folded_failure(record.label, record))
+    yield from md.shortened(regressions, FEW, "code regressions")
+    yield from md.shortened(failures, FEW, "failures")
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
     if reasons := wording.unchecked_reasons(run.as_test_results().records):
         yield "\n".join(["### Ran unchecked\n", *(f"- {md.text(x[:1000])}" for x in reasons)])
     yield from what_was_measured(run)
+
+
+def overall_text(overall: Overall, new: str, old: str) -> str:
+    effect = overall.effect
+    ratio, low, high = (1 + change for change in (effect.change, effect.low, effect.high))
+    ratios = [wording.number_text(max(x, 1e-9)) for x in (ratio, low, high)]
+    text = (
+        f"{new} takes {ratios[0]} times as long as {old} (95% interval {ratios[1]} to "
+        f"{ratios[2]}), as the geometric mean of {overall.count:,} benchmarks."
+    )
+    if overall.unchecked:
+        text += f" Of these, {overall.unchecked:,} ran unchecked on one side or both."
+    return text
+
+
+def notable_first(table: Table, notable: Sequence[bool], things: str) -> list[str]:
+    """Show a short table whole. Of a long one, show the first notable rows, and fold the rest."""
+    if len(table.rows) <= FEW:
+        return [table.markdown()]
+    order = sorted(range(len(notable)), key=lambda row: not notable[row])
+    table = replace(table, rows=[table.rows[row] for row in order])
+    return table.shortened(min(sum(notable), _NOTABLE_SHOWN), things)
 
 
 def folded_failure(name: str, record: Record) -> str:
@@ -83,24 +116,40 @@ def what_was_measured(run: BenchmarkRun, side: str = "") -> Iterator[str]:
         harness = wording.build_text(runner.harness_version, runner.harness_commit)
         when = f"{run.started:%Y-%m-%d %H:%M} UTC, {wording.seconds_text(run.seconds)}"
         yield md.text(f"mlassay {harness} on {runner.name} ({runner.system}), {when}.")
-    yield from (_details(b) for b in run.benchmarks if b.record.binary_sha256)
+    details = [_details(b) for b in run.benchmarks if b.record.binary_sha256]
+    yield from md.shortened(details, FEW, "programs, with their flags and commands")
 
 
-def tables(checks: Sequence[Check]) -> Iterator[Table]:
+def terminal_text(checks: Sequence[Check]) -> list[str]:
+    """The most important comes last, where a terminal shows it."""
+    parts = [table.aligned() for _, table, _ in _tables(checks)]
+    return [*parts, *layers.terminal_text(_layer_results(checks)), *_against_baselines(checks)]
+
+
+def _layer_results(checks: Sequence[Check]) -> list[LayerResult]:
+    return layer_results((check.benchmark, None) for check in checks)
+
+
+def _against_baselines(checks: Sequence[Check]) -> list[str]:
+    found = overall((check.time, check.benchmark.unchecked) for check in checks)
+    return [overall_text(found, "This run", "its baselines")] if found else []
+
+
+def _tables(checks: Sequence[Check]) -> Iterator[tuple[str, Table, list[Check]]]:
     """Yield the table of times, if any case was to run, and that of the compiled programs."""
     if to_run := [check for check in checks if check.benchmark.record.run_requested]:
         header = ["Case", "Config", "Output", "Median, ms", "95% interval", "p95, ms", "Batch"]
         header += ["Inferences/s", "Peak memory", "Time against baseline"]
-        yield Table(header, list(map(_time_row, to_run)), range(3, 9))
+        yield "rows of times", Table(header, list(map(_time_row, to_run)), range(3, 9)), to_run
     columns = programs.FigureColumns([check.benchmark.record for check in checks])
-    rows = []
+    compiled = []
     for check in checks:
         record = check.benchmark.record
         if record.binary_bytes or not record.run_requested:
-            rows.append(_program_row(check, columns))
-    if rows:
+            compiled.append(check)
+    if rows := [_program_row(check, columns) for check in compiled]:
         header = ["Case", "Config", *columns.header, "Against baseline"]
-        yield Table(header, rows, range(2, len(header) - 1))
+        yield "programs", Table(header, rows, range(2, len(header) - 1)), compiled
 
 
 def kernel_times_text(benchmark: Benchmark) -> list[str]:

@@ -1,13 +1,15 @@
 """The comment that a pull request gets: a verdict, a table of rates, and what lies behind them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from mlassay.bench.comparison import Change, ComparedBenchmark, Gap, RunComparison
+from mlassay.bench.layers import layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
 from mlassay.metrics import TIME
-from mlassay.report import programs
-from mlassay.report.benchmarks import folded_failure
+from mlassay.report import layers, programs
+from mlassay.report.benchmarks import FEW, folded_failure, notable_first, overall_text
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -40,6 +42,8 @@ def verdict_of(comparison: RunComparison) -> Verdict:
         regressed = any(row.program and row.program.regressions for row in comparison.rows)
         status = Status.RED
         start = "Regression" if counts[Change.SLOWER] or regressed else "Failure"
+        if counts[Change.SLOWER] and _is_other_stack(comparison):
+            start = "Slower than the other stack"
     elif not comparison.compared:
         status, start = Status.INCONCLUSIVE, "Nothing was compared"
     elif any(counts[verdict] for verdict in _INCONCLUSIVE) or comparison.lost_old_times:
@@ -58,15 +62,22 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
     """Yield the Markdown sections, the most important first."""
     rows = comparison.rows
     yield verdict_of(comparison).heading
+    sides = _names_of_sides(comparison)
+    if overall := comparison.overall:
+        yield md.text(overall_text(overall, *sides))
+    pairs = [(row.new, row.old) for row in rows if row.new]
+    about_layers = list(layers.render_layers(layer_results(pairs), sides[1]))
+    yield from about_layers
     if timed := [row for row in rows if row.verdict is not Gap.COMPILED]:
-        yield Table(_HEADER, list(map(_cells, timed)), range(1, 6)).markdown()
+        yield from _rates(timed, comparison, is_second_table=bool(about_layers))
     if any(row.effect for row in rows):
         yield _method(comparison)
     if compiled := [row for row in rows if row.program]:
-        yield _programs(compiled).markdown()
-    sides = [_side("new", comparison.new), _side("old", comparison.old)]
+        worse = [row.program is not None and row.program.red for row in compiled]
+        yield from notable_first(_programs(compiled), worse, "programs")
+    runs = [_side("new", comparison.new), _side("old", comparison.old)]
     header = ["Run", "Commit", "Compiler", "Config", "Hardware", "Runner", "Started"]
-    yield Table(header, sides).markdown()
+    yield Table(header, runs).markdown()
     if (new := _runners(comparison.new)) != (old := _runners(comparison.old)):
         yield md.text(
             f"The new run was on {new}, and the old on {old}. Two runners can differ in speed "
@@ -77,8 +88,39 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
         if row.new and row.verdict is Gap.FAILED:
             failures.append(folded_failure(row.name, row.new.record))
     if failures:
-        yield from ["### Accuracy and other failures", *failures]
-    yield from filter(None, map(_causes, rows))
+        yield from ["### Accuracy and other failures", *md.shortened(failures, FEW, "failures")]
+    causes = list(filter(None, map(_causes, rows)))
+    yield from md.shortened(causes, FEW, "red rows, with their kernels and passes")
+
+
+def _names_of_sides(comparison: RunComparison) -> tuple[str, str]:
+    """Name the new side and the old, by their configs if those tell them apart."""
+    runs = comparison.new, comparison.old
+    new, old = ({benchmark.record.config for benchmark in run.benchmarks} for run in runs)
+    if len(new) == len(old) == 1 and new != old:
+        return new.pop(), old.pop()
+    return "The new run", "the old run"
+
+
+def _is_other_stack(comparison: RunComparison) -> bool:
+    new, old = (
+        {benchmark.record.stack.backend for benchmark in run.benchmarks if benchmark.record.stack}
+        for run in (comparison.new, comparison.old)
+    )
+    return bool(new and old) and new.isdisjoint(old)
+
+
+def _rates(
+    rows: list[ComparedBenchmark], comparison: RunComparison, *, is_second_table: bool
+) -> list[str]:
+    """Beside another stack, most layers are slower or faster, and their own table says how much."""
+    if len(rows) > FEW:
+        rows = sorted(rows, key=lambda row: -row.effect.change if row.effect else -math.inf)
+    notable: list[Change | Gap] = [Gap.FAILED, Gap.MISSING]
+    if not (is_second_table and _is_other_stack(comparison)):
+        notable.append(Change.SLOWER)
+    table = Table(_HEADER, list(map(_cells, rows)), range(1, 6))
+    return notable_first(table, [row.verdict in notable for row in rows], "rows of rates")
 
 
 def _cells(row: ComparedBenchmark) -> list[str]:

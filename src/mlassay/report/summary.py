@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from mlassay.bench.layers import LayerResult
 from mlassay.metrics import METRICS
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage, Step
+from mlassay.report.layers import render_layers
 from mlassay.report.programs import FigureColumns, time_cell
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
@@ -36,6 +38,7 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     yield verdict_of(results).heading
     if results.incomplete:
         yield md.code_block(results.incomplete)
+    yield from render_layers([LayerResult(record) for record in records if record.layer])
     if shared := [record for record in records if not record.own_config]:
         yield _grid(shared, rows)
     yield from _own_configs([record for record in records if record.own_config], rows)

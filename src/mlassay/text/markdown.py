@@ -3,12 +3,15 @@
 import html
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlassay.storage.redaction import redact
 
 SUMMARY_LIMIT = 1 << 20
 """GitHub drops a step's whole summary if it is larger."""
+MOST_FOLDED = 1000
+"""Rows of a folded table. A few such tables still fit in a summary."""
+_MOST_FOLDED_BYTES = 200_000
 
 # An underscore inside a word is never emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|:(?=\w+:)|@")
@@ -30,6 +33,13 @@ def folded(title: str, body: str) -> str:
     """The title is raw text; the body is Markdown."""
     summary = html.escape(" ".join(title.split()), quote=False)
     return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
+
+
+def shortened(sections: Sequence[str], shown: int, things: str) -> list[str]:
+    """Return up to `shown` sections as they are, and more than that folded into one."""
+    if len(sections) <= shown:
+        return list(sections)
+    return [folded(f"{len(sections):,} {things}", within(sections, _MOST_FOLDED_BYTES).rstrip())]
 
 
 class Markdown(str):
@@ -59,6 +69,19 @@ class Table:
             rule[column] = Markdown("--:")
         rows = [self.header, rule, *self.rows]
         return "\n".join(f"| {' | '.join(map(_escape_cell, row))} |" for row in rows)
+
+    def shortened(self, shown: int, things: str) -> list[str]:
+        """Return Markdown sections: the first rows, and then the others folded."""
+        if len(self.rows) <= shown + 1:
+            return [self.markdown()]
+        rest = self.rows[shown:]
+        body = replace(self, rows=rest[:MOST_FOLDED]).markdown()
+        if len(rest) > MOST_FOLDED:
+            body += f"\n\n{len(rest) - MOST_FOLDED:,} more are only in the results file."
+        if not shown:
+            return [folded(f"{len(rest):,} {things}", body)]
+        first = replace(self, rows=self.rows[:shown]).markdown()
+        return [first, folded(f"{len(rest):,} more {things}", body)]
 
     def aligned(self, indent: str = "") -> str:
         rows = [self.header, *self.rows]
