@@ -37,7 +37,7 @@ def layer(family, size, ms, *, count=1, model="unet", mfma=None, **record):
 
 def on_pytorch(*layers):
     for one in layers:
-        one.record.config, one.record.stack.backend = "pytorch", "pytorch"
+        one.record.config = one.record.stack.backend = one.record.binary_sha256 = "pytorch"
     return run_of(*layers)
 
 

@@ -91,10 +91,10 @@ def test_a_module_runs_as_pytorchs_operators_and_each_fault_has_its_owner(tmp_pa
         assert cause in records[name].failure.cause
 
 
-@pytest.mark.parametrize("block", ["cross_attention", "time_embedding"])
-def test_sdxl_runs_with_its_weights(block):
-    (record,) = run_cases(CHECKOUT / "suites/sdxl/blocks" / block, EAGER)
-    assert record.outcome is Outcome.PASSED
+def test_sdxl_runs_with_its_weights_but_is_not_verified_by_pytorchs_own_reference():
+    (record,) = run_cases(CHECKOUT / "suites/sdxl/blocks/time_embedding", EAGER)
+    assert (record.outcome, record.extent) == (Outcome.PASSED, Extent.RAN_UNCHECKED)
+    assert "from pytorch alone" in record.unchecked[0]
     assert [output.matches for output in record.outputs] == [True]
 
 

@@ -1,7 +1,7 @@
 """PyTorch under one config."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -88,15 +88,20 @@ class PyTorchBackend(Backend):
         return self._compile(job, job.files.locate(job.case.modules[0]))
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
-        results = self._worker.call(job, "run", _request(job, program, invocation))["results"]
+        return next(self.calls(job, program, invocation, 0))
+
+    def calls(
+        self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
+    ) -> Iterator[list[Tensor | None]]:
         references = invocation.references
-        if references and len(references) != len(results):
-            counts = f"{len(references)} results, and the model gives {len(results)}"
-            raise BadFileError(f"{job.case.file} expects {counts}")
-        return [
-            _read_result(result) if reference else None
-            for result, reference in zip(results, references, strict=False)
-        ]
+        for results in self._worker.run(job, _request(job, program, invocation), spare_seconds):
+            if references and len(references) != len(results):
+                counts = f"{len(references)} results, and the model gives {len(results)}"
+                raise BadFileError(f"{job.case.file} expects {counts}")
+            yield [
+                _read_result(result) if reference else None
+                for result, reference in zip(results, references, strict=False)
+            ]
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         request = _request(job, program, invocation) | {"seconds": seconds}
@@ -112,7 +117,7 @@ class PyTorchBackend(Backend):
             reproducer.requirements.append(f"torch=={release}")
         if invocation and job.requests and job.requests[-1][0] == "run":
             for index, reference in enumerate(invocation.references):
-                reproducer.results.append(result_file(index) if reference else None)
+                reproducer.results.append(result_file(job, index) if reference else None)
 
     def _compile(self, job: Job, source: Path) -> GraphProgram:
         job.enter(Stage.COMPILE)

@@ -60,7 +60,7 @@ def _fuse_norm(graph: Graph, factor: Any) -> None:
     weight, bias, *_ = [*affine, None]
     if reshaped is standard:
         channels = broadcast = shape[-1:]
-        call = torch.layer_norm, x, channels
+        call: tuple[Any, ...] = torch.layer_norm, x, channels
     else:
         x, channels = _before(x, *_RESHAPES), shape[1:2]
         broadcast, groups = [*channels, *[1] * len(shape[2:])], rows.meta["shape"][:-1]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlassay.backends.workers.serving import CaseError, Json, Log, MachineError, serve
+from mlassay.backends.workers.serving import CaseError, Json, Log, MachineError, make_calls, serve
 
 ARTIFACTS_FILE = "artifacts.bin"
 _WARM_UP_RUNS = 3
@@ -56,10 +56,11 @@ def _run(request: Json, log: Log) -> Json:
     from mlassay.backends.pytorch import graphs
 
     call = _load(request, log)
-    with log.phase("run", "run", on_gpu=request["device"] != "cpu"):
-        results = call()
-    files = (Path(request["folder"], f"result_{index}.bin") for index in range(len(results)))
-    return {"results": list(map(graphs.write_tensor, results, files))}
+
+    def call_and_write(folder: Path) -> list[Json]:
+        return [graphs.write_tensor(x, folder / f"result_{n}.bin") for n, x in enumerate(call())]
+
+    return make_calls(request, log, call_and_write, on_gpu=request["device"] != "cpu")
 
 
 def _measure(request: Json, log: Log) -> Json:
