@@ -125,6 +125,8 @@ class Failure(Stored):
     details: Redacted = ""
     command: Redacted = ""
     """Repeats the failing step in a shell."""
+    needs_kind: bool = False
+    """A plain name in a list does not excuse it, but only an entry that gives its kind."""
     second_call: bool = False
     """It came on the second call in one process."""
 
@@ -240,6 +242,8 @@ class Record(Measured):
     """Why it was skipped or expected to fail, or which list to edit."""
     intermittent: bool = False
     """It is green, and an entry for an intermittent failure applied to it."""
+    marked_xfail: bool = False
+    """pytest's own mark excused it, so no list has to."""
     skip_kind: SkipKind | None = None
     extent: Extent = Extent.NOTHING
     unchecked: list[str] = []

@@ -1,10 +1,12 @@
 """Shards, remote workers, and compiling on one machine to run on another."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -89,3 +91,29 @@ def test_a_bundle_from_another_release_or_a_damaged_one_is_refused(mlassay, gpu_
     for module in (tmp_path / "bundle").glob("*.vmfb"):
         module.write_bytes(module.read_bytes()[:-1])
     assert "missing or damaged" in read_results(mlassay(*gpu_host).results_file).incomplete
+
+
+@pytest.mark.parametrize(("workers", "passed"), [(2, 5), (1, 0)])
+def test_a_lost_remote_worker_leaves_no_test_without_a_record(mlassay, tmp_path, workers, passed):
+    for name in "abcdef":
+        write_case(tmp_path / "suite" / name)
+    write_config(tmp_path / "c.json")
+    # The first run kills the worker that started it. Each worker is one of the servers below.
+    once = f'mkdir "{tmp_path}/once" 2>/dev/null && kill -9 $(cat "$PID_FILE")'
+    write_faulty_tools(tmp_path / "bin", runtime=once)
+    options = []
+    with ExitStack() as servers:
+        for number in range(workers):
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                address = f"127.0.0.1:{free.getsockname()[1]}"
+            serve = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
+            pid_file = tmp_path / f"{number}.pid"
+            env = os.environ | {"PID_FILE": str(pid_file)}
+            server = servers.enter_context(subprocess.Popen(serve, stdout=subprocess.PIPE, env=env))
+            servers.callback(server.kill)
+            pid_file.write_text(str(server.pid))
+            server.stdout.readline()
+            options.append(f"--tx=socket={address}//chdir={tmp_path}")
+        done = mlassay(*RUN, "--iree-bin-dir=bin", "-d", *options)
+    assert (done.code, done.results.incomplete) == (1, None), done.output
+    assert sorted(done.outcomes.values()) == ["error"] * (6 - passed) + ["passed"] * passed

@@ -7,7 +7,7 @@ import pytest
 
 from mlassay.backends.iree.tools import find_tool
 from mlassay.process.running import Command, run_tool
-from support import ABS, CPU_FLAGS, RIGHT, WRONG, write_case, write_config
+from support import ABS, CPU_FLAGS, RIGHT, UNCOMPILABLE, WRONG, write_case, write_config
 
 RUN = ("run", "suite", "--config-files", "c.json")
 TYPES = ["bf16", "f8E4M3FN", "f16", "i1", "i4", "i8", "i64", "complex<f32>"]
@@ -191,3 +191,28 @@ def test_a_run_flag_reads_from_the_cases_folder_and_writes_nothing_there(mlassay
     assert (done.outcomes["writes"], done.outcomes["overwrites"]) == ("passed", "passed")
     assert str(folder / "plugin.so") in done.records["case"].failure.details
     assert [path.read_text() for path in tmp_path.rglob("replay")] == ["mine"]
+
+
+@pytest.mark.slow
+def test_the_report_log_holds_what_irees_script_rebuilds_its_lists_from(mlassay, tmp_path):
+    for prefix in ("listed", "new"):
+        write_case(tmp_path / f"suite/node/{prefix}_compile", "", UNCOMPILABLE)
+        write_case(tmp_path / f"suite/node/{prefix}_run", WRONG)
+    write_case(tmp_path / "suite/node/fixed")
+    write_case(tmp_path / "suite/node/error", "--input=@absent.npy")
+    lists = {
+        "expected_compile_failures": ["node/listed_compile"],
+        "expected_run_failures": ["node/listed_run", "node/fixed"],
+    }
+    write_config(tmp_path / "c.json", **lists)
+    mlassay("run", "suite", "--config-files", "c.json", "--report-log=log.json")
+    tools = {}
+    for event in map(json.loads, (tmp_path / "log.json").read_text().splitlines()):
+        if event.get("when") == "call" and event["outcome"] != "passed":
+            name = dict(event["user_properties"])["relative_test_directory_name"]
+            tools[name] = event["longrepr"].partition("Error invoking ")[2]
+    assert tools == {
+        **dict.fromkeys(["node/listed_compile", "node/new_compile"], "iree-compile"),
+        **dict.fromkeys(["node/listed_run", "node/new_run"], "iree-run-module"),
+        **dict.fromkeys(["node/fixed", "node/error"], ""),
+    }

@@ -212,7 +212,10 @@ class Job:
                 trouble = f"files were removed from the cache {self.cache.folder} during the test"
             if trouble:
                 kind, cause, details = FailureKind.MACHINE, trouble, f"{cause}\n{details}"
-        return stage_error(self.stage, kind, cause, details, self.last_command)
+        error = stage_error(self.stage, kind, cause, details, self.last_command)
+        if kind is FailureKind.WRONG_OUTPUT:
+            error.failure.needs_kind = self.case.wrong_output_needs_kind
+        return error
 
     def compile_once(
         self, key: Any, build: Callable[[Path], object], shown: Command | None = None

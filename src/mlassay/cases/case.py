@@ -89,6 +89,8 @@ class Case:
 
     first_variant_is_default: ClassVar[bool] = False
     """Whether a command that takes one case may take the first when only the folder is named."""
+    wrong_output_needs_kind: ClassVar[bool] = False
+    """For a format in whose own harness a listed name excuses only a tool that fails."""
 
     @property
     def name(self) -> str:

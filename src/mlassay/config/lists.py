@@ -14,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from mlassay.config.reading import Document
-from mlassay.records import FailureKind
+from mlassay.records import Failure, FailureKind
 
 PathParts = tuple[str, ...]
 
@@ -84,7 +84,7 @@ class ListEntry(Document):
     """The trailing parts of a case's path, or a glob. A last part may name a kind of weights."""
     kind: ListedKind | None = None
     """The one kind of failure that it excuses. An entry without one excuses any but a GPU memory
-    fault. For a case that fails in two ways, write two entries."""
+    fault, and wrong output in `torch_ops`. For a case that fails in two ways, write two entries."""
     reason: str = ""
     """Shown with the outcome. Bundled entries must have one."""
     link: str = ""
@@ -103,10 +103,10 @@ class ListEntry(Document):
     def __hash__(self) -> int:
         return hash(self.case)  # The default would fail on `when`.
 
-    def covers(self, kind: FailureKind) -> bool:
+    def covers(self, failure: Failure) -> bool:
         if self.kind is None:
-            return kind is not FailureKind.MEMORY_FAULT
-        return kind == self.kind
+            return failure.kind is not FailureKind.MEMORY_FAULT and not failure.needs_kind
+        return failure.kind == self.kind
 
     def applies_to(self, compiler_version: str | None) -> bool:
         if self.versions is None:

@@ -118,7 +118,7 @@ def _excuses(listing: Listing, failure: Failure) -> bool:
     pattern = listing.entry.match
     as_listed = pattern is None or re.search(pattern, f"{failure.cause}\n{failure.details}")
     in_its_list = listing.list_name is list_for(failure)
-    return in_its_list and listing.entry.covers(failure.kind) and bool(as_listed)
+    return in_its_list and listing.entry.covers(failure) and bool(as_listed)
 
 
 def _is_disproved(listing: Listing, seen: Observation) -> bool:
@@ -142,7 +142,7 @@ def _why_wrong(listing: Listing, failure: Failure) -> str:
     entry, place, needed = listing.entry, _place(listing), list_for(failure)
     if listing.list_name is not needed:
         return f"it fails at another point than listed: move {place} to {needed}"
-    if entry.covers(failure.kind):
+    if entry.covers(failure):
         return f"it fails in another way than {place} expects ({entry.match})"
     if entry.kind:
         return f"its kind of failure is '{failure.kind}', but {place} is for '{entry.kind}'"

@@ -1,6 +1,7 @@
 """Refusing a bad config or an unfit machine once, before any test runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mlassay.cases.case import Case
@@ -8,7 +9,7 @@ from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
 from mlassay.config.checks import stale_entries
 from mlassay.config.configs import Config, own_config_of
-from mlassay.config.lists import ListName
+from mlassay.config.lists import ListIndex, ListName
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target
@@ -78,7 +79,10 @@ def refuse_unfit(targets: Sequence[Target]) -> None:
 
 
 def check_lists(
-    targets: Sequence[Target], cases: Sequence[Case], given: Sequence[Path]
+    targets: Sequence[Target],
+    cases: Sequence[Case],
+    given: Sequence[Path],
+    names_python_test: Callable[[str], bool] = lambda _name: False,
 ) -> list[str]:
     """Return a warning for each file with stale entries. With strict checks, refuse the run."""
     workspace, finder = targets[0].workspace, SuiteFinder(given, Path.cwd())
@@ -98,7 +102,10 @@ def check_lists(
     for target in targets:
         if target.config.own is None:
             is_bundled = target.config.path.parent == bundle_root() / "configs"
-            warnings += stale_entries(target.config, whole_suites(is_bundled or strict), names)
+            listings = target.config.lists.listings
+            of_cases = [x for x in listings if x.suite or not names_python_test(x.entry.case)]
+            config = replace(target.config, lists=ListIndex(of_cases))
+            warnings += stale_entries(config, whole_suites(is_bundled or strict), names)
     if strict and warnings:
         raise UnfitError(
             "\n".join([*warnings, "Remove them, or allow them with --no-strict-checks."])

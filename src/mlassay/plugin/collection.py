@@ -5,7 +5,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -17,41 +17,23 @@ from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.cases.suite import SUITE_FILE
 from mlassay.cases.walk import can_enter, scan_folder
 from mlassay.pipeline.target import Target
-from mlassay.plugin import patches
 from mlassay.plugin.run_state import RunState
-from mlassay.records import Outcome, Record
-from mlassay.text.wording import failure_text
+from mlassay.plugin.verdicts import RedTestError, conclude
 
 # pytest and its plugins would skip, excuse or repeat a test with one of these, whatever its record.
 _MARKS_THAT_ACT = frozenset(
     {"skip", "skipif", "xfail", "flaky", "timeout", "filterwarnings", "parametrize", "usefixtures"}
 )
 
-RECORDS = pytest.StashKey[list[Record]]()
-"""What an item has tested: a case's item has one record, and a user of `assay` any number."""
+PYTHON_TEST = pytest.StashKey[tuple[Case, Target]]()
+"""Of a test that uses `assay`: a case that stands for it by its name, and its config."""
 
 
-class RedTestError(Exception):
-    """Carries a message that is complete without a traceback."""
-
-
-def makes_records(item: pytest.Item) -> bool:
-    return isinstance(item, CaseItem) or "assay" in getattr(item, "fixturenames", ())
-
-
-def conclude(item: pytest.Item, records: Sequence[Record]) -> None:
-    """Keep the records for the summary, and end the item as the worst of them ended."""
-    item.stash.setdefault(RECORDS, []).extend(records)
-    for record in records:
-        record.test_id = item.nodeid
-        item.user_properties += [("outcome", record.outcome.value), ("extent", record.extent.value)]
-    if red := [record for record in records if not record.outcome.green]:
-        raise RedTestError("\n\n".join(map(failure_text, red)))
-    for record in records:
-        if record.outcome is Outcome.EXPECTED_FAILURE:
-            pytest.xfail(record.reason)
-    if all(record.outcome is Outcome.SKIPPED for record in records):
-        raise patches.skip_at_item(records[0].reason)
+def subject_of(item: pytest.Item) -> tuple[Case, Target] | None:
+    """Return what the item tests, or None for one of the project's other tests."""
+    if isinstance(item, CaseItem):
+        return item.case, item.target
+    return item.stash.get(PYTHON_TEST, None)
 
 
 class CaseItem(pytest.Item):
@@ -65,6 +47,9 @@ class CaseItem(pytest.Item):
                 self.add_marker(mark)
         # The name that the old harness gave this test, for `-k` in existing scripts.
         self.extra_keyword_matches.add(f"{target.config.name}_{case.variant or 'test'}")
+        below = case.folder.parts[len(case.suite.root.parts) :]
+        # The name by which that harness's lists, and its script that updates them, know the case.
+        self.user_properties.append(("relative_test_directory_name", "/".join(below) or case.name))
 
     def runtest(self) -> None:
         record = self.target.test(self.case)
@@ -178,7 +163,7 @@ class Collection:
     ) -> None:
         if self._state.workspace.options.retries:
             # The pipeline retries: it knows which faults are transient, and renews the deadline.
-            for item in filter(makes_records, items):
+            for item in filter(subject_of, items):
                 item.add_marker(pytest.mark.flaky(condition=False))
         if OPT_IN_MARK not in re.findall(r"\w+", config.option.markexpr):
             left_out = [item for item in items if _is_opt_in(item)]

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ import pytest
 
 from mlassay.cases.case import Case
 from mlassay.plugin import patches
-from mlassay.plugin.collection import CaseItem
+from mlassay.plugin.collection import CaseItem, subject_of
 from mlassay.records import Shard, Stage, read_results
 from mlassay.storage.cache import digest_of
 
@@ -53,10 +53,10 @@ class Distribution:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        ours = [item for item in items if isinstance(item, CaseItem)]
         if self._config.option.shard:
-            ours = self._take_shard(ours, items)
+            self._take_shard(items)
         if self._in_worker:
+            ours = [item for item in items if isinstance(item, CaseItem)]
             tests = [(item.case, item.target.config.name) for item in ours]
             seconds: dict[pytest.Item, float] = dict(
                 zip(ours, expected_seconds(tests, self._durations), strict=True)
@@ -72,9 +72,10 @@ class Distribution:
         if shard := getattr(node, "workeroutput", {}).get(_SHARD_KEY):
             self.shard = Shard(**shard)
 
-    def _take_shard(self, ours: list[CaseItem], items: list[pytest.Item]) -> list[CaseItem]:
+    def _take_shard(self, items: list[pytest.Item]) -> None:
         index, count = self._config.option.shard
-        tests = [(item.case, item.target.config.name) for item in ours]
+        ours = {item: subject for item in items if (subject := subject_of(item))}
+        tests = [(case, target.config.name) for case, target in ours.values()]
         shards = assign_shards(tests, count, self._durations)
         plan = sorted(
             (case.name, case.variant, config, shard)
@@ -86,7 +87,47 @@ class Distribution:
         others = {item for item, shard in zip(ours, shards, strict=True) if shard != index}
         items[:] = [item for item in items if item not in others]
         self._config.hook.pytest_deselected(items=list(others))
-        return [item for item in ours if item not in others]
+
+
+class LostWorkers:
+    """The controller's hooks that carry on without a worker, and account for every test."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._collected: Sequence[str] = ()
+        self._ended: set[str] = set()
+        self._any_lost = False
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        patches.ignore_lost_connection(node)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._collected = ids
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._any_lost |= error is not None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "teardown" or report.failed:
+            self._ended.add(report.nodeid)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        patches.go_on_without_lost_workers(self._config)
+        result = yield
+        if self._any_lost:
+            for test in self._collected:
+                if test not in self._ended:
+                    self._report_not_run(test)
+        return result
+
+    def _report_not_run(self, test: str) -> None:
+        file, why = test.partition("::")[0], "a worker was lost, and no other was left to run it"
+        report = pytest.TestReport(test, (file, None, test), {}, "failed", why, "setup")
+        self._config.hook.pytest_runtest_logreport(report=report)
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,19 @@ import pytest
 from mlassay.cases.case import Case
 from mlassay.ci.log_stream import without_commands
 from mlassay.ci.runner import identify_job
+from mlassay.config.lists import ListName
 from mlassay.errors import MlassayError
+from mlassay.pipeline.outcomes import list_for
 from mlassay.pipeline.target import Target
 from mlassay.plugin import fixture, patches
-from mlassay.plugin.collection import RECORDS, CaseItem, Collection, makes_records, tests_by_id
-from mlassay.plugin.distribution import Distribution
+from mlassay.plugin.collection import CaseItem, Collection, subject_of, tests_by_id
+from mlassay.plugin.distribution import Distribution, LostWorkers
 from mlassay.plugin.options import add_options, set_defaults
 from mlassay.plugin.reporting import RECORD_ATTRIBUTE, Reporting, refuse
 from mlassay.plugin.run_state import STATE, RunState
+from mlassay.plugin.verdicts import RECORDS, reconcile
 from mlassay.process.signals import signals_as_interrupts
-from mlassay.records import Outcome
+from mlassay.records import Outcome, Record
 from mlassay.storage.files import printable
 
 _REPORTING = pytest.StashKey[Reporting]()
@@ -36,6 +39,10 @@ _STATUS = {
     Outcome.TIMEOUT: ("failed", "T", "TIMEOUT"),
     Outcome.UNEXPECTED_PASS: ("failed", "X", "UNEXPECTED PASS"),
     Outcome.FLAKY: ("passed", "R", "FLAKY"),
+}
+_TOOL_OF_LIST: dict[ListName | None, str] = {
+    ListName.COMPILE_FAILURES: "iree-compile",
+    ListName.RUN_FAILURES: "iree-run-module",
 }
 # Cases have no use for the plugins that our libraries bring along.
 _UNUSED_PLUGINS = ("anyio", "huggingface_hub", "hypothesispytest", "unraisableexception")
@@ -82,6 +89,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):
         config.stash[_REPORTING] = Reporting(config, state, distribution)
         config.pluginmanager.register(config.stash[_REPORTING])
+        if getattr(config.option, "tx", None):
+            config.pluginmanager.register(LostWorkers(config))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -161,20 +170,34 @@ def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
     return True if isinstance(item, CaseItem) else None
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Wraps the other plugins' hooks, so that it sees what they made of marks and retries."""
     report = yield
-    if call.when == "call" and (records := item.stash.get(RECORDS, None)):
-        # Plain attributes of a report travel from an xdist worker to its controller.
-        setattr(report, RECORD_ATTRIBUTE, [record.model_dump_json() for record in records])
-        del item.stash[RECORDS]  # A second try starts afresh.
-        if isinstance(item, CaseItem):
-            setattr(report, _OUTCOME_ATTRIBUTE, records[0].outcome.value)
-    elif not makes_records(item):
-        setattr(report, RECORD_ATTRIBUTE, [])
+    records: list[Record] = []
+    if subject := subject_of(item):
+        case, target = subject
+        error = call.excinfo.value if call.excinfo else None
+        records = reconcile(item, report, error, lambda: target.blank_record(case))
+    # Plain attributes of a report travel from an xdist worker to its controller.
+    setattr(report, RECORD_ATTRIBUTE, [record.model_dump_json() for record in records])
+    if call.when == "call" and isinstance(item, CaseItem):
+        for record in item.stash[RECORDS]:
+            if report.failed != record.outcome.green:
+                setattr(report, _OUTCOME_ATTRIBUTE, record.outcome.value)
+            if item.config.getoption("report_log", None):
+                _name_the_failed_tool(report, record)
     return report
+
+
+def _name_the_failed_tool(report: pytest.TestReport, record: Record) -> None:
+    """IREE's update_config_xfails.py rebuilds both lists from these phrases in a --report-log."""
+    if record.failure and record.stack and record.stack.backend == "iree":
+        tool = _TOOL_OF_LIST.get(list_for(record.failure))
+        if tool and not record.failure.needs_kind:
+            report.longrepr = f"{report.longreprtext}\n\nError invoking {tool}"
 
 
 @pytest.hookimpl(tryfirst=True)

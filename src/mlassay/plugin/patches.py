@@ -2,9 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -81,3 +84,43 @@ def send_full_paths(config: pytest.Config) -> None:
 
     if _may_patch("pytest-xdist", workermanage, "make_reltoroot", "--tx"):
         workermanage.make_reltoroot = rewrite
+
+
+def ignore_lost_connection(node: Any) -> None:
+    """xdist may send tests to a worker before it hears of its loss, and would end the run."""
+    if _may_patch("pytest-xdist", node, "sendcommand", "going on without a lost worker"):
+        node.sendcommand = _unless_disconnected(node.sendcommand)
+
+
+def _unless_disconnected(send: Callable[..., None]) -> Callable[..., None]:
+    def try_to_send(name: str, **arguments: object) -> None:
+        with suppress(OSError):
+            send(name, **arguments)
+
+    return try_to_send
+
+
+def go_on_without_lost_workers(config: pytest.Config) -> None:
+    """xdist replaces a lost worker by another on its machine, and crashes if that is down."""
+    from execnet import HostNotFound
+
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    if not session or not _may_patch("pytest-xdist", session, "_clone_node", "losing a worker"):
+        return
+    replace_worker = session._clone_node
+
+    def replace_if_possible(lost: Any) -> None:
+        try:
+            replace_worker(lost)
+        except (HostNotFound, OSError, EOFError) as error:
+            session.report_line(f"it cannot be replaced: {error!r}")
+            scheduler = session.sched
+            if all(node is lost or node.shutting_down for node in session._active_nodes):
+                session.triggershutdown()
+            elif not scheduler.collection_is_completed:  # It would wait for this one for ever.
+                getattr(scheduler, "node2collection", {}).pop(lost, None)
+                scheduler.numnodes -= 1
+                if scheduler.collection_is_completed:
+                    scheduler.schedule()
+
+    session._clone_node = replace_if_possible

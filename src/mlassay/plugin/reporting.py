@@ -35,7 +35,7 @@ from mlassay.text import wording
 from mlassay.text.markdown import Table
 
 RECORD_ATTRIBUTE = "mlassay_record"
-"""Of a test's report: its records as JSON. The list is empty for a test that is not mlassay's."""
+"""Of a test's report: its records as JSON. Only the last report of one of our tests has any."""
 _LINES_SHOWN = 60
 _ENDINGS = {
     pytest.ExitCode.INTERRUPTED: "The run was interrupted.",
@@ -114,8 +114,7 @@ class Reporting:
         except UnfitError as error:
             self._state.warnings.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        # Skips alone are not green, unless the project's own tests ran beside them.
-        if self._results and self._results.tested_nothing and all(self._by_test.values()):
+        if self._results and self._results.tested_nothing:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def finish(self, incomplete: str | None) -> None:

@@ -78,7 +78,8 @@ def _shard_problems(parts: Mapping[str, Results]) -> Iterator[str]:
     plans: dict[str, list[tuple[str, Shard, int]]] = defaultdict(list)
     for name, part in parts.items():
         if part.shard:
-            plans[part.shard.plan].append((name, part.shard, len(part.records)))
+            tests = {record.test_id or record.label for record in part.records}
+            plans[part.shard.plan].append((name, part.shard, len(tests)))
     for members in plans.values():
         name, first, _ = members[0]
         present = {shard.index for _, shard, _ in members}

@@ -192,7 +192,7 @@ class ListedTest:
 
 
 def _listed_test(config: Config, record: Record) -> ListedTest:
-    is_uninformative = record.outcome in (Outcome.SKIPPED, Outcome.ERROR)
+    is_uninformative = record.outcome in (Outcome.SKIPPED, Outcome.ERROR) or record.marked_xfail
     folder = Path(record.case_folder or record.case).parts
     evidence = None if is_uninformative else record
     return ListedTest(config, folder, record.variant, record.suite, record.case, evidence)
@@ -336,7 +336,7 @@ class _ListPlanner:
         entry = _entry_for(record, record.failure, moved)
         if not self._takes_objects(self._real(file)):
             entry = ListEntry(case=entry.case)
-        if not entry.covers(record.failure.kind):
+        if not entry.covers(record.failure):
             raise _ConflictError(
                 f"only an entry with the kind '{record.failure.kind}' excuses it, "
                 f"and {file.name} holds plain names"

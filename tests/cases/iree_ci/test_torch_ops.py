@@ -5,6 +5,7 @@ import pytest
 
 from iree_ci_suites import npy, verdicts
 from mlassay.errors import UnfitError
+from mlassay.xfails.updates import plan_update
 from support import write_config
 
 MATMUL = """\
@@ -110,3 +111,15 @@ def test_rocprofv3s_shortest_kernel_takes_the_place_of_the_time(suites, monkeypa
 def test_a_slip_is_named(suites, changes, message):
     write_op(suites, "bad", **changes)
     assert message in suites.cases("torch_ops")["bad"].problem
+
+
+def test_only_an_entry_of_that_kind_excuses_wrong_output(suites):
+    for name in ("plain", "with_kind"):
+        write_op(suites, name, -PRODUCT)
+    entries = ["AB/plain", {"case": "AB/with_kind", "kind": "wrong output"}]
+    config = write_config(suites.root / "cpu.json", expected_run_failures=entries)
+    plain, with_kind = suites.run("torch_ops", configs=config).records
+    assert (plain.outcome, with_kind.outcome) == ("failed", "expected failure")
+    assert "only an entry of the kind 'wrong output' excuses this" in plain.reason
+    (edit,) = plan_update([plain, with_kind]).edits
+    assert edit.after.count("wrong output") == 2

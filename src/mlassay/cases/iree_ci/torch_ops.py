@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, model_validator
@@ -19,6 +19,7 @@ from mlassay.cases.iree_ci.artifacts import Url, by_manifest
 from mlassay.cases.suite import Suite
 from mlassay.config.reading import Document, read_document
 from mlassay.errors import BadFileError
+from mlassay.machine.facts import require_memory
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, type_name
 from mlassay.numerics.tensor_files import read_npy
@@ -53,6 +54,7 @@ class _Formula(Document):
         return self
 
     def draw(self, generator: np.random.RandomState) -> Tensor:
+        require_memory(8 * math.prod(self.shape), f"an input of the shape {list(self.shape)}")
         values = generator.random_sample(self.shape)
         values *= self.coeff
         values += self.offset
@@ -100,6 +102,8 @@ class _TestFile(Document):
 class TorchOpCase(Case):
     test: _TestFile
     reference_files: tuple[str, ...]
+
+    wrong_output_needs_kind: ClassVar[bool] = True
 
     def load_invocation(
         self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
