@@ -159,3 +159,11 @@ def test_an_object_file_that_a_source_names_is_part_of_the_key(mlassay, tmp_path
 
     edits = [("case", "old"), ("case", "old"), ("case", "new"), ("case/objects", "other")]
     assert [is_cached(*edit) for edit in edits] == [False, True, False, False]
+
+
+@pytest.mark.slow
+def test_adding_mlir_uses_the_cache_that_tests_use(command, tmp_path, shared_cache):
+    (tmp_path / "model.mlir").write_text(ABS)
+    assert command("add", "model.mlir", "--to=case").code == 0
+    assert (shared_cache / "v1/compiled").is_dir()
+    assert not (shared_cache / "v1/v1").exists()
