@@ -75,7 +75,7 @@ def _write_chain(root: Path, length: int) -> Case:
 
 def _compare(target: Target, old: Case, new: Case, budget: SamplingBudget) -> Judgement:
     verified = [verify(target, case) for case in (old, new)]
-    time_subjects([subject for _, subject in verified if subject], budget)
+    time_subjects([[subject for _, subject in verified if subject]], budget)
     for benchmark, _ in verified:
         if not benchmark.samples_ms:
             sys.exit(f"{benchmark.record.name} got no time: {benchmark.record.failure}")

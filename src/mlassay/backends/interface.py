@@ -187,6 +187,17 @@ class Backend(ABC):
         """Warm up, then time the invocation for about `seconds`, in one fresh process."""
         raise UnfitError(f"the back end {self.config.settings.backend} cannot time a program")
 
+    def shared_timing(self, job: Job, program: Program, invocation: Invocation) -> object | None:
+        """Return what `measure_together` needs to time this call, or None if it cannot.
+
+        It goes into a JSON file, and may name files in the job's folder.
+        """
+        return None
+
+    def measure_together(self, job: Job, listed: Path, seconds: float) -> list[Timing]:
+        """Warm up and time each of the listed calls for about `seconds`, all in one process."""
+        raise NotImplementedError
+
     def time_once(
         self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]
     ) -> Timing:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlassay.backends.interface import TIME_KERNELS
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
-from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, time_subjects
+from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, share_processes, time_subjects
 from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.errors import UnfitError
 from mlassay.metrics import COMPILE_TIME, program_metrics
@@ -23,6 +23,9 @@ Side = Sequence[Target]
 
 _RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
 _MOST_RECOMPILES = 2
+_MOST_IN_A_BATCH = 64
+_MOST_BYTES_IN_A_BATCH = 4 << 30
+"""Of inputs, which wait on disk."""
 
 
 def choose_cases(found: Sequence[Case], weights: str | None, *, full: bool) -> list[Case]:
@@ -54,8 +57,7 @@ def benchmark_all(
     started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
     done: list[list[Benchmark]] = []
     try:
-        for targets, case in turns:
-            benchmarks = benchmark_case(targets, case, budget)
+        for (targets, case), benchmarks in zip(turns, _benchmark(turns, budget), strict=True):
             compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
             confirm_compile_cost(case, compiled, partial(cost_in_doubt, benchmarks))
             done.append(benchmarks)
@@ -95,9 +97,33 @@ def _plan_turns(
 def benchmark_case(
     targets: Sequence[Target], case: Case, budget: SamplingBudget
 ) -> list[Benchmark]:
-    verified = [verify(target, case) for target in targets]
-    time_subjects([subject for _, subject in verified if subject], budget)
-    return [benchmark for benchmark, _ in verified]
+    return next(_benchmark([(targets, case)], budget))
+
+
+def _benchmark(
+    turns: Sequence[tuple[Sequence[Target], Case]], budget: SamplingBudget
+) -> Iterator[list[Benchmark]]:
+    """Yield each turn's benchmarks. Layers wait to be timed together, a batch at a time."""
+    waiting: list[list[Benchmark]] = []
+    subjects: list[list[BenchmarkSubject]] = []
+    input_bytes = 0
+    for number, (targets, case) in enumerate(turns, 1):
+        verified = [verify(target, case) for target in targets]
+        waiting.append([benchmark for benchmark, _ in verified])
+        subjects.append([subject for _, subject in verified if subject])
+        input_bytes += sum(map(_input_bytes, subjects[-1]))
+        has_room = len(waiting) < _MOST_IN_A_BATCH and input_bytes < _MOST_BYTES_IN_A_BATCH
+        next_is_a_layer = number < len(turns) and turns[number][1].layer is not None
+        if share_processes(subjects[-1]) and has_room and next_is_a_layer and any(subjects):
+            continue
+        time_subjects(subjects, budget)
+        yield from waiting
+        waiting, subjects, input_bytes = [], [], 0
+
+
+def _input_bytes(subject: BenchmarkSubject) -> int:
+    arguments = subject.attempt.invocation.arguments if subject.attempt.invocation else ()
+    return sum(one.value.nbytes for one in arguments if not isinstance(one.value, str))
 
 
 def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | None]:

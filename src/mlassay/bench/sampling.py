@@ -3,8 +3,10 @@
 import math
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import median, median_low
 
 from mlassay.backends.faults import StageError
@@ -18,6 +20,7 @@ from mlassay.records import Failure
 # The spread of fewer processes is too often small by luck to stop on.
 _FEWEST_TO_STOP_EARLY = 10
 _PROCESSES_PER_BUDGET = 100
+_SHARED_PROCESSES_PER_BUDGET = 10
 _LONGEST_PROCESS_SECONDS = 1.0
 _SAMPLES_KEPT = 500
 
@@ -34,6 +37,11 @@ class SamplingBudget:
         """Short, since most of the noise is between processes and only more of them lower it."""
         return min(self.budget_seconds / _PROCESSES_PER_BUDGET, _LONGEST_PROCESS_SECONDS)
 
+    @property
+    def shared_seconds(self) -> float:
+        """For each program in a shared process, whose start takes none of the budget."""
+        return min(self.budget_seconds / _SHARED_PROCESSES_PER_BUDGET, _LONGEST_PROCESS_SECONDS)
+
 
 @dataclass
 class BenchmarkSubject:
@@ -44,6 +52,9 @@ class BenchmarkSubject:
     timings: list[Timing] = field(default_factory=list)
     medians: list[float] = field(default_factory=list)
     memory_peaks: list[int] = field(default_factory=list)
+    shared_call: object | None = None
+    """If set, it is timed in one process with others, and this is what the back end needs."""
+    command: str = ""
 
     def add(self, timing: Timing) -> None:
         """Thin a quick program's samples evenly: all of them would be megabytes of results."""
@@ -52,33 +63,90 @@ class BenchmarkSubject:
         self.timings.append(replace(timing, latencies_ms=kept))
         self.medians.append(median(kept))
         peaks = [step.peak_memory_bytes or 0 for step in self.attempt.job.steps]
-        if any(peaks):
+        if any(peaks) and self.shared_call is None:
             self.memory_peaks.append(max(peaks))
 
 
-def time_subjects(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
-    """Time one program, or two in turns, alone on the host, and fill in their benchmarks."""
-    if subjects:
-        with subjects[0].attempt.alone_on_host():
-            _take_turns(subjects, budget)
+def share_processes(subjects: Sequence[BenchmarkSubject]) -> bool:
+    """Have one layer's sides timed with other layers, if all can be: a timer must not differ.
+
+    Opening a GPU takes hundreds of times as long as a layer does.
+    """
+    calls = []
+    for subject in subjects:
+        attempt = subject.attempt
+        if not (attempt.job.case.layer and attempt.program and attempt.invocation):
+            return False
+        calls.append(
+            attempt.backend.shared_timing(attempt.job, attempt.program, attempt.invocation)
+        )
+    if None in calls:
+        return False
+    for subject, call in zip(subjects, calls, strict=True):
+        subject.shared_call, subject.attempt.invocation = call, None  # Its tensors can be freed.
+    return True
 
 
-def _take_turns(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
+def time_subjects(cases: Sequence[Sequence[BenchmarkSubject]], budget: SamplingBudget) -> None:
+    """Time each case's program, or its two in turns, alone on the host; fill in the benchmarks."""
+    if unfinished := [list(sides) for sides in cases if sides]:
+        with unfinished[0][0].attempt.alone_on_host():
+            _take_turns(unfinished, budget)
+
+
+def _take_turns(cases: list[list[BenchmarkSubject]], budget: SamplingBudget) -> None:
     """Two go in the order AB BA AB, so that neither drift nor going first favours one."""
-    ends = time.monotonic() + budget.budget_seconds * len(subjects)
-    running, rounds, precise = list(subjects), 0, False
-    while running and not precise and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
-        for subject in running[::-1] if rounds % 2 else running:
-            try:
-                subject.add(subject.attempt.measure(budget.process_seconds))
-            except StageError as error:
-                _note_failure(subject, error.failure)
-                running = [other for other in running if other is not subject]
+    ends = time.monotonic() + budget.budget_seconds * sum(map(len, cases))
+    unfinished, rounds = cases, 0
+    while unfinished and (rounds < FEWEST_PROCESSES or time.monotonic() < ends):
+        processes = _processes(unfinished)
+        for subjects in processes[::-1] if rounds % 2 else processes:
+            _sample(subjects, budget)
         rounds += 1
-        precise = rounds >= _FEWEST_TO_STOP_EARLY and _margin(running) <= budget.precision
-    pairing = uuid.uuid4().hex if len(running) > 1 else None
-    for subject in running:
-        _note_times(subject, precise, pairing)
+        for sides in unfinished:
+            sides[:] = [subject for subject in sides if subject.benchmark.record.outcome.green]
+        unfinished = [sides for sides in unfinished if sides and not _is_precise(sides, budget)]
+    for sides in cases:
+        pairing = uuid.uuid4().hex if len(sides) > 1 else None
+        for subject in sides:
+            _note_times(subject, _is_precise(sides, budget), pairing)
+
+
+def _processes(cases: Sequence[Sequence[BenchmarkSubject]]) -> list[list[BenchmarkSubject]]:
+    """Group the subjects that one process times: those of one target that can share it."""
+    groups = defaultdict(list)
+    for subject in chain.from_iterable(cases):
+        owner = subject if subject.shared_call is None else subject.attempt.backend
+        groups[id(owner)].append(subject)
+    return list(groups.values())
+
+
+def _sample(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> None:
+    """Run one process. If a shared one fails, each subject gets its own, to find the cause."""
+    first = subjects[0]
+    try:
+        if first.shared_call is None:
+            timings = [first.attempt.measure(budget.process_seconds)]
+        else:
+            calls = [subject.shared_call for subject in subjects]
+            timings = first.attempt.measure_together(calls, budget.shared_seconds)
+    except StageError as error:
+        if len(subjects) == 1:
+            _note_failure(first, error.failure)
+            return
+        for subject in subjects:
+            _sample([subject], budget)
+        if all(subject.benchmark.record.outcome.green for subject in subjects):
+            warning = f"a process that timed several layers failed, and none fails alone: {error}"
+            first.attempt.job.warnings.append(warning)
+        return
+    for subject, timing in zip(subjects, timings, strict=True):
+        subject.add(timing)
+        subject.command = first.attempt.job.last_command
+
+
+def _is_precise(sides: Sequence[BenchmarkSubject], budget: SamplingBudget) -> bool:
+    return len(sides[0].medians) >= _FEWEST_TO_STOP_EARLY and _margin(sides) <= budget.precision
 
 
 def _margin(subjects: Sequence[BenchmarkSubject]) -> float:
@@ -102,7 +170,7 @@ def _note_failure(subject: BenchmarkSubject, failure: Failure) -> None:
 
 def _note_times(subject: BenchmarkSubject, precise: bool, pairing: str | None) -> None:
     benchmark, timings, job = subject.benchmark, subject.timings, subject.attempt.job
-    benchmark.timer, benchmark.command = timings[0].timer, job.last_command
+    benchmark.timer, benchmark.command = timings[0].timer, subject.command
     benchmark.samples_ms = [list(timing.latencies_ms) for timing in timings]
     benchmark.precise, benchmark.pairing = precise, pairing
     # Not the largest: a back end's first round may also have profiled the program.

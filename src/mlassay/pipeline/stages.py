@@ -1,12 +1,13 @@
 """One attempt at a test: prepare, compile, run, compare, and check the golden values."""
 
+import json
 import math
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from mlassay.backends.faults import StageError, stage_error
@@ -123,20 +124,33 @@ class Attempt:
 
         Afterwards `job.steps` holds the steps of that process alone. A failure raises `StageError`.
         """
-        assert self.program is not None
-        assert self.invocation is not None
-        job = self.job
+        job, program, invocation = self.job, self.program, self.invocation
+        assert program is not None
+        assert invocation is not None
+        return self._measure(lambda: [self.backend.measure(job, program, invocation, seconds)])[0]
+
+    def measure_together(self, calls: Sequence[object], seconds: float) -> list[Timing]:
+        """Like `measure`, for what `Backend.shared_timing` gave for any of this target's cases."""
+        (listed := self.job.folder / "timed.json").write_text(json.dumps(calls))
+        measure = partial(self.backend.measure_together, self.job, listed, seconds)
+        return self._measure(measure, len(calls) * seconds)
+
+    def _measure(
+        self, measure: Callable[[], list[Timing]], more_seconds: float = 0
+    ) -> list[Timing]:
+        job, allowed = self.job, self._seconds_allowed
         job.steps = []  # A new list, since the test's record keeps the old one.
         try:
-            with self._on_device(self._seconds_allowed, alone=True):
-                timing = self.backend.measure(job, self.program, self.invocation, seconds)
+            with self._on_device(allowed and allowed + more_seconds, alone=True):
+                timings = measure()
         except (MlassayError, OSError) as error:
             raise stage_error(Stage.RUN, FailureKind.MACHINE, str(error)) from error
         finally:
             job.progress.end()
-        if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
-            raise job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time")
-        return timing
+        for timing in timings:
+            if not timing.latencies_ms or not all(0 < ms < math.inf for ms in timing.latencies_ms):
+                raise job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time")
+        return timings
 
     @contextmanager
     def alone_on_host(self) -> Iterator[None]:

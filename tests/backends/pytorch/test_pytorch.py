@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from harness import run_cases
+from mlassay.backends.interface import Toolchains
 from mlassay.cases.layers.case import read_cases
 from mlassay.cases.suite import Suite
 from mlassay.errors import UnfitError
@@ -110,7 +111,10 @@ def test_layers_run_as_pytorchs_own_operators(tmp_path):
     ]
     listed = {"file_format": "mlassay_layers_v1", "layers": rows}
     (tmp_path / "layers.json").write_text(json.dumps(listed))
-    assert [record.extent for record in run_cases(tmp_path, EAGER)] == [Extent.VERIFIED] * 3
+    in_resident = Toolchains({"--resident-runtime": "on"})
+    for record in run_cases(tmp_path, EAGER, toolchains=in_resident):
+        assert (record.extent, record.warnings) == (Extent.VERIFIED, [])
+        assert "resident PyTorch" in [step.name for step in record.steps]
 
     def operators(source):
         (function,) = translation.translate(source).values()

@@ -21,7 +21,14 @@ from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Comp
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.resident_messages import NO_POOLS
 from mlassay.backends.iree.runtime import TIMER, TWO_CALLS, Runtime
-from mlassay.backends.iree.timing import ROCPROF_OPTION, find_profiler, measure, time_once
+from mlassay.backends.iree.timing import (
+    ROCPROF_OPTION,
+    find_profiler,
+    measure,
+    measure_together,
+    shared_timing,
+    time_once,
+)
 from mlassay.backends.iree.tools import describe_device, device_uri, driver_of, run_environment
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Case, Invocation
@@ -138,6 +145,15 @@ class IreeBackend(Backend):
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         return measure(self._timer(job.case), job, program, invocation, seconds)
+
+    def shared_timing(self, job: Job, program: Program, invocation: Invocation) -> object | None:
+        has_own_flags = any(x.iree_run_module_flags for x in self._settings.flags_for(job.case))
+        if has_own_flags or self.toolchains.value_of(TIME_KERNELS):
+            return None
+        return shared_timing(self._timer(job.case), job, program, invocation)
+
+    def measure_together(self, job: Job, listed: Path, seconds: float) -> list[Timing]:
+        return measure_together(self._timer(job.case), job, listed, seconds)
 
     def time_once(
         self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]

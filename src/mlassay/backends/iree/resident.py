@@ -24,7 +24,7 @@ from mlassay.storage.files import MIB
 OPTION = Option(
     "--resident-runtime",
     choices=["auto", "on", "off"],
-    help="run IREE's small tests in a process that keeps the device open "
+    help="run IREE's small tests and PyTorch's layers in a process that keeps the device open "
     "(default: auto, which is on for HIP and CUDA)",
 )
 NAME = "resident IREE runtime"
@@ -38,10 +38,15 @@ _DRIVER_FLAG = re.compile(r"--(cuda|hip|vulkan|task)_(?!async_)")
 
 def is_plain(flags: Sequence[str], invocation: Invocation) -> bool:
     """Tell whether a test does without weights, and without flags that only the tool has."""
-    others = _driver_flags(flags)
+    others = driver_flags(flags)
     if len(flags) - len(others) > 1 or not all(map(_DRIVER_FLAG.match, others)):
         return False
     return not (invocation.weights or invocation.extra_modules or invocation.run_flags)
+
+
+def has_bindings(tool: Path) -> bool:
+    """Only bindings that lie beside the tool, as in a wheel, are known to be of the same build."""
+    return any(tool.parent.glob("_runtime.*so"))
 
 
 def poison_flags(flags: Sequence[str]) -> list[str]:
@@ -60,17 +65,16 @@ def run(
     twice: bool = False,
 ) -> list[Tensor] | None:
     """Return all of the function's results, or None if the test needs the tool."""
-    # Only bindings that lie beside the tool, as in a wheel, are known to be of the same build.
-    if job.residents is None or not any(tool.parent.glob("_runtime.*so")):
+    if job.residents is None or not has_bindings(tool):
         return None
     if (call := _call(program, invocation)) is None:
         return None
-    argv = [_DEVICE_MODULE, str(tool.parent), device_uri(flags), *_driver_flags(flags)]
+    argv = [_DEVICE_MODULE, str(tool.parent), device_uri(flags), *driver_flags(flags)]
     resident = job.residents.of(
         # The CPU is not leased, so there each worker has a resident to itself.
         job.device.name if job.device else f"cpu-{os.getpid()}",
         argv,
-        _python_environment(tool, job.on_device(environment)),
+        python_environment(tool, job.on_device(environment)),
     )
     job.progress.update(f"{job.stage} ({NAME})")
     earlier_kills = kills_for_memory()
@@ -91,11 +95,11 @@ def run(
     return [from_bytes(data, shape, DTYPES[name]) for name, shape, data in answer.reply]
 
 
-def _driver_flags(flags: Sequence[str]) -> list[str]:
+def driver_flags(flags: Sequence[str]) -> list[str]:
     return [flag for flag in flags if not flag.startswith("--device=")]
 
 
-def _python_environment(tool: Path, environment: Mapping[str, str]) -> dict[str, str]:
+def python_environment(tool: Path, environment: Mapping[str, str]) -> dict[str, str]:
     inherited = {**os.environ, **environment}.get("PYTHONPATH")
     path = os.pathsep.join(filter(None, [inherited, str(tool.parents[2])]))
     # Importing numpy would otherwise start a thread for each core.

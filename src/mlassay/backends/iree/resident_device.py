@@ -39,8 +39,8 @@ class Device:
         self._device = self._driver.create_device_by_uri(uri, allocators=allocators)
         self._instance = ireert.VmInstance()
 
-    def run(self, call: Call) -> list[Buffer] | None:
-        """Return the function's results, or None if it takes `iree-run-module` to run it."""
+    def bind(self, call: Call) -> Callable[[], Any] | None:
+        """Load the program and its inputs. Return what calls it and waits, if the bindings can."""
         modules = [ireert.VmModule.copy_buffer(self._instance, data) for data in call.modules]
         function = _find_function(modules[-1], call.function)
         # An asynchronous function takes fences, which the tool adds.
@@ -53,12 +53,23 @@ class Device:
             if "not registered" in str(error):  # The tool knows more modules than the HAL.
                 return None
             raise
-        inputs, outputs = ireert.VmVariantList(len(call.inputs)), ireert.VmVariantList(1)
+        inputs = ireert.VmVariantList(len(call.inputs))
         for buffer in call.inputs:
             inputs.push_ref(self._upload(buffer))
+
+        def invoke() -> Any:
+            context.invoke(function, inputs, outputs := ireert.VmVariantList(1))
+            return outputs
+
+        return invoke
+
+    def run(self, call: Call) -> list[Buffer] | None:
+        """Return the function's results, or None if it takes `iree-run-module` to run it."""
+        if (invoke := self.bind(call)) is None:
+            return None
         if call.twice:  # Its results are freed at once, for the next call to reuse their memory.
-            context.invoke(function, inputs, ireert.VmVariantList(1))
-        context.invoke(function, inputs, outputs)
+            invoke()
+        outputs = invoke()
         views = [_plain_view(outputs.get_variant(index)) for index in range(len(outputs))]
         if any(view is None for view in views):
             return None

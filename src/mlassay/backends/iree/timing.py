@@ -9,6 +9,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 from typing import Literal
 
@@ -16,17 +17,22 @@ from pydantic import BaseModel, ValidationError
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
+from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
+from mlassay.backends.iree.resident_messages import ELEMENT_TYPES
 from mlassay.backends.iree.runtime import TIMER, Runtime, in_scratch_folder, invocation_arguments
+from mlassay.backends.iree.tools import device_uri
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation
 from mlassay.errors import UnfitError
+from mlassay.numerics.element_types import type_name
 from mlassay.options import Option
 from mlassay.process.running import Command
 from mlassay.records import FailureKind
 
+_SHARED_TIMER = "a clock around each call through the Python bindings"
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
 _MOST_SAMPLES = 200
 _WARM_UP_SHARE = 0.2
@@ -109,6 +115,38 @@ def measure(
         ],
     )
     return Timing(TIMER, tuple(report.latencies_ms[warm_up:]), pilot.kernels_ms)
+
+
+def shared_timing(
+    timer: Runtime, job: Job, program: Program, invocation: Invocation
+) -> object | None:
+    """Return what `shared_timer` reads of one call, if the bindings can make that call."""
+    if not (resident.has_bindings(timer.tool) and resident.is_plain(timer.flags, invocation)):
+        return None
+    inputs: list[object] = []
+    for argument in invocation.arguments:
+        value = argument.value
+        if isinstance(value, str) or type_name(value.dtype) not in ELEMENT_TYPES:
+            return None
+        value.tofile(file := job.folder / f"timed_{len(inputs)}.bin")
+        inputs.append([type_name(value.dtype), value.shape, str(file)])
+    modules = list(map(str, program.files))
+    return {"modules": modules, "function": invocation.function, "inputs": inputs}
+
+
+def measure_together(timer: Runtime, job: Job, listed: Path, seconds: float) -> list[Timing]:
+    out = job.folder / "times.json"
+    device = [device_uri(timer.flags), *resident.driver_flags(timer.flags)]
+    command = Command.python_module(
+        f"{__package__}.shared_timer",
+        [str(listed), str(seconds), str(out), *device],
+        (f"{__package__}.resident_device",),
+        resident.python_environment(timer.tool, timer.environment),
+    )
+    done = job.run_tool("IREE's Python bindings", command)
+    if done.exit_code:
+        raise job.fail(*runtime_error(done), done.stderr)
+    return [Timing(_SHARED_TIMER, tuple(times)) for times in json.loads(out.read_bytes())]
 
 
 def time_once(

@@ -2,17 +2,15 @@
 
 import json
 import re
-import time
 from collections import defaultdict
 from pathlib import Path
 
 from mlassay.backends.rocm import find_gpu, rocm_folder
-from mlassay.backends.workers.serving import Json, Log, make_calls, serve
+from mlassay.backends.workers.serving import Json, Log, clocked, make_calls, serve
 
 QUANTIZED_FILE = "quantized.onnx"
 RANGES_FILE = "ranges.json"
 _WARM_UP_RUNS = 2
-_MOST_SAMPLES = 10_000
 
 
 def _describe(request: Json, _log: Log) -> Json:
@@ -86,13 +84,8 @@ def _measure(request: Json, log: Log) -> Json:
         for _ in range(_WARM_UP_RUNS):
             session.run_with_ort_values(None, inputs)
         events = json.loads(Path(session.end_profiling()).read_bytes())
-    latencies: list[float] = []
     with log.phase("run", "measure"):
-        end = time.perf_counter() + request["seconds"]
-        while not latencies or (time.perf_counter() < end and len(latencies) < _MOST_SAMPLES):
-            started = time.perf_counter()
-            session.run_with_ort_values(None, inputs)
-            latencies.append(1000 * (time.perf_counter() - started))
+        latencies = clocked(lambda: session.run_with_ort_values(None, inputs), request["seconds"])
     return {"latencies_ms": latencies, "kernels_ms": _kernel_times(events)}
 
 

@@ -1,5 +1,6 @@
 """PyTorch under one config."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mlassay.backends.interface import Backend, Reproducer, Timing, Toolchains
+from mlassay.backends.iree.resident import OPTION as RESIDENT_OPTION
 from mlassay.backends.job import Job, Program
 from mlassay.backends.pytorch.config import PyTorchOptions
 from mlassay.backends.pytorch.worker import ARTIFACTS_FILE
@@ -18,8 +20,8 @@ from mlassay.cases.case import Case, Invocation, Weights
 from mlassay.cases.case_file import splat_value
 from mlassay.cases.flag_values import ValueReader
 from mlassay.config.configs import Config
-from mlassay.errors import BadFileError, NoDeviceError, OptionalFileError
-from mlassay.machine.facts import cpu_identity
+from mlassay.errors import BadFileError, NoDeviceError, OptionalFileError, UnfitError
+from mlassay.machine.facts import cpu_identity, kills_for_memory
 from mlassay.numerics.element_types import DTYPES, Tensor, from_bytes, to_bytes, type_name
 from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stack, Stage
@@ -30,6 +32,7 @@ _GRAPHS = f"{__package__}.graphs"
 _TRANSLATION = Path(__file__).with_name("translation.py")
 _PROBE_SOURCE = Path(__file__).with_name("probe.mlir")
 _GRAPH_FILE = "graph.json"
+_RESIDENT = "resident PyTorch"
 _VENDORS = {"hip": "AMD", "cuda": "NVIDIA"}
 
 
@@ -48,6 +51,11 @@ class PyTorchBackend(Backend):
         self._options = options = config.section(PyTorchOptions)
         self.gpu = None if options.device == "cpu" else options.device
         self.compiles_on_gpu = bool(self.gpu and options.compile)
+        residency = toolchains.value_of(RESIDENT_OPTION)
+        is_wanted = residency == "on" or bool(self.gpu and residency != "off")
+        self._uses_resident = is_wanted and not (
+            options.compile or options.python or options.launcher
+        )
         self._description: Json | None = None
         # Importing torch opens no device, so a GPU's workers can be forked too.
         preload = (_GRAPHS, "torch._inductor.compile_fx") if options.compile else (_GRAPHS,)
@@ -94,7 +102,9 @@ class PyTorchBackend(Backend):
         self, job: Job, program: Program, invocation: Invocation, spare_seconds: float
     ) -> Iterator[list[Tensor | None]]:
         references = invocation.references
-        for results in self._worker.run(job, _request(job, program, invocation), spare_seconds):
+        request = _request(job, program, invocation)
+        calls = self._run_in_resident(job, request, spare_seconds)
+        for results in calls or self._worker.run(job, request, spare_seconds):
             if references and len(references) != len(results):
                 counts = f"{len(references)} results, and the model gives {len(results)}"
                 raise BadFileError(f"{job.case.file} expects {counts}")
@@ -107,6 +117,14 @@ class PyTorchBackend(Backend):
         request = _request(job, program, invocation) | {"seconds": seconds}
         return Timing(TIMER, tuple(self._worker.call(job, "measure", request)["latencies_ms"]))
 
+    def shared_timing(self, job: Job, program: Program, invocation: Invocation) -> Json:
+        return _request(job, program, invocation)
+
+    def measure_together(self, job: Job, listed: Path, seconds: float) -> list[Timing]:
+        request = {"listed": str(listed), "seconds": seconds}
+        replies = self._worker.call(job, "measure_together", request)["each"]
+        return [Timing(TIMER, tuple(reply["latencies_ms"])) for reply in replies]
+
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         for weights in invocation.weights if invocation else ():
             if isinstance(weights.source, Path):
@@ -118,6 +136,34 @@ class PyTorchBackend(Backend):
         if invocation and job.requests and job.requests[-1][0] == "run":
             for index, reference in enumerate(invocation.references):
                 reproducer.results.append(result_file(job, index) if reference else None)
+
+    def _run_in_resident(
+        self, job: Job, request: Json, spare_seconds: float
+    ) -> list[list[Json]] | None:
+        """Loading a GPU's libraries takes far longer than a layer does. None asks for a worker."""
+        if not (self._uses_resident and job.residents and job.case.layer):
+            return None
+        device = job.device.name if job.device else f"cpu-{os.getpid()}"
+        environment = job.on_device(self._worker.environment)
+        resident = job.residents.of(device, [self._worker.modules[0]], environment)
+        more = {"folder": str(job.folder), "log": str(job.folder / "resident.jsonl")}
+        content = self._worker.common | request | more | {"spare_seconds": spare_seconds}
+        job.last_command = str(self._worker.command(job, "run", request, job.folder))
+        earlier_kills = kills_for_memory()
+        try:
+            answer = resident.ask(content, job.seconds_left)
+        except UnfitError as error:
+            job.warnings.append(f"the {_RESIDENT} is not used: {error}")
+            return None
+        if answer.done.exit_code == 1:  # An exception, whose cause and owner a worker will tell.
+            job.warnings.append(f"the {_RESIDENT} is not used: {answer.done.stderr.strip()}")
+            return None
+        job.resident = resident
+        job.requests.append(("run", request, None))
+        if job.note_step(_RESIDENT, answer.done, earlier_kills).exit_code:
+            raise job.fail(FailureKind.CRASH, "PyTorch ended its process", answer.done.stderr)
+        calls: list[list[Json]] = answer.reply["calls"]
+        return calls
 
     def _compile(self, job: Job, source: Path) -> GraphProgram:
         job.enter(Stage.COMPILE)

@@ -2,17 +2,24 @@
 
 import json
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlassay.backends.workers.serving import CaseError, Json, Log, MachineError, make_calls, serve
+from mlassay.backends.workers.serving import (
+    WARM_UP_SHARE,
+    CaseError,
+    Json,
+    Log,
+    MachineError,
+    clocked,
+    make_calls,
+    serve,
+)
 
 ARTIFACTS_FILE = "artifacts.bin"
 _WARM_UP_RUNS = 3
 """A CUDA graph is recorded in the second run, and first replayed in the third."""
-_MOST_SAMPLES = 10_000
 
 
 def _describe(request: Json, _log: Log) -> Json:
@@ -64,18 +71,29 @@ def _run(request: Json, log: Log) -> Json:
 
 
 def _measure(request: Json, log: Log) -> Json:
-    call = _load(request, log)
+    call, seconds = _load(request, log), request["seconds"]
     with log.phase("run", "warm up"):
         for _ in range(_WARM_UP_RUNS if request["compile"] else 1):
             call()
-    latencies: list[float] = []
+        clocked(call, WARM_UP_SHARE * seconds)
     with log.phase("run", "measure"):
-        end = time.perf_counter() + request["seconds"]
-        while not latencies or (time.perf_counter() < end and len(latencies) < _MOST_SAMPLES):
-            started = time.perf_counter()
-            call()
-            latencies.append(1000 * (time.perf_counter() - started))
-    return {"latencies_ms": latencies}
+        return {"latencies_ms": clocked(call, seconds)}
+
+
+def _measure_together(request: Json, log: Log) -> Json:
+    listed = json.loads(Path(request["listed"]).read_bytes())
+    return {"each": [_measure(request | one, log) for one in listed]}
+
+
+def open_device() -> Callable[[Json], Json]:
+    """As a resident, run one layer after another. See `machine.resident_supervisor`."""
+    import torch
+
+    def respond(request: Json) -> Json:
+        torch.cuda.empty_cache()  # Or a result could be given the memory of an earlier, equal one.
+        return _run(request, Log(Path(request["log"])))
+
+    return respond
 
 
 def _set_up(request: Json) -> str:
@@ -137,6 +155,7 @@ def _caller(module: Any, inputs: list[Any], request: Json) -> Callable[[], Any]:
 
     forward, on_gpu = module.forward, request["device"] != "cpu"
     if request["compile"]:
+        torch.compiler.reset()  # Of an earlier module, which may hold on to its memory.
         # With the whole graph or not at all, so that no part runs eagerly unnoticed.
         forward = torch.compile(module, mode=request["compile"], fullgraph=True, dynamic=False)
 
@@ -153,7 +172,7 @@ def _caller(module: Any, inputs: list[Any], request: Json) -> Callable[[], Any]:
 
 
 def main() -> None:
-    actions = (_describe, _compile, _run, _measure)
+    actions = (_describe, _compile, _run, _measure, _measure_together)
     serve({action.__name__.lstrip("_"): action for action in actions})
 
 

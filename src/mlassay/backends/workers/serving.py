@@ -17,7 +17,10 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+WARM_UP_SHARE = 0.2
+"""Of the time for which a call is then clocked."""
 _LINE_WIDTH = 390
+_MOST_SAMPLES = 10_000
 
 _RESET_PEAK_MEMORY = "5"
 SECOND_CALL = "second call"
@@ -64,6 +67,17 @@ def make_calls(request: Json, log: Log, call: Callable[[Path], Any], *, on_gpu: 
         with log.phase("run", SECOND_CALL, on_gpu=on_gpu):
             calls.append(call(folder / SECOND_FOLDER))
     return {"calls": calls}
+
+
+def clocked(call: Callable[[], object], seconds: float) -> list[float]:
+    """Return the milliseconds of each call in about `seconds`, and of at least one."""
+    latencies: list[float] = []
+    end = time.perf_counter() + seconds
+    while not latencies or (time.perf_counter() < end and len(latencies) < _MOST_SAMPLES):
+        started = time.perf_counter()
+        call()
+        latencies.append(1000 * (time.perf_counter() - started))
+    return latencies
 
 
 def _peak_memory() -> int | None:
