@@ -89,6 +89,8 @@ def _add_tensor(case: CaseBuilder, file: str, name: str, tensor: Tensor) -> dict
 def _tolerances(test: TestCase, tensor: Tensor) -> dict[str, Tolerance]:
     if is_integer(tensor.dtype):
         return {}
+    if test.atol == 0:  # It is a test of tiny results, which any absolute tolerance would hide.
+        return {"f32": Tolerance(rtol=test.rtol, basis="The ONNX test's own rtol, and no atol.")}
     # The standard's atol, 1e-7, is below the rounding error of one f32 sum near 1.
     atol = max(test.atol, DEFAULT_ATOL.get(type_name(tensor.dtype), 0.0))
     basis = "The ONNX test's own rtol, with the absolute tolerance of iree-run-module."
