@@ -96,6 +96,7 @@ def add(
     trust: str | None = None,
     function: str | None = None,
     reference_config: StrPath | None = None,
+    layers: bool = False,
     force: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
@@ -133,6 +134,7 @@ def add(
         trusted=trust,
         function=function,
         reference_config=os.fspath(reference_config) if reference_config else None,
+        layers=layers,
         force=force,
     )
     folder = full_path(os.fspath(to))

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.adding.inputs import choose_inputs, fixes_shapes
+from mlassay.adding.layer_lists import add_layers
+from mlassay.adding.miopen import is_text_file
 from mlassay.adding.model import InputSet, UserModel
 from mlassay.adding.request import AddRequest, with_zoo_data
 from mlassay.cases.builder import CaseBuilder, files_of_case
@@ -24,6 +26,12 @@ def add_model(
     source: Any, folder: Path, request: AddRequest, cache: Cache, report: Report
 ) -> list[str]:
     """Make a path, an address or a PyTorch module the case in `folder`. Return any warnings."""
+    is_file = isinstance(source, str | os.PathLike)
+    if is_file and (request.layers or is_text_file(os.fspath(source))):
+        add_layers(os.fspath(source), folder, request, cache, report)
+        return []
+    if request.layers:
+        raise UnfitError("add the module as a case first, and then list that case's layers")
     if not request.force:
         _refuse_to_replace(folder, [CASE_FILE])
     if isinstance(source, str | os.PathLike):

@@ -48,6 +48,8 @@ class AddRequest:
     trusted: str | None = None
     function: str | None = None
     reference_config: str | None = None
+    layers: bool = False
+    """Write the list of the model's layers, in place of a case."""
     force: bool = False
 
 

@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="an .onnx, .pt2, .mlir or .mlirbc file; a Model Zoo folder with test_data_set_N; or "
+        help="an .onnx, .pt2, .mlir or .mlirbc file; a Model Zoo folder with test_data_set_N; "
+        "a text file of MIOpenDriver commands; or "
         "an ONNX model's https:// or hf://OWNER/REPOSITORY[@REVISION]/PATH address",
     )
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="the case's folder")
@@ -48,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compile an ONNX model once, with its dimensions dynamic (default: once for each "
         "size, unless --dim gives several different lists)",
+    )
+    parser.add_argument(
+        "--layers",
+        action="store_true",
+        help="write a list of the distinct layers of an ONNX or MLIR model, or of a case's folder",
     )
     parser.add_argument("--seed", type=int, default=0, help="for the seeded inputs (default: 0)")
     parser.add_argument(
@@ -78,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         trusted=args.trust,
         function=args.function,
         reference_config=args.reference_config,
+        layers=args.layers,
         force=args.force,
     )
     cache = Cache(args.cache_dir)

@@ -13,7 +13,7 @@ from mlassay.errors import UnfitError
 from mlassay.storage.cache import Cache
 
 _EXTRA_MODULES = ("torch", "diffusers", "transformers", "iree.turbine", "onnxscript")
-_ONNX_SUITES = ("quantization", "models")
+_OTHER_SUITES = ("quantization", "models", "layers")
 _SCOPES = ("text_encoder", "text_encoder_2", "unet", "vae")
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="CASE",
         help="an SDXL case such as tiny/unet_f16, or a group: tiny, blocks, full; or the suite "
-        "quantization or models, or a part such as models/minilm "
+        "quantization, models or sdxl/layers, or a part such as models/minilm "
         "(default: all; with --to, all of SDXL; with --checkpoint, full)",
     )
     parser.add_argument(
@@ -81,12 +81,13 @@ def run(args: argparse.Namespace) -> int:
 
         pin_checkpoints(suite, args.cases or ["full"], checkpoints, cache, _report)
     else:
-        default = ["sdxl"] if args.to else ["sdxl", *_ONNX_SUITES]
+        default = ["sdxl"] if args.to else ["sdxl", *_OTHER_SUITES]
         asked = _by_suite(args.cases or default)
         if args.to and len(asked) > 1:
             raise UnfitError(f"--to names one suite, but the cases are of {' and '.join(asked)}")
         for name, cases in asked.items():
-            _remake(name, suite if args.to else suite.with_name(name), cases, args, cache)
+            bundled = suite / name if name == "layers" else suite.with_name(name)
+            _remake(name, suite if args.to else bundled, cases, args, cache)
     return 0
 
 
@@ -94,8 +95,9 @@ def _by_suite(words: list[str]) -> dict[str, list[str]]:
     """Sort the cases by suite. No cases stand for the whole suite."""
     found: dict[str, list[str]] = {}
     for word in words:
-        suite, _, case = word.removeprefix("suites/").strip("/").partition("/")
-        if suite not in ("sdxl", *_ONNX_SUITES):
+        path = word.removeprefix("suites/").replace("sdxl/layers", "layers")
+        suite, _, case = path.strip("/").partition("/")
+        if suite not in ("sdxl", *_OTHER_SUITES):
             suite, case = "sdxl", word
         found.setdefault(suite, []).append(case)
     return {suite: cases if all(cases) else [] for suite, cases in found.items()}
@@ -108,6 +110,11 @@ def _remake(
         from mlassay.recipes import quantization
 
         quantization.remake_cases(suite, cases, _report)
+        return
+    if name == "layers":
+        from mlassay.recipes.sdxl_layers import remake_lists
+
+        remake_lists(suite, cases, cache, _report)
         return
     _require_extra()
     if name == "models":

@@ -51,6 +51,10 @@ class MlirGraph:
             self._values |= {f"value_{index}_{n}": value for n, value in enumerate(op.results)}
         self.network = self._read_network()
 
+    def operations(self) -> list[Any]:
+        """Return the function's operations, with those in its loops and branches."""
+        return [inner for op in self._operations for inner in _within(op)]
+
     def align_with(self, reference: "MlirGraph") -> None:
         """Give the reference's values the names of this graph's, which may have been edited.
 

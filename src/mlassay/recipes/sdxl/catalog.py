@@ -6,7 +6,15 @@ from functools import partial
 from torch import Tensor
 
 from mlassay.cases.case_file import InputSpec
-from mlassay.recipes.sdxl.architectures import BATCH, FULL, TINY, TOKENS, Size
+from mlassay.recipes.sdxl.architectures import (
+    BATCH,
+    FULL,
+    LATENT_CHANNELS,
+    PIXELS_PER_LATENT,
+    TINY,
+    TOKENS,
+    Size,
+)
 from mlassay.recipes.sdxl.block_recipes import block_recipes
 from mlassay.recipes.sdxl.denoising import STEPS, denoise, linking_module
 from mlassay.recipes.sdxl.int8_layers import quantize_blocks
@@ -201,6 +209,24 @@ def _quantizable_unet() -> NetworkRecipe:
     )
 
 
+def _wide_unet(width: int, height: int) -> NetworkRecipe:
+    """At a size that is not square, no level's number of tokens is a power of two."""
+    recipe = _unet_recipe(FULL, f"unet_{width}x{height}", "f16")
+    sides = (height // PIXELS_PER_LATENT, width // PIXELS_PER_LATENT)
+    ids = [height, width, 0, 0, height, width] * BATCH
+    resized = {
+        "latents": seeded_input("latents", (BATCH, LATENT_CHANNELS, *sides)),
+        "time_ids": fixed_input("time_ids", (BATCH, 6), "f16", ids),
+    }
+    return replace(
+        recipe,
+        description=f"One step of SDXL's UNet (full) for an image of {width}x{height} pixels.",
+        inputs=tuple(resized.get(item.name, item) for item in recipe.inputs),
+        only_mlir=True,
+        takes_checkpoints=False,
+    )
+
+
 def _int8_unet(size: Size) -> NetworkRecipe:
     return replace(
         _unet_recipe(size, "unet_int8", "f16"),
@@ -222,6 +248,7 @@ RECIPES: dict[str, Recipe] = {
         _int8_unet(TINY),
         *block_recipes(),
         *model_recipes(FULL, unets={"f16": "unet"}),
+        _wide_unet(1216, 832),
         _quantizable_unet(),
         _int8_unet(FULL),
     )

@@ -63,6 +63,7 @@ class NetworkRecipe(Recipe):
     skeleton: Callable[[], SdxlNetwork]
     fused_norms: bool = False
     """Leave group and layer norms as single operators, for the compiler to take apart."""
+    only_mlir: bool = False
     only_onnx: bool = False
     """For the stacks that read ONNX. An f32 case then has tolerances for lower precisions too."""
 
@@ -70,7 +71,7 @@ class NetworkRecipe(Recipe):
     def forms(self) -> tuple[str, ...]:
         if self.only_onnx:
             return ("onnx",)
-        if self.group == "blocks" or self.quantized:
+        if self.group == "blocks" or self.quantized or self.only_mlir:
             return ("mlir",)
         return ("mlir", "onnx")
 
