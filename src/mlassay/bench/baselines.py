@@ -154,7 +154,7 @@ def can_be_baseline(benchmark: Benchmark) -> bool:
 
 def _key(record: Record, hardware: str | None) -> str:
     """A case compiles to one binary whatever its weights are, but its time depends on them."""
-    return record.name if hardware else record.case
+    return record.name if hardware or record.layer else record.case
 
 
 def _baseline_of(benchmark: Benchmark) -> Baseline:

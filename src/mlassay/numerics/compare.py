@@ -10,6 +10,7 @@ import numpy as np
 from mlassay.numerics import gains
 from mlassay.numerics.block_sums import BlockSums, signed_sums
 from mlassay.numerics.element_types import Shape, Tensor, describe, is_integer, type_name
+from mlassay.numerics.repeats import Repeats
 from mlassay.numerics.tolerance import Tolerance, default_tolerance
 
 _WORST_SHOWN = 5
@@ -49,6 +50,17 @@ class Reference:
     """Covers the elements that a sample leaves out."""
     spare_gains: Mapping[str, float] = field(default_factory=dict)
     """While a check is made: bounds on gains that right runs keep. The proof takes some."""
+    repeats: Repeats | None = None
+    """How `values` and `tightening` repeat, if they do."""
+
+    def folded(self) -> "Reference":
+        """Return the check of one copy of each value. What it catches, the whole check catches."""
+        if self.repeats is None:
+            return self
+        values, tightening = self.repeats.fold(self.values), self.tightening
+        if tightening is not None:
+            tightening = self.repeats.fold(tightening).ravel()
+        return replace(self, shape=values.shape, values=values, tightening=tightening, repeats=None)
 
     def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
         """Return the part of `atol` that each of these elements gets."""
@@ -68,6 +80,7 @@ class Reference:
             sample_step=1,
             tightening=tightening,
             blocks=None,
+            repeats=None,
         )
 
     @property
@@ -111,6 +124,8 @@ def compare(actual: Tensor, reference: Reference) -> Comparison:
 
 def compare_values(actual: Tensor, reference: Reference) -> Comparison:
     """Compare a tensor of the reference's shape, whatever the width of its elements."""
+    if reference.repeats:
+        return _compare_repeating(actual, reference, reference.repeats)
     flat = in_reference_order(actual, reference).reshape(-1)
     compared, expected = flat[:: reference.sample_step], reference.values.reshape(-1)
     if is_integer(reference.dtype):
@@ -122,6 +137,17 @@ def compare_values(actual: Tensor, reference: Reference) -> Comparison:
         if verdict.matches and (off := _blocks_off(flat, reference) or _gains_off(flat, reference)):
             return replace(verdict, problem="wrong numbers", details=off, share_off=None)
         return verdict
+
+
+def _compare_repeating(actual: Tensor, reference: Reference, repeats: Repeats) -> Comparison:
+    """A right result mostly repeats bit for bit, which is far quicker to see than its errors."""
+    of_one_copy = compare_values(repeats.fold(actual), reference.folded())
+    if of_one_copy.matches and repeats.hold_for(actual):
+        return of_one_copy
+    # Copies are no further evidence of a gain, so one copy alone is held to those bounds.
+    tolerance = reference.tolerance.model_copy(update={"gains": {}})
+    of_all = compare_values(actual, replace(reference, tolerance=tolerance, repeats=None))
+    return of_one_copy if of_all.matches and not of_one_copy.matches else of_all
 
 
 def masks_in(values: Tensor) -> Tensor:
@@ -145,6 +171,7 @@ def accepts_zeros(reference: Reference) -> bool:
 
     Masks are left as they are, since getting those right says nothing of the other elements.
     """
+    reference = reference.folded()
     default = replace(reference, tolerance=default_tolerance(reference.dtype), tightening=None)
     if is_integer(reference.dtype) or reference.tolerance == default.tolerance:
         return False

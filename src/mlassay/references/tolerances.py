@@ -260,6 +260,7 @@ def _with_tolerance(check: Reference, **keys: Any) -> Reference:
 
 def accepted_faults(check: Reference, precision: str) -> list[str]:
     """Name the faults of the whole output that would pass."""
+    check = check.folded()
     stored = replace(check, shape=check.values.shape, sample_step=1, blocks=None)
     accepted = []
     for fault, answer in _gross_faults(check, precision):

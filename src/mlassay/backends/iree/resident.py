@@ -28,7 +28,7 @@ OPTION = Option(
     "(default: auto, which is on for HIP and CUDA)",
 )
 NAME = "resident IREE runtime"
-SIZE_LIMIT = 16 * MIB
+SIZE_LIMIT = 128 * MIB
 """For a test's modules, inputs and references together."""
 
 _DEVICE_MODULE = "mlassay.backends.iree.resident_device"

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -120,18 +120,13 @@ class LayerCase(Case):
     def load_invocation(
         self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
     ) -> Invocation:
-        folding, result = fold(self.operation), self.operation.result
-        check = _small_check(folding, files)
-        tightening = check.tightening
-        if tightening is not None:
-            tightening = folding.unfolded(tightening.reshape(check.shape), result).ravel()
-        values = folding.unfolded(check.values, result)
+        folding = fold(self.operation)
         names = [operand.name for operand in self.operation.operands]
         unused = "the case has its own inputs; the config's are not used"
         return Invocation(
             function="main" if self.modules else None,
             arguments=tuple(map(Argument, names, folding.large_inputs())),
-            references=(replace(check, shape=result.shape, values=values, tightening=tightening),),
+            references=(folding.large_check(_small_check(folding, files)),),
             warnings=(unused,) if config_flags else (),
         )
 

@@ -23,7 +23,9 @@ from mlassay.cases.layers.operations import (
     Operand,
     Operation,
 )
+from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor
+from mlassay.numerics.repeats import Repeats
 from mlassay.numerics.seeded import seeded_tensor
 
 _LEAST_PERIODS = {"batch": 5, "filters": 29, "m": 37, "n": 131, "queries": 37}
@@ -42,36 +44,39 @@ class Folding:
     """By an axis's letter: for each place along it, the place in the small layer that it copies."""
 
     def small_inputs(self) -> list[Tensor]:
-        """Return them in the usual order of axes, which is the small layer's."""
         found = []
         for operand in self.small.operands:
-            sizes = list(operand.sizes)
-            for axis, letter in enumerate(operand.axes):
-                if letter in self.sources:
-                    sizes[axis] = int(self.sources[letter].max()) + 1
-            values = _seeded(operand, tuple(sizes))
-            # A convolution's small input is longer than its period.
-            for axis, size in enumerate(operand.sizes):
-                values = values.take(np.arange(size) % sizes[axis], axis)
-            found.append(values)
+            # A convolution's small input is longer than its period, and so repeats too.
+            sizes, within = list(operand.shape), {}
+            for axis, sources in self.repeats(operand).sources.items():
+                sizes[axis] = int(sources.max()) + 1
+                within[axis] = np.arange(operand.shape[axis]) % sizes[axis]
+            values = Repeats(tuple(sizes), within).unfold(_seeded(operand, tuple(sizes)))
+            found.append(values.reshape(operand.shape))
         return found
 
     def large_inputs(self) -> list[Tensor]:
-        pairs = zip(self.small_inputs(), self.large.operands, strict=True)
-        return [self.unfolded(values, operand) for values, operand in pairs]
+        found = []
+        operands = zip(self.small_inputs(), self.small.operands, self.large.operands, strict=True)
+        for values, small, large in operands:
+            found.append(self.repeats(small).unfold(values).reshape(large.shape))
+        return found
 
-    def unfolded(self, values: Tensor, operand: Operand) -> Tensor:
-        """Fill one of the large layer's operands, or its result, from the small layer's."""
-        values = values.transpose(operand.to_stored)
-        # The last axis first, while the tensor is small: the others are copied in whole rows.
-        for axis, letter in reversed(list(enumerate(operand.layout or operand.axes))):
-            if letter in self.sources:
-                values = values.take(self.sources[letter], axis)
-        return np.ascontiguousarray(values).reshape(operand.shape)
+    def large_check(self, small: Reference) -> Reference:
+        repeats, shape = self.repeats(self.small.result), self.large.result.shape
+        tightening = None if small.tightening is None else repeats.unfold(small.tightening)
+        values = repeats.unfold(small.values).reshape(shape)
+        return replace(small, shape=shape, values=values, tightening=tightening, repeats=repeats)
+
+    def repeats(self, small: Operand) -> Repeats:
+        """Say how one of the small layer's operands, or its result, fills the large layer's."""
+        letters = enumerate(small.layout or small.axes)
+        sources = {axis: self.sources[letter] for axis, letter in letters if letter in self.sources}
+        return Repeats(small.shape, sources)
 
 
 def fold(large: Operation) -> Folding:
-    folding = Folding(large, replace(large, layout=""))
+    folding = Folding(large, large)
     if isinstance(large, Conv):
         folding = _repeating(folding, batch="n")
         if large.groups == 1:
@@ -121,10 +126,10 @@ def _repeating_side(folding: Folding, axis: int) -> Folding:
     dropped = ((outputs - 2 * edge) // period - 1) * period
     if dropped <= 0:
         return folding
+    # The small layer's middle is one period and a part of another, which only the end copies.
     picks = np.arange(outputs)
-    middle = slice(edge, outputs - edge)
-    picks[middle] = edge + (picks[middle] - edge) % period
-    picks[middle.stop :] -= dropped
+    picks[edge:] = edge + np.arange(outputs - edge) % period
+    picks[edge + period + dropped :] = np.arange(edge + period, outputs - dropped)
     sources = {"hw"[axis]: np.arange(side) % period, "pq"[axis]: picks}
     small = replace(conv, **{key: side - dropped * stride})
     return Folding(folding.large, small, folding.sources | sources)

@@ -19,8 +19,8 @@ from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.numerics.element_types import DTYPES
 
 _USUAL_OPSET = 18
-_OPSETS = {"bf16": 22, "f8E4M3FN": 19, "f8E4M3FNUZ": 19}
-"""The first in which all of the operators take these types."""
+_OPSETS = {"bf16": 22, "i8": 19, "f8E4M3FN": 19, "f8E4M3FNUZ": 19}
+"""The first in which both ONNX engines have all of the operators for these types."""
 
 
 def onnx_model(layer: Operation) -> ModelProto:
