@@ -6,6 +6,7 @@ rounding error that either stack really made on the elements that it changes.
 
 Example:
   python benchmarks/check_power.py --models 200
+  python benchmarks/check_power.py --layers benchmarks/seeded_layers
 """
 
 import argparse
@@ -23,13 +24,16 @@ from onnx.reference import ReferenceEvaluator
 
 import mlassay
 from mlassay.cases.case_json import read_case_folder
+from mlassay.cases.layers.onnx_form import onnx_model
+from mlassay.cases.walk import cases_at
 from mlassay.config.configs import load_configs
 from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.numerics.compare import compare
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.references.evaluator import TO_F64, widened
+from mlassay.records import FailureKind
+from mlassay.references.evaluator import NUMPY, TO_F64, Evaluator, widened
 
 CONFIGS = ["iree_cpu_default", "onnxruntime_cpu_default"]
 LARGE = 10
@@ -169,7 +173,8 @@ def planted(right, bias_effects, random):
     wrong = right.copy()
     wrong[one] = np.where(live[one] & live[one - 1], right[one - 1], right[one])
     yield "a stale row", wrong
-    yield "a dropped bias", right + bias_effects[random.integers(len(bias_effects))]
+    if bias_effects:
+        yield "a dropped bias", right + bias_effects[random.integers(len(bias_effects))]
     sizes = np.abs(right)
     yield "the small values", scaled(sizes <= np.quantile(sizes[live & (sizes > 0)], 0.1))
 
@@ -180,28 +185,58 @@ def measure(seed, folder, targets, tally):
     onnx.save(model, folder / "model.onnx")
     case_folder = mlassay.add(folder / "model.onnx", to=folder / f"model_{seed}", seed=seed)
     (case,) = read_case_folder(case_folder, mlassay.Suite(folder))
-    answers = []
+    answers, call = right_answers(case, name, targets, tally)
+    if answers:
+        x = call.arguments[0].value
+        exact = in_f64(model, x)
+        effects = [in_f64(model, x, bias) - exact for bias in network.biases]
+        plant_faults(name, answers, exact, effects, call.references[0], network.random, tally)
+
+
+def measure_layer(case, seed, targets, tally):
+    """The exact answer is that of the whole layer, and not the case's own, which is repeated."""
+    answers, call = right_answers(case, case.variant, targets, tally)
+    if not answers:
+        return
+    model = widened(onnx_model(case.operation), TO_F64)
+    if case.operation.is_quantized:  # DequantizeLinear has no f64.
+        model = onnx_model(case.operation)
+
+    def evaluated(without=None):
+        inputs = [np.zeros_like(x.value) if x.name == without else x.value for x in call.arguments]
+        (outputs,) = Evaluator(case.file, model, inputs).run(engine=NUMPY)
+        return outputs["y"].astype(float)
+
+    exact, random = evaluated(), np.random.default_rng(seed)
+    effects = [evaluated("bias") - exact] if case.operation.bias else []
+    if exact.shape[-1] > 1:  # Some of the faults need a pair.
+        plant_faults(case.variant, answers, exact, effects, call.references[0], random, tally)
+
+
+def right_answers(case, name, targets, tally):
+    answers, call = [], None
     for target in targets:
         record, attempt = target.test_with_attempt(case)
-        tally[target.config.name].update(all=1, red=not record.outcome.green)
+        if record.failure is None or record.failure.kind is FailureKind.WRONG_OUTPUT:
+            tally[target.config.name].update(all=1, red=not record.outcome.green)
         if record.outcome.green:
             call = attempt.invocation
             answers += target.backend.run(attempt.job, attempt.program, call)
         else:
             failure = record.failure
             print(f"{name}, {record.config}: {failure.cause}\n{failure.details}", file=sys.stderr)
-    if not answers:
-        return
-    (check,), x = call.references, call.arguments[0].value
-    exact = in_f64(model, x)
+    return answers, call
+
+
+def plant_faults(name, answers, exact, bias_effects, check, random, tally):
     shape = (-1, exact.shape[-1])
-    rounding = np.max([np.abs(answer - exact) for answer in answers], axis=0).reshape(shape)
-    effects = [(in_f64(model, x, bias) - exact).reshape(shape) for bias in network.biases]
+    rounding = np.max([np.abs(x.astype(float) - exact) for x in answers], axis=0).reshape(shape)
+    effects = [effect.reshape(shape) for effect in bias_effects]
     for number in range(FAULTS_OF_A_KIND):
         right = answers[number % len(answers)].astype(float).reshape(shape)
-        for kind, wrong in planted(right, effects, network.random):
-            wrong = wrong.astype(network.dtype)
-            change = np.abs(wrong - right)
+        for kind, wrong in planted(right, effects, random):
+            wrong = wrong.astype(check.dtype)
+            change = np.abs(wrong.astype(float) - right)
             error = rounding[change > 0].max(initial=0)
             if change.max() <= LARGE * error:
                 continue
@@ -217,6 +252,7 @@ def measure(seed, folder, targets, tally):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", type=int, default=200, help="how many (default: 200)")
+    parser.add_argument("--layers", type=Path, metavar="DIR", help="a layer list, for the models")
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--least-caught", type=float, default=0.99, metavar="SHARE")
     parser.add_argument("--config-files", nargs="+", default=CONFIGS, metavar="CONFIG")
@@ -226,9 +262,13 @@ def main():
     try:
         for target in targets:
             target.probe()
-        with tempfile.TemporaryDirectory() as folder:
-            for seed in range(args.first_seed, args.first_seed + args.models):
-                measure(seed, Path(folder), targets, tally)
+        if args.layers:
+            for seed, case in enumerate(cases_at(args.layers.absolute()), args.first_seed):
+                measure_layer(case, seed, targets, tally)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                for seed in range(args.first_seed, args.first_seed + args.models):
+                    measure(seed, Path(folder), targets, tally)
     finally:
         workspace.close(keep=False)
 
