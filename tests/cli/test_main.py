@@ -9,7 +9,7 @@ from mlassay.ci.jobs import VERDICT_FILE
 from mlassay.records import write_results
 from mlassay.storage.files import write_atomically
 from perf_samples import benchmark, run_of
-from support import mlassay_command, run_module
+from support import mlassay_command, run_module, run_pytest
 
 
 @pytest.mark.slow
@@ -47,6 +47,13 @@ def test_a_bad_flag_leaves_no_earlier_verdict_and_loses_no_file(tmp_path, words,
     for file in files:
         assert not file.exists() or "has not finished" in file.read_text()
         assert file.with_name(f".{file.name}.earlier").read_text() == "All green."
+
+
+def test_a_bad_flag_of_plain_pytest_leaves_no_earlier_verdict(tmp_path):
+    (summary := tmp_path / "s.md").write_text("All green.")
+    done = run_pytest(tmp_path, "-p", "mlassay.plugin", "--summary-file=s.md", "--no-such-flag")
+    assert done.code == 4
+    assert "has not finished" in summary.read_text()
 
 
 def test_an_input_is_never_set_aside_and_a_verdict_leaves_no_copy(command, tmp_path):

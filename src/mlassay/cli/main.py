@@ -68,7 +68,7 @@ def _exit_code(arguments: list[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     try:
         with signals_as_interrupts():
-            from mlassay.cli.outputs import set_aside_earlier_outputs
+            from mlassay.ci.earlier_outputs import set_aside_earlier_outputs
 
             copies = set_aside_earlier_outputs(arguments)
             code = _run_command(arguments)

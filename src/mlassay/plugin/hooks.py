@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from mlassay.cases.case import Case
+from mlassay.ci.earlier_outputs import set_aside_earlier_outputs
 from mlassay.ci.log_stream import without_commands
 from mlassay.ci.runner import identify_job
 from mlassay.config.lists import ListName
@@ -31,6 +32,7 @@ from mlassay.process.signals import signals_as_interrupts
 from mlassay.records import Outcome, Record
 from mlassay.storage.files import printable
 
+_STARTED = pytest.StashKey[bool]()
 _REPORTING = pytest.StashKey[Reporting]()
 _OUTCOME_ATTRIBUTE = "mlassay_outcome"
 # Category, letter and word, for the outcomes that pytest has no name for.
@@ -60,8 +62,17 @@ def print_pytest_help() -> int:
     return int(pytest.main(["--help", "--noconftest", "-c", os.devnull, "-pno:mlassay_checkout"]))
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    # A clean-up is all that still runs once pytest has refused the command line.
+    config = pluginmanager.get_plugin("pytestconfig")
+    assert isinstance(config, pytest.Config)
+    config.add_cleanup(lambda: _after_bad_command_line(config))
+
+
+def _after_bad_command_line(config: pytest.Config) -> None:
+    if _STARTED not in config.stash:
+        set_aside_earlier_outputs(["run", *config.invocation_params.args])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,6 +84,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_STARTED] = True
     identify_job()
     config.addinivalue_line("markers", "full: full-size models, left out unless -m names them")
     try:
