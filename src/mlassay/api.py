@@ -89,6 +89,7 @@ def add(
     inputs: Any = (),
     expected: Any = (),
     data_sets: Sequence[Mapping[str, Any]] = (),
+    calls: Sequence[Any] = (),
     dims: Mapping[str, int | Sequence[int]] | None = None,
     dynamic: bool = False,
     ranges: Mapping[str, tuple[float, float]] | None = None,
@@ -106,7 +107,8 @@ def add(
     Model Zoo folder. `inputs` and `expected` hold arrays, PyTorch tensors or files, by name or in
     the model's order. Inputs that are not given are seeded, within `ranges` if given; a module
     needs all of its inputs, to be traced with. For several tests of one program, `data_sets`
-    holds a mapping with the keys `inputs` and `expected` for each.
+    holds a mapping with the keys `inputs` and `expected` for each. For a module with state,
+    `calls` holds the inputs of successive calls, each of which is a test.
 
     The other keywords are the command's options. What the command would print as a warning is
     issued as one.
@@ -124,12 +126,17 @@ def add(
             UserData(as_given(one.get("inputs", ())), as_given(one.get("expected", ())))
             for one in data_sets
         ]
+    if calls:
+        if data_sets or data[0].inputs or data[0].expected:
+            raise TypeError("'calls' takes the place of 'inputs', 'expected' and 'data_sets'")
+        data = [UserData(as_given(one), name=f"step_{n}") for n, one in enumerate(calls)]
     sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
     request = AddRequest(
         data,
-        sizes,
-        ranges or {},
-        seed,
+        is_sequence=bool(calls),
+        sizes=sizes,
+        ranges=ranges or {},
+        seed=seed,
         dynamic=dynamic,
         trusted=trust,
         function=function,

@@ -47,6 +47,8 @@ def _read_model(
 ) -> tuple[UserModel, AddRequest]:
     """Each format's module is imported only here: they take seconds, and torch is optional."""
     suffix = Path(source).suffix if isinstance(source, str) else None
+    if request.is_sequence and suffix is not None:
+        raise UnfitError("'calls' is for a torch.nn.Module, such as a loaded program's module()")
     if suffix in MLIR_SUFFIXES:
         from mlassay.adding.mlir_model import MlirFile
 
@@ -64,7 +66,7 @@ def _read_model(
         return OnnxFile(source, cache, report), request
     if missing := [name for name in ("torch", "iree.turbine", "onnxscript") if not find_spec(name)]:
         raise UnfitError(f"a PyTorch model needs {', '.join(missing)}: install mlassay[export]")
-    from mlassay.adding.torch_model import read_module, read_program
+    from mlassay.adding.torch_reading import read_module, read_program
 
     if suffix == ".pt2":
         return read_program(source, report), request

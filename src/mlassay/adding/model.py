@@ -21,6 +21,8 @@ from mlassay.references.tolerances import (
 from mlassay.references.witnesses import Witness
 from mlassay.storage.download import Report
 
+AFTER = ".after"
+"""Ends the name of the output that holds the new value of some state."""
 _NOISY_RUNS = 8
 
 Signature = Mapping[str, TensorType]
@@ -115,6 +117,13 @@ def with_sources(checks: Checks, test: InputSet, source: str, recorded_by: str) 
         for name in witness.outputs:
             found[name] = witness.vouching_for(checks[name], "The expected outputs, as given.")
     return found
+
+
+def random_error(origin: str, operators: Sequence[str]) -> UnfitError:
+    return UnfitError(
+        f"{origin} draws random numbers in {', '.join(dict.fromkeys(operators))}, so its results "
+        "differ from run to run and from stack to stack. Make those numbers an input of the model."
+    )
 
 
 def dynamic_axes(signature: Signature) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from mlassay.config.reading import did_you_mean
@@ -39,6 +40,8 @@ class AddRequest:
     """The options of `mlassay add`, and the keywords of `mlassay.add`."""
 
     data: Sequence[UserData] = (UserData(),)
+    is_sequence: bool = False
+    """The data are successive calls, each of which starts in the state that the last one left."""
     sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """By a dimension's name, or by INPUT:AXIS. The n-th test takes the n-th size of each."""
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
@@ -142,8 +145,11 @@ def as_array(value: Any) -> Tensor:
     if not hasattr(value, "detach"):
         return np.asarray(value)
     tensor = value.detach().cpu()
-    if str(tensor.dtype) == "torch.bfloat16":
-        return np.asarray(tensor.float().numpy()).astype(DTYPES["bf16"])
+    if tensor.is_floating_point() and tensor.itemsize < 4:  # numpy itself has only f16 of these.
+        name = str(tensor.dtype).removeprefix("torch.")
+        if not hasattr(np, name) and not hasattr(ml_dtypes, name):
+            raise UnfitError(f"a case cannot hold a tensor of {name}")
+        return np.asarray(tensor.float().numpy()).astype(name, order="C")
     return np.array(tensor.numpy(), order="C")
 
 

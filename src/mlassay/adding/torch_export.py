@@ -1,6 +1,7 @@
 """PyTorch modules to MLIR, through iree-turbine, and to ONNX. Neither form holds the weights."""
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 from mlassay.graphs.onnx_graphs import dimensions, keep_only, point_at
 
 PYTORCH = f"PyTorch {torch.__version__.partition('+')[0]}"
+_FOREIGN_OPERATOR = re.compile(r'torch\.operator "torch\.([^"]+)"')
+_OPSET_WITH_FP8 = 21
 
 Origin = tuple[str, str]
 """Where a weight is: a safetensors file or a parameter scope, and its name there."""
@@ -42,6 +45,20 @@ def with_iree_operators(
     table[torch.ops.aten.concat.default] = torch.cat  # IREE has no lowering for this alias.
     table.update(rewrites or {})
     return program.run_decompositions(table)
+
+
+def iree_module(program: Any) -> Any:
+    """Export with iree-turbine, decomposing each operator that IREE's dialect lacks."""
+    known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
+    by_name = {str(operator).removesuffix(".default"): operator for operator in known}
+    rewrites: dict[Any, Callable[..., Any]] = {}
+    while True:
+        exported = aot.export(with_iree_operators(program, rewrites))
+        text = exported.mlir_module.get_asm(large_elements_limit=0, large_resource_limit=0)
+        lacking = {by_name[name] for name in _FOREIGN_OPERATOR.findall(text) if name in by_name}
+        if lacking <= rewrites.keys():
+            return exported
+        rewrites |= {operator: known[operator] for operator in lacking}
 
 
 def mlir_text(exported: Any) -> bytes:
@@ -77,12 +94,14 @@ def weightless_graph(
 
 def _export(traced_program: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is absent.
+    values = (node.meta.get("val") for node in traced_program.graph.nodes)
+    has_fp8 = any("float8" in str(getattr(value, "dtype", "")) for value in values)
     with warnings.catch_warnings(action="ignore"):
         return torch.onnx.export(
             traced_program,
             input_names=list(inputs),
             output_names=list(outputs),
-            opset_version=opset18.version,
+            opset_version=_OPSET_WITH_FP8 if has_fp8 else opset18.version,
             custom_translation_table={torch.ops.aten.concat.default: _concat},
             dynamo=True,
             optimize=False,

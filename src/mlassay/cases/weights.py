@@ -5,6 +5,7 @@ A checkpoint is a diffusers folder, or a repository on the Hugging Face hub.
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import struct
@@ -17,6 +18,7 @@ from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import ParameterManifest, TensorEntry, WeightsSource, seeded_values
 from mlassay.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
+from mlassay.numerics.tensor_files import read_raw
 from mlassay.storage.download import hub_download, hub_listing
 from mlassay.storage.files import MIB
 
@@ -108,7 +110,7 @@ def checkpoint_reader(
     holders = {}
     for path in paths:
         file = opened.enter_context(safe_open(path, "numpy"))  # type: ignore[no-untyped-call,unused-ignore]
-        holders.update(dict.fromkeys(file.keys(), file))
+        holders.update(dict.fromkeys(file.keys(), (path, file)))
 
     def values(parameter: TensorEntry) -> Iterator[Tensor]:
         # transformers 5 saves a CLIP text model without the prefix that published files have.
@@ -116,7 +118,9 @@ def checkpoint_reader(
         key = key if key in holders else key.removeprefix("text_model.")
         if key not in holders:
             raise BadFileError(f"{paths[0]} has no tensor '{parameter.name}'")
-        tensor = holders[key].get_tensor(key)
+        path, file = holders[key]
+        is_fp8 = file.get_slice(key).get_dtype().startswith("F8")
+        tensor = _fp8_tensor(path, key) if is_fp8 else file.get_tensor(key)
         if tensor.shape != parameter.shape:
             raise BadFileError(
                 f"{paths[0]}: '{parameter.name}' has the shape {list(tensor.shape)}, "
@@ -125,6 +129,16 @@ def checkpoint_reader(
         yield tensor.astype(DTYPES[parameter.dtype], copy=False)
 
     return values
+
+
+def _fp8_tensor(path: Path, key: str) -> Tensor:
+    """The library gives fp8 to PyTorch, but not to numpy."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        entry = json.loads(file.read(length))[key]
+        file.seek(entry["data_offsets"][0], os.SEEK_CUR)
+        name = entry["dtype"].replace("F8_", "f8")
+        return read_raw(file, path, entry["shape"], DTYPES[name if name in DTYPES else f"{name}FN"])
 
 
 def write_weights(

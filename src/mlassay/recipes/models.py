@@ -15,12 +15,14 @@ from torch import Tensor, nn
 
 from mlassay.adding.add import build_case
 from mlassay.adding.request import AddRequest, UserData, as_array, as_given
+from mlassay.adding.torch_call import FlatModule
 from mlassay.adding.torch_export import PYTORCH, Origin, traced, weightless_graph
-from mlassay.adding.torch_model import FlatModule, TorchModel, varying_axes
+from mlassay.adding.torch_model import Checkpoint, TorchModel, varying_axes
 from mlassay.cases.builder import CaseBuilder, by_name, seeded_input, seeded_samples
 from mlassay.cases.case_file import InputSpec, RemoteFile
 from mlassay.cases.onnx_model import MODEL_FILE
 from mlassay.cases.values import made_input
+from mlassay.cases.weights import WEIGHTS_FILE
 from mlassay.recipes.sdxl.evaluation import TORCH_TYPES
 from mlassay.recipes.selection import select
 from mlassay.references.int8 import Ranges, calibrate, dynamic_int8, static_int8
@@ -304,9 +306,6 @@ class _CachedStep(FlatModule):
     A cache is one tensor: layers, keys then values, batch, heads, tokens, features.
     """
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model, lambda inputs: (inputs, {}))
-
     def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         ids, *past = inputs
         cache = transformers.DynamicCache()
@@ -332,7 +331,9 @@ def _language_case(name: str, cache: Cache, report: Report) -> CaseBuilder:
         data = {f"past_{length}": _after_prefill(step, ids, length) for length in lengths}
     sets = list(data.values())
     weights = _remote_weights(_SMOLLM2, _SMOLLM2_REVISION, cache)
-    model = TorchModel(step, sets[-1], varying_axes(sets), name, report, weights)
+    places = {key: (WEIGHTS_FILE, key) for key, _ in network.named_parameters()}
+    checkpoint = Checkpoint({WEIGHTS_FILE: weights}, places)
+    model = TorchModel(step, sets[-1], varying_axes(sets), name, report, checkpoint)
     for warning in model.warnings:
         report(f"warning: {warning}")
     request = AddRequest([UserData(as_given(inputs), name=key) for key, inputs in data.items()])
