@@ -114,7 +114,8 @@ def test_two_compilers_take_turns_and_compare_gives_the_same_verdict(bench, comm
         *("--iree-bin-dir", new, "--against-iree-bin-dir", old, "--judge-identical"),
         *("--against-results-file", "old.json"),
     )
-    assert log.read_text().startswith("oonn" + "no" + "on")  # Each side starts with its pilot.
+    # Each side's second call is checked with the timer, and its timing starts with a pilot.
+    assert log.read_text().startswith("oonn" + "oonn" + "no" + "on")
     assert "The two sides took turns" in done.out
     assert command("compare", "old.json", "new.json", "--judge-identical").out == done.out
 
