@@ -122,5 +122,7 @@ def test_thousands_of_layers_read_in_one_screen_and_fit_a_summary():
     new, old = run_of(*side(slow=True)), on_pytorch(*side(slow=False))
     sections = list(render_comparison(compare_runs(old, new, Rules())))
     assert len(unfolded_lines("\n".join(sections))) < 45
+    some = run_of(*new.benchmarks[:150]).as_test_results()
+    assert len(unfolded_lines(render_summary(some))) < 25
     sections += [*what_was_measured(new), *what_was_measured(old)]
     assert len("\n\n".join(sections).encode()) < SUMMARY_LIMIT

@@ -18,7 +18,7 @@ from mlassay.text.markdown import Table
 
 FEW = 25
 """Up to this many rows or sections fit on a screen, and are not folded."""
-_NOTABLE_SHOWN = 6
+NOTABLE_SHOWN = 6
 _KERNELS_SHOWN = 10
 _WITHIN_BASELINE = "within baseline"
 _UNSUITED = "not for this config"
@@ -101,7 +101,7 @@ def notable_first(table: Table, notable: Sequence[bool], things: str) -> list[st
         return [table.markdown()]
     order = sorted(range(len(notable)), key=lambda row: not notable[row])
     table = replace(table, rows=[table.rows[row] for row in order])
-    return table.shortened(min(sum(notable), _NOTABLE_SHOWN), things)
+    return table.shortened(min(sum(notable), NOTABLE_SHOWN), things)
 
 
 def folded_failure(name: str, record: Record) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from mlassay.bench.layers import LayerResult
 from mlassay.metrics import METRICS
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage, Step
+from mlassay.report.benchmarks import FEW, NOTABLE_SHOWN
 from mlassay.report.layers import render_layers
 from mlassay.report.programs import FigureColumns, time_cell
 from mlassay.report.verdicts import Status, Verdict
@@ -99,7 +100,10 @@ def _grid(records: list[Record], limit: int) -> str:
         for config in configs:
             row.append(wording.tally(r for r in records if r.config == config and r.name in rest))
         rows.append(row)
-    return md.Table(["Case", *configs], rows).markdown()
+    table = md.Table(["Case", *configs], rows)
+    if len(rows) > FEW and any(record.layer for record in records):
+        return "\n\n".join(table.shortened(min(len(red), NOTABLE_SHOWN), "rows"))
+    return table.markdown()
 
 
 def _own_configs(records: list[Record], limit: int) -> Iterator[str]:

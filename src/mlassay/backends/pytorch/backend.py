@@ -57,8 +57,10 @@ class PyTorchBackend(Backend):
             options.compile or options.python or options.launcher
         )
         self._description: Json | None = None
-        # Importing torch opens no device, so a GPU's workers can be forked too.
-        preload = (_GRAPHS, "torch._inductor.compile_fx") if options.compile else (_GRAPHS,)
+        # Importing torch opens no device, so a GPU's workers can be forked. Its compiler may.
+        preload: tuple[str, ...] = (_GRAPHS,)
+        if options.compile and not self.gpu:
+            preload += ("torch._inductor.compile_fx",)
         self._worker = Worker(
             "PyTorch",
             (f"{__package__}.worker", _GRAPHS, f"{__package__}.fusing"),
@@ -145,7 +147,7 @@ class PyTorchBackend(Backend):
             return None
         device = job.device.name if job.device else f"cpu-{os.getpid()}"
         environment = job.on_device(self._worker.environment)
-        resident = job.residents.of(device, [self._worker.modules[0]], environment)
+        resident = job.residents.of(device, [f"{__package__}.resident"], environment)
         more = {"folder": str(job.folder), "log": str(job.folder / "resident.jsonl")}
         content = self._worker.common | request | more | {"spare_seconds": spare_seconds}
         job.last_command = str(self._worker.command(job, "run", request, job.folder))

@@ -157,6 +157,10 @@ def write_tensor(result: Tensor, path: Path) -> Json:
     return {"file": str(path), "shape": list(tensor.shape), "type": _TYPE_NAMES[tensor.dtype]}
 
 
+def free_memory() -> None:
+    torch.cuda.empty_cache()
+
+
 def _literal(node: Json) -> Tensor:
     if "values" in node:
         values = torch.tensor(node["values"], dtype=_dtype(node))

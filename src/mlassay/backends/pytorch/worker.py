@@ -59,7 +59,7 @@ def _compile(request: Json, log: Log) -> Json:
     return {}
 
 
-def _run(request: Json, log: Log) -> Json:
+def run(request: Json, log: Log) -> Json:
     from mlassay.backends.pytorch import graphs
 
     call = _load(request, log)
@@ -83,17 +83,6 @@ def _measure(request: Json, log: Log) -> Json:
 def _measure_together(request: Json, log: Log) -> Json:
     listed = json.loads(Path(request["listed"]).read_bytes())
     return {"each": [_measure(request | one, log) for one in listed]}
-
-
-def open_device() -> Callable[[Json], Json]:
-    """As a resident, run one layer after another. See `machine.resident_supervisor`."""
-    import torch
-
-    def respond(request: Json) -> Json:
-        torch.cuda.empty_cache()  # Or a result could be given the memory of an earlier, equal one.
-        return _run(request, Log(Path(request["log"])))
-
-    return respond
 
 
 def _set_up(request: Json) -> str:
@@ -172,7 +161,7 @@ def _caller(module: Any, inputs: list[Any], request: Json) -> Callable[[], Any]:
 
 
 def main() -> None:
-    actions = (_describe, _compile, _run, _measure, _measure_together)
+    actions = (_describe, _compile, run, _measure, _measure_together)
     serve({action.__name__.lstrip("_"): action for action in actions})
 
 
