@@ -73,7 +73,7 @@ def write_history(folder: Path, count: int) -> None:
         noise = random.normal(1, 0.03 * metric.compile_cost, times.shape)
         others[metric.name] = random.integers(1, 100, count) * (metric.floor or 1) * noise
     errors = random.normal(1e-5, 1e-7, times.shape)
-    passed = HistoryRow(name="", outcome=Outcome.PASSED, extent=Extent.VERIFIED)
+    passed = {"outcome": Outcome.PASSED, "extent": Extent.VERIFIED}
     for night in range(NIGHTS):
         header = Header(
             file_format="mlassay_history_v1",
@@ -87,8 +87,10 @@ def write_history(folder: Path, count: int) -> None:
         tonight = zip(times[night].tolist(), errors[night].tolist(), figures, strict=True)
         rows = []
         for index, (ms, error, its) in enumerate(tonight):
-            fields = {"ms": ms, "error": error, "metrics": dict(zip(others, its, strict=True))}
-            rows.append(passed.model_copy(update={"name": f"model_{index}", **fields}))
+            metrics = dict(zip(others, its, strict=True))
+            rows.append(
+                HistoryRow(name=f"model_{index}", ms=ms, **passed, error=error, metrics=metrics)
+            )
         add_entry(folder, HistoryEntry(header, rows))
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mlassay.errors import BadFileError
 from mlassay.history.importing import IMPORT_LIMIT, read_csv
+from mlassay.history.series import load_history
 from mlassay.history.spellings import CellError, read_dates, read_numbers
 from perf_samples import stepped
 
@@ -55,6 +56,9 @@ def test_sheets_as_people_save_them(read, text):
         (HEADER + '2026-01-01,a,"1,234"\n', ":2: '1,234' may have .* give --decimal-mark"),
         ("date;benchmark;ms\n2026-01-01;a;1.234\n", "give --decimal-mark"),
         (HEADER + "25/01/2026,a,1\n01/25/2026,a,1\n", ":3: .* not a date in the order dmy"),
+        (HEADER + "26-03-24,a,1\n", ":2: '26-03-24' may have the year .* give --date-order"),
+        (HEADER + "26.03.01,a,1\n26.03.02,a,1\n", ":2: '26.03.01' may have the year"),
+        (HEADER + "2026-03-01,a,1\n2206-03-02,a,1\n", ":3: '2206-03-02' is far in the future"),
         (HEADER + "2026-02-30,a,1\n", ":2: '2026-02-30' is not a date"),
         (HEADER + "Mar 2026,a,1\n", ":2: 'Mar 2026' is not a date"),
         (HEADER + "25 Mar,a,1\n", ":2: '25 Mar' is not a date"),
@@ -84,6 +88,7 @@ def test_options_settle_what_the_sheet_does_not(read):
     text = "date;benchmark;ms\n01/02/2026;a;1.234\n"
     assert read(text, date_order="dmy", decimal_mark=",") == [(date(2026, 2, 1), "a", 1234)]
     assert read(text, date_order="mdy", decimal_mark=".") == [(date(2026, 1, 2), "a", 1.234)]
+    assert read(HEADER + "26-03-04 2:00,a,1", date_order="ymd") == [(date(2026, 3, 4), "a", 1)]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +131,18 @@ def test_a_growing_sheet_can_be_imported_again_and_checked(command, tmp_path):
     assert "added 0 times, 40 already there" in import_first(40)
     (found,) = json.loads(command("history", "check", "--history", "h", "--json").out)
     assert (found["benchmark"], found["date"]) == ("unet", "2026-01-31")
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_exports_that_overlap_count_each_run_once(command, tmp_path, together):
+    (tmp_path / "a.csv").write_text(HEADER + "2026-03-01,a,10.4\n2026-03-02,a,11\n")
+    later = "2026-03-01 22:00,a,10.43\n2026-03-02 02:00,a,11\n2026-03-02 09:00,a,12\n"
+    (tmp_path / "b.csv").write_text(HEADER + later)
+    for files in [["a.csv", "b.csv"]] if together else [["a.csv"], ["b.csv"]]:
+        said = command("history", "import", *files, "--history", "h").out
+    assert together or "added 1 time, 2 already there" in said
+    (series,) = load_history(tmp_path / "h").series.values()
+    assert list(series.values) == [10.4, 11, 12]
 
 
 def test_a_bad_row_imports_nothing(command, tmp_path):

@@ -9,7 +9,11 @@ from mlassay.errors import BadFileError
 from mlassay.history.importing import read_google_benchmark
 from mlassay.history.series import Key, load_history
 
-MODULE = "func.func @main() {\n  return\n}\n"
+MODULE = """func.func @main() -> tensor<64xf32> {
+  %one = util.unfoldable_constant dense<1.0> : tensor<64xf32>
+  %two = arith.addf %one, %one : tensor<64xf32>
+  return %two : tensor<64xf32>
+}"""
 
 
 @pytest.fixture
@@ -24,13 +28,16 @@ def read(tmp_path):
 
 def test_the_output_of_iree_benchmark_module_is_imported(command, tmp_path):
     (tmp_path / "m.mlir").write_text(MODULE)
-    subprocess.run([find_tool("iree-compile", None), "m.mlir", "-o", "m.vmfb"], check=True)
+    target = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+    subprocess.run([find_tool("iree-compile", None), "m.mlir", *target, "-o=m.vmfb"], check=True)
     flags = ["--module=m.vmfb", "--function=main", "--time_unit=us", "--benchmark_min_time=3x"]
     flags += ["--benchmark_repetitions=3", "--benchmark_out=b.json", "--device=local-sync"]
+    flags += ["--dispatch_statistics"]
     subprocess.run([find_tool("iree-benchmark-module", None), *flags], check=True)
     for said in ("added 1 time", "1 already there"):
         assert said in command("history", "import", "b.json", "--history=h", "--benchmark=mine").out
     rows = json.loads((tmp_path / "b.json").read_text())["benchmarks"]
+    assert "dispatch" in rows[-1]["name"]
     (median,) = (row["real_time"] for row in rows if row.get("aggregate_name") == "median")
     (point,) = load_history(tmp_path / "h").series[Key("mine", "", "")]
     assert point.ms == pytest.approx(median / 1000)
@@ -52,6 +59,12 @@ def test_each_row_has_its_own_unit_and_only_times_count(read):
     midnight = datetime(2026, 3, 1, tzinfo=UTC)
     assert found.measurements == [(midnight, "a", 2), (midnight, "b", 3000)]
     assert found.without_time == ["c"]
+
+
+def test_an_aggregate_is_known_by_its_name_alone(read):
+    rows = [{"name": f"a{end}", "real_time": 2e6} for end in ("", "_mean", "_median", "_stddev")]
+    rows.append({"name": "reduce_mean", "run_type": "iteration", "real_time": 2e6})
+    assert [one.benchmark for one in read(*rows).measurements] == ["a", "reduce_mean"]
 
 
 def test_what_is_wrong_is_named(read):

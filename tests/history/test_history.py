@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from mlassay.history.series import Key, load_history
-from mlassay.history.store import stored_files
+from mlassay.history.store import HistoryEntry, add_entry, read_file, stored_files
 from mlassay.records import Outcome, OutputError, write_results, write_stored
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
-from support import mlassay_command
+from support import CHECKOUT, mlassay_command
 
 UNET = Key("unet", "cpu", "Test CPU, 4 cores")
 
@@ -43,11 +43,13 @@ def test_a_step_is_named_with_its_night_and_compilers_until_it_is_accepted(histo
     assert (again["date"], round(again["change"], 1)) == ("2026-04-10", 0.2)
 
 
-def test_an_accepted_drift_stays_closed(history, add_nights):
+@pytest.mark.parametrize("by_date", [False, True])
+def test_an_accepted_drift_stays_closed(history, add_nights, by_date):
     drift = [time * (1 + 0.006 * max(n - 25, 0)) for n, time in enumerate(noisy(100, 60))]
     add_nights({"unet": drift})
     assert [found["kind"] for found in open_ones(history)] == ["drift"]
-    history("accept", "u*", "--reason", "known")
+    night = ["--date", open_ones(history)[0]["date"]] * by_date
+    history("accept", "u*", "--reason", "known", *night)
     assert open_ones(history) == []
 
 
@@ -56,6 +58,31 @@ def test_a_shift_can_be_accepted_before_it_is_found(history, add_nights):
     assert "no open regression" in history("accept", "unet", "--reason", "planned").err
     assert history("accept", "unet", "--reason", "planned", "--date", "2026-03-31").code == 0
     add_nights({"unet": stepped()[31:]}, first=31)
+    assert open_ones(history) == []
+
+
+@pytest.mark.parametrize("night", ["2026-04-10", "2026-04-12"], ids=["its night", "planned"])
+def test_accepting_one_night_leaves_an_earlier_regression_open_until_it_is_won_back(
+    history, add_nights, night
+):
+    accept = ("accept", "unet", "--reason", "planned", "--date", night)
+    add_nights({"unet": stepped(at=20, factor=1.3)})
+    if night == "2026-04-12":
+        history(*accept)
+        add_nights({"unet": noisy(130, 2)}, 40)
+    assert [found["date"] for found in open_ones(history)] == ["2026-03-21"]
+    start = 42 if night == "2026-04-12" else 40
+    add_nights({"unet": noisy(195, 10)}, start)
+    assert history(*accept).code == 0
+    assert [found["date"] for found in open_ones(history)] == ["2026-03-21"]
+    add_nights({"unet": noisy(150, 10)}, start + 10)
+    assert open_ones(history) == []
+
+
+def test_accepting_without_a_night_takes_the_present_level(history, add_nights):
+    add_nights({"unet": stepped(at=20) + noisy(150, 10)})
+    assert len(open_ones(history)) == 2
+    history("accept", "unet", "--reason", "both known")
     assert open_ones(history) == []
 
 
@@ -98,10 +125,10 @@ def test_outcomes_and_errors_are_kept_and_a_lost_time_is_pointed_out(history, ad
     tested = benchmark("op", outputs=[OutputError(name="y", matches=True, relative_l2=2e-6)])
     write_results(tmp_path / "tests.json", run_of(tested, night=10).as_test_results())
     assert history("add", "bench.json", "tests.json").code == 0
-    timelines = load_history(tmp_path / "h").timelines
-    assert timelines[UNET].latest.outcome is Outcome.FAILED
-    assert timelines[UNET].latest.cause == "compare: values are off"
-    assert timelines[UNET._replace(benchmark="op")].latest.error == 2e-6
+    loaded = load_history(tmp_path / "h")
+    ending = loaded.timelines[UNET].spans[-1].ending
+    assert (ending.outcome, ending.cause) == (Outcome.FAILED, "compare: values are off")
+    assert list(loaded.figures[UNET._replace(benchmark="op")]["error"].values) == [2e-6]
     assert "No longer timed (1): unet" in history("check").out
 
 
@@ -183,6 +210,12 @@ def test_a_damaged_file_is_named(history, add_nights, tmp_path, damage, cause):
     assert done.code == 4
     assert path.name in done.err
     assert cause in done.err
+
+
+def test_a_run_that_an_earlier_release_stored_is_written_with_the_same_text(tmp_path):
+    for path in stored_files(CHECKOUT / "tests/interface/released/0.1/history"):
+        add_entry(tmp_path, HistoryEntry(*read_file(path)))
+        assert (tmp_path / path.parent.name / path.name).read_text() == path.read_text()
 
 
 def test_an_absent_history_is_not_a_clean_one(history):

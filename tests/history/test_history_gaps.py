@@ -11,6 +11,7 @@ from mlassay.history.series import load_history
 from mlassay.history.store import RunSource, add_entry, entries_of
 from mlassay.kernels import Kernel
 from mlassay.records import OutputError, Shard
+from mlassay.report.merging import merge_results
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
 
 
@@ -198,3 +199,37 @@ def test_shards_are_one_run_and_a_lost_one_is_noticed(check, add, tmp_path):
     add_shard(2)
     (night,) = load_history(tmp_path / "h").nights[RunSource("cpu", "Test CPU, 4 cores")]
     assert (night.runs, night.unfinished) == (1, [])
+
+
+def test_a_retired_benchmark_that_returns_is_held_against_its_old_level(check, command, add_nights):
+    add_nights({"unet": stepped(at=10, nights=20), "vae": noisy(50, 20)})
+    add_nights({"vae": noisy(50, 2)}, 20)
+    command("history", "retire", "--history", "h", "unet", "--reason", "does not compile")
+    assert check().status == "green"
+    add_nights({"unet": noisy(220, 3), "vae": noisy(50, 3)}, 22)
+    found = json.loads(check("--json").out)
+    assert [one["date"] for one in found] == ["2026-03-23", "2026-03-11"]
+
+
+@pytest.mark.parametrize("start", [0, 0.91], ids=["in one date", "across midnight"])
+def test_shards_and_their_merged_file_are_one_run(add, tmp_path, start):
+    shards = {}
+    for index in (1, 2):
+        shard = Shard(index=index, count=2, tests_in_all=2, plan="p")
+        night = start + (index - 1) / 100
+        shards[str(index)] = results(f"test{index}", night=night, shard=shard, metrics={"ms": 7.25})
+    for run in (*shards.values(), merge_results(shards)):
+        add(run)
+    history = load_history(tmp_path / "h")
+    assert [len(series) for series in history.series.values()] == [1, 1]
+    assert {night.runs for nights in history.nights.values() for night in nights} == {1}
+
+
+def test_a_run_dated_far_ahead_is_named_and_makes_nothing_overdue(check, add_nights):
+    add_nights({"unet": noisy(100, 10), "vae": noisy(50, 10)})
+    add_nights({"unet": [100]}, 100 * 365)
+    done = check()
+    assert done.status == "doubtful"
+    assert "dated far in the future (1): 2126-02-05 in 2126-02/" in done.out
+    assert "No longer" not in done.out
+    assert "The latest night is 2026-03-10" in done.out

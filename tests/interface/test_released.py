@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from pydantic_core import to_jsonable_python
 
 import mlassay
 from mlassay.backends.bundle import BundleIndex
@@ -71,7 +72,7 @@ def test_a_history_opens_whole():
     for path in stored_files(RELEASED / "history"):
         header, rows = read_file(path)
         lines = list(map(json.loads, path.read_text().splitlines()))
-        assert_holds([part.model_dump(mode="json") for part in (header, *rows)], lines)
+        assert_holds(to_jsonable_python([header, *rows]), lines)
         kinds.add(header.kind)
     assert kinds == {"tests", "benchmarks", "import", "acceptance"}
 

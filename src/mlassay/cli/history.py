@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     sheets.add_argument("--config", default="", metavar="NAME", help="what the times belong to")
     sheets.add_argument("--machine", default="", metavar="NAME", help="where they were taken")
-    sheets.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates like 01/02/2026")
+    sheets.add_argument(
+        "--date-order", choices=("dmy", "mdy", "ymd"), help="for dates like 01/02/26"
+    )
     sheets.add_argument("--decimal-mark", choices=(".", ","), metavar="MARK", help="'.' or ','")
     sheets.add_argument("--unit", choices=MS_PER_UNIT, help="of times in a CSV that names none")
     sheets.add_argument(
@@ -172,7 +174,7 @@ def _accept(args: argparse.Namespace) -> int:
     if not restarts:
         raise UnfitError("there is no open regression to accept; give the night with --date")
     _store_restarts(args, restarts)
-    for key, time, restarted in restarts:
+    for key, time, restarted, _ in restarts:
         assert restarted
         print(f"{key}: {restarted.label}: the baseline restarts on {time:%Y-%m-%d}")
     return 0
@@ -185,7 +187,7 @@ def _retire(args: argparse.Namespace) -> int:
     if not (restarts := accepting.retirements(history, keys)):
         raise UnfitError("there is nothing to retire: each of those still reports, or is retired")
     _store_restarts(args, restarts)
-    for key, time, _ in restarts:
+    for key, time, *_ in restarts:
         print(f"{key}: retired after {time:%Y-%m-%d}")
     return 0
 

@@ -77,7 +77,9 @@ def unfinished_nights(history: History) -> Iterator[tuple[RunSource, Night]]:
 def _absence_of(history: History, key: Key) -> Absence | None:
     timed, ended = _timed_runs(history, key), _tested_nights(history, key)
     still_runs = bool(ended) and not _is_missed(history, key, ended)
-    if timed and (key in history.untimed_since or _is_missed(history, key, timed)):
+    if timed and (
+        history.last_untimed.get(key, timed[-1]) > timed[-1] or _is_missed(history, key, timed)
+    ):
         return Absence(key, timed[-1], timed=True, still_runs=still_runs)
     if ended and not timed and not still_runs:
         return Absence(key, ended[-1], timed=False)

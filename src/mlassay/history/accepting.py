@@ -20,6 +20,8 @@ class Restart(NamedTuple):
     time: datetime
     metric: Metric | None
     """None retires the benchmark."""
+    since: datetime | None = None
+    """Regressions that were over before this stay open."""
 
 
 def select_keys(
@@ -46,6 +48,7 @@ def restart_of(analysis: Analysis, night: date | None, planned: Metric) -> Resta
     """Return the first night at the level of the latest regression, or of the one on `night`.
 
     If the `planned` metric has none on `night`, it is that night: the shift is known beforehand.
+    With a `night`, only that night's shift is accepted.
     """
     regressions = [finding for finding in analysis.findings if finding.status.is_unresolved]
     if night:
@@ -53,10 +56,12 @@ def restart_of(analysis: Analysis, night: date | None, planned: Metric) -> Resta
     else:  # An unconfirmed one may be a spike, so it is only accepted by its date.
         regressions = [one for one in regressions if one.status is not FindingStatus.UNCONFIRMED]
     if regressions:
-        return Restart(analysis.key, regressions[-1].first_new.time, analysis.metric)
+        latest = regressions[-1]
+        since = latest.first.time if night else None
+        return Restart(analysis.key, latest.first_new.time, analysis.metric, since)
     if night and analysis.metric is planned:
         midnight = datetime(night.year, night.month, night.day, tzinfo=UTC)
-        return Restart(analysis.key, midnight, planned)
+        return Restart(analysis.key, midnight, planned, midnight)
     return None
 
 
@@ -71,10 +76,12 @@ def retirements(history: History, keys: set[Key]) -> list[Restart]:
 
 def acceptance_entries(restarts: Sequence[Restart], reason: str) -> list[HistoryEntry]:
     groups = defaultdict(list)
-    for key, time, metric in restarts:
-        row = HistoryRow(name=key.benchmark, time=time, retired=metric is None)
-        if metric and metric is not TIME:
-            row.accepted_metric = metric.name
+    for key, time, metric, since in restarts:
+        row = HistoryRow(name=key.benchmark, time=time, accepted_since=since)
+        if metric is None:
+            row["retired"] = True
+        elif metric is not TIME:
+            row["accepted_metric"] = metric.name
         groups[key.source].append(row)
     latest = max(restart.time for restart in restarts)
     entries = []

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
@@ -23,10 +23,18 @@ from mlassay.history.change_points import (
     fit_series,
     open_regressions,
 )
-from mlassay.history.series import ERROR, Acceptance, History, Series, StoredRun, tracked_metrics
+from mlassay.history.series import (
+    ERROR,
+    Acceptance,
+    History,
+    Series,
+    StoredRun,
+    is_noisy,
+    tracked_metrics,
+)
 from mlassay.history.store import HistoryRow, Key, read_file, read_kernels
 from mlassay.kernels import Kernel, KernelPair, match_kernels
-from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, TIME, Metric
+from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, TIME, Direction, Metric
 
 NEGLIGIBLE_ERROR = 1e-6
 """About ten roundings in float32. Below it, errors double and halve for no reason."""
@@ -144,10 +152,6 @@ def analyse(history: History, threshold: float, only: Metric | None = None) -> l
     return analyses
 
 
-def is_noisy(metric: Metric) -> bool:
-    return metric.sampled or metric.compile_cost
-
-
 def findings_of(analyses: Sequence[Analysis], *statuses: FindingStatus) -> list[Finding]:
     """Return them by status, then in the order of the table of metrics, then the largest first."""
     found: list[Finding] = []
@@ -168,26 +172,27 @@ def control_false_discoveries(shifts: Sequence[Shift], series: int) -> list[bool
 
 
 def _find_shifts(analysis: Analysis, threshold: float) -> None:
-    metric, runs = analysis.metric, analysis.series.runs
-    values = np.asarray(analysis.series.values)
-    restarts = {bisect_left(runs, a.time, key=lambda run: run.time) for a in analysis.acceptances}
-    for start, end in pairwise([*sorted({0, *restarts}), len(runs)]):
+    metric, runs, values = analysis.metric, analysis.series.runs, analysis.series.values
+    restarts = {_place_of(runs, one) for one in analysis.acceptances if one.metric}
+    for start, end in pairwise(sorted({0, *restarts, len(runs)})):
         if is_noisy(metric):
             analysis.judged = end - start >= SHORTEST_SERIES
         else:
-            analysis.judged = end > start and len(runs) > 1
-        if not analysis.judged:
-            continue
+            analysis.judged = len(runs) > 1
         stretch = values[start:end]
         # Most series never move, and then need no search. A time's chart needs its level.
-        if metric is not TIME and np.ptp(stretch) <= max(metric.floor, threshold * stretch.min()):
-            continue
-        fit = analysis.fits[start] = _fit(metric, stretch, threshold)
-        is_current = end == len(runs) and end not in restarts
-        for shift, status in _statuses(metric, fit, threshold, is_current):
+        moves = np.ptp(stretch) > max(metric.floor, threshold * stretch.min())
+        if analysis.judged and (moves or start or metric is TIME):
+            analysis.fits[start] = _fit(metric, stretch, threshold)
+    for start, fit in analysis.fits.items():
+        for shift, status in _statuses(analysis, start, threshold):
             if abs(shift.after - shift.before) > metric.floor:
-                finding = Finding(analysis.key, metric, shift, status, runs[start:end])
-                analysis.findings.append(finding)
+                stretch_runs = runs[start : start + len(fit.levels)]
+                analysis.findings.append(Finding(analysis.key, metric, shift, status, stretch_runs))
+
+
+def _place_of(runs: Sequence[StoredRun], acceptance: Acceptance) -> int:
+    return bisect_left(runs, acceptance.time, key=lambda run: run.time)
 
 
 def _fit(metric: Metric, values: Floats, threshold: float) -> Fit:
@@ -199,22 +204,61 @@ def _fit(metric: Metric, values: Floats, threshold: float) -> Fit:
 
 
 def _statuses(
-    metric: Metric, fit: Fit, threshold: float, is_current: bool
+    analysis: Analysis, start: int, threshold: float
 ) -> Iterator[tuple[Shift, FindingStatus]]:
-    remaining = {shift.first: shift for shift in open_regressions(fit, threshold, metric.worse)}
+    metric, runs, fit = analysis.metric, analysis.series.runs, analysis.fits[start]
+    unmended = {shift.first: shift for shift in open_regressions(fit, threshold, metric.worse)}
+    onwards = replace(fit, levels=_levels_onwards(analysis, start))
+    remaining = {shift.first: shift for shift in open_regressions(onwards, threshold, metric.worse)}
     for shift in fit.shifts:
         if not shift.is_towards(metric.worse):
             yield shift, FindingStatus.IMPROVEMENT
+        elif shift.first in unmended and _is_accepted(analysis, runs[start + shift.latest]):
+            yield unmended[shift.first], FindingStatus.ACCEPTED
         elif shift.first not in remaining:
             yield shift, FindingStatus.RECOVERED
-        elif not is_current:
-            yield remaining[shift.first], FindingStatus.ACCEPTED
         elif metric is ERROR:
             yield remaining[shift.first], FindingStatus.GROWN
         else:
             yield remaining[shift.first], FindingStatus.OPEN
-    if fit.unconfirmed and is_current:
+    is_current = start + len(fit.levels) == len(runs)
+    if fit.unconfirmed and is_current and not _is_accepted(analysis, runs[-1]):
         yield fit.unconfirmed, FindingStatus.UNCONFIRMED
+
+
+def _is_accepted(analysis: Analysis, shifted: StoredRun) -> bool:
+    """Tell whether a later acceptance covers a shift that had surely happened by this run."""
+    runs = analysis.series.runs
+    for acceptance in analysis.acceptances:
+        place = _place_of(runs, acceptance)
+        if acceptance.time <= shifted.time:
+            covers = False
+        elif acceptance.metric is None:  # A retirement lapses if the benchmark reports again.
+            covers = place == len(runs)
+        elif acceptance.since:
+            covers = acceptance.since <= shifted.time
+        else:  # One that names no run's time was made for a planned shift.
+            covers = place < len(runs) and runs[place].time == acceptance.time
+        if covers:
+            return True
+    return False
+
+
+def _levels_onwards(analysis: Analysis, start: int) -> Floats:
+    """Return the levels from `start` to the series' end, less the worsenings that were accepted.
+
+    So a regression can still be won back after a later shift has been accepted.
+    """
+    metric, levels = analysis.metric, analysis.fits[start].levels
+    best = np.minimum if metric.worse is Direction.HIGHER else np.maximum
+    for later_start, fit in analysis.fits.items():
+        if later_start > start:
+            if is_noisy(metric):
+                continued = fit.levels * levels[-1] / fit.levels[0]
+            else:
+                continued = fit.levels + levels[-1] - fit.levels[0]
+            levels = np.concatenate([levels, best(fit.levels, continued)])
+    return levels
 
 
 def _mark_duplicates(of_key: Mapping[str, Analysis]) -> None:
@@ -332,13 +376,14 @@ def _read_kernels(name: str, runs: Sequence[StoredRun]) -> list[_RunKernels]:
         if run.header.kind != "benchmarks":
             continue
         row = _rows_by_name(run.path)[name]
-        if row.kernels or row.kernels_ms:
-            kernels = read_kernels(run.path.parents[1], row.kernels) if row.kernels else []
-            programs.append(_RunKernels(kernels, row.kernels_ms or {}))
+        digest, times = row.get("kernels"), row.get("kernels_ms")
+        if digest or times:
+            kernels = read_kernels(run.path.parents[1], digest) if digest else []
+            programs.append(_RunKernels(kernels, times or {}))
     return programs
 
 
 @lru_cache(maxsize=16)
 def _rows_by_name(path: Path) -> dict[str, HistoryRow]:
     """A stored file never changes, and many findings fall on the same nights."""
-    return {row.name: row for row in read_file(path)[1]}
+    return {row["name"]: row for row in read_file(path)[1]}

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from mlassay.errors import BadFileError
-from mlassay.history.series import History
+from mlassay.history.series import History, is_same_measurement, misdated_from
 from mlassay.history.spellings import (
     MS_PER_UNIT,
     CellError,
@@ -42,6 +42,7 @@ _UNIT_COLUMNS = {"unit", "units", "time_unit"}
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
 _NO_TIME = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
+_AGGREGATE = re.compile(r"(.+)_(mean|median|stddev|cv|BigO|RMS)")
 
 
 class ImportedTime(NamedTuple):
@@ -61,14 +62,22 @@ def entry_of_new(
     imported: Imported, history: History, config: str, machine: str
 ) -> HistoryEntry | None:
     """Return what the history lacks, so that a file can be imported again as it grows."""
-    fresh = set(imported.measurements)
+    stored: dict[tuple[str, date], list[tuple[datetime, float]]] = defaultdict(list)
     for name in {measurement.benchmark for measurement in imported.measurements}:
         if times := history.series.get(Key(name, config, machine)):
-            for run, ms in zip(times.runs, times.values, strict=True):
-                fresh.discard(ImportedTime(run.time, name, ms))
+            for run, ms in zip(times.runs, times.values.tolist(), strict=True):
+                stored[name, run.time.date()].append((run.time, ms))
+    fresh = []
+    for measurement in sorted(set(imported.measurements)):
+        time, name, ms = measurement
+        that_night = stored[name, time.date()]
+        if twin := next((one for one in that_night if is_same_measurement(one, (time, ms))), None):
+            that_night.remove(twin)  # A second row like it is a second run.
+        else:
+            fresh.append(measurement)
     if not fresh:
         return None
-    rows = [HistoryRow(name=name, time=time, ms=ms) for time, name, ms in sorted(fresh)]
+    rows = [HistoryRow(name=name, time=time, ms=ms) for time, name, ms in fresh]
     header = Header(
         file_format="mlassay_history_v1",
         kind="import",
@@ -128,6 +137,9 @@ def read_csv(
     except CellError as error:
         line = next(row.line for row in timed if error.cell in (row.date, row.time))
         raise BadFileError(f"{path}:{line}: {error}") from error
+    if misdated := misdated_from(dates.values()):
+        row = next(row for row in timed if dates[row.date] == misdated)
+        raise BadFileError(f"{path}:{row.line}: '{row.date[:60]}' is far in the future")
     measurements = []
     for row in timed:
         ms = in_ms(numbers[row.time], _unit_of_row(path, row, header_unit or unit))
@@ -238,11 +250,28 @@ class _GoogleContext(BaseModel):
 class _GoogleRow(BaseModel):
     name: str
     run_name: str | None = None
+    run_type: str | None = None
     aggregate_name: str | None = None
     real_time: float | None = None
     time_unit: Literal["ns", "us", "ms", "s"] = "ns"
     error_occurred: bool = False
     skipped: bool = False
+    calls: float | None = None
+    percent: float | None = None
+
+    @property
+    def is_dispatch(self) -> bool:
+        """IREE's --dispatch_statistics adds a row for each dispatch, with these two counters."""
+        return self.calls is not None and self.percent is not None
+
+    @property
+    def benchmark_and_aggregate(self) -> tuple[str, str | None]:
+        """Old releases, and tools that pass the rows on, say both in the name alone."""
+        if self.run_name and self.aggregate_name:
+            return self.run_name, self.aggregate_name
+        if self.run_type != "iteration" and (found := _AGGREGATE.fullmatch(self.name)):
+            return found[1], found[2]
+        return self.run_name or self.name, self.aggregate_name
 
     @property
     def ms(self) -> float | None:
@@ -260,18 +289,18 @@ def read_google_benchmark(path: Path, date_order: DateOrder | None = None) -> Im
     """Read what `iree-benchmark-module` also writes. A time is the median of the wall times."""
     text = read_text(path, IMPORT_LIMIT)
     report = parse_stored(text, _GoogleReport, f"{path} is not Google Benchmark's JSON")
-    date = report.context.date
     try:
-        time = read_dates([date], date_order)[date]
+        (time,) = read_dates([report.context.date], date_order).values()
     except CellError as error:
         raise BadFileError(f"{path}: context.date: {error}") from error
 
     times: dict[str, dict[str | None, list[float]]] = {}
     for row in report.benchmarks:
-        if row.aggregate_name in (None, "median", "mean"):
-            by_aggregate = times.setdefault(row.run_name or row.name, defaultdict(list))
+        name, aggregate = row.benchmark_and_aggregate
+        if not row.is_dispatch and aggregate in (None, "median", "mean"):
+            by_aggregate = times.setdefault(name, defaultdict(list))
             if row.ms is not None:
-                by_aggregate[row.aggregate_name].append(row.ms)
+                by_aggregate[aggregate].append(row.ms)
     measurements, without_time = [], []
     for name, by_aggregate in times.items():
         # --benchmark_report_aggregates_only leaves the repetitions out.

@@ -52,7 +52,6 @@ class OutcomeSpan:
 class Timeline:
     """One test's outcomes over all nights."""
 
-    latest: HistoryRow
     spans: list[OutcomeSpan] = field(default_factory=list)
 
     def nights(self) -> list[int]:
@@ -76,6 +75,7 @@ class NightCollector:
     def __init__(self) -> None:
         self.nights: dict[RunSource, list[Night]] = defaultdict(list)
         self.timelines: dict[Key, Timeline] = {}
+        self._spans: dict[RunSource, dict[str, list[OutcomeSpan]]] = defaultdict(dict)
         self._tonight: _NightFiles = []
 
     def add(self, header: Header, rows: list[HistoryRow]) -> None:
@@ -86,6 +86,9 @@ class NightCollector:
     def finish(self) -> None:
         self._close_night()
         self._note_missing_shards()
+        for source, by_name in self._spans.items():
+            for name, spans in by_name.items():
+                self.timelines[Key(name, *source)] = Timeline(spans)
 
     def _close_night(self) -> None:
         by_source: dict[RunSource, _NightFiles] = defaultdict(list)
@@ -104,8 +107,7 @@ class NightCollector:
             ]
             night.unfinished = list(dict.fromkeys(header.incomplete or "" for header in affecting))
             self.nights[source].append(night)
-            for name, row in _deciding_rows(entries).items():
-                self._extend(Key(name, *source), len(self.nights[source]) - 1, row)
+            self._extend(source, _deciding_rows(entries))
         self._tonight = []
 
     def _is_affected(self, unfinished: Header, source: RunSource, night: Night) -> bool:
@@ -117,17 +119,15 @@ class NightCollector:
         usual = {header.kind for header in self.nights[source][-1].headers}
         return unfinished.kind in usual - {header.kind for header in night.headers}
 
-    def _extend(self, key: Key, night: int, row: HistoryRow) -> None:
-        assert row.outcome
-        if key not in self.timelines:
-            self.timelines[key] = Timeline(row)
-        timeline = self.timelines[key]
-        timeline.latest = row
-        spans, ending = timeline.spans, NightResult(row.outcome, row.extent, row.cause)
-        if spans and spans[-1].last == night - 1 and spans[-1].ending == ending:
-            spans[-1].last = night
-        else:
-            spans.append(OutcomeSpan(night, night, ending))
+    def _extend(self, source: RunSource, rows: list[HistoryRow]) -> None:
+        by_name, night = self._spans[source], len(self.nights[source]) - 1
+        for row in rows:
+            spans = by_name.setdefault(row["name"], [])
+            outcome, extent, cause = ending = row["outcome"], row.get("extent"), row.get("cause")
+            if spans and spans[-1].last == night - 1 and spans[-1].ending == ending:
+                spans[-1].last = night
+            elif outcome:
+                spans.append(OutcomeSpan(night, night, NightResult(outcome, extent, cause)))
 
     def _note_missing_shards(self) -> None:
         """The shards of one run can start on different machines, and either side of midnight."""
@@ -147,40 +147,46 @@ class NightCollector:
 
 
 def _most_runs(entries: _NightFiles) -> int:
-    """A run that was stored both unfinished and finished is still one run."""
+    """A run is one, though it was stored unfinished and finished, or as shards and merged."""
+    if len(entries) == 1:
+        return 1
+    shard_starts = {header.time for header, _ in entries if header.shard}
     starts = defaultdict(set)
     for header, rows in entries:
-        for row in rows:
-            starts[header.kind, row.name].add(header.time)
+        if header.shard or header.time not in shard_starts:
+            for row in rows:
+                starts[header.kind, row["name"]].add(header.time)
     return max(map(len, starts.values()), default=1)
 
 
 def _was_rerun(unfinished: Header, rows: list[HistoryRow], tonight: _NightFiles) -> bool:
     """Tell whether a finished run, that night and no earlier, did all that this one did."""
-    names = {row.name for row in rows}
+    names = {row["name"] for row in rows}
     for header, others in tonight:
         if header.incomplete or header.kind != unfinished.kind or header.time < unfinished.time:
             continue
         if header.time == unfinished.time and unfinished.config in ("", header.config):
             return True
-        if names and header.config == unfinished.config and names <= {r.name for r in others}:
+        if names and header.config == unfinished.config and names <= {r["name"] for r in others}:
             return True
     return False
 
 
-def _deciding_rows(entries: _NightFiles) -> dict[str, HistoryRow]:
+def _deciding_rows(entries: _NightFiles) -> list[HistoryRow]:
     """A later run replaces an earlier one. Between a test and its benchmark, the worse counts."""
+    if len(entries) == 1:
+        return entries[0][1]
     latest: dict[tuple[str, str], HistoryRow] = {}
     for header, rows in entries:
         for row in rows:
-            if earlier := latest.get((header.kind, row.name)):
-                if row.outcome is Outcome.SKIPPED:
+            if earlier := latest.get((header.kind, row["name"])):
+                if row["outcome"] is Outcome.SKIPPED:
                     continue  # A skip says nothing new about a test that ran.
-                if earlier.outcome and not earlier.outcome.green and not row.cause:
-                    row.cause = f"an earlier run that night ended as {earlier.outcome}"
-            latest[header.kind, row.name] = row
+                if (outcome := earlier["outcome"]) and not outcome.green and not row.get("cause"):
+                    row["cause"] = f"an earlier run that night ended as {outcome}"
+            latest[header.kind, row["name"]] = row
     deciding: dict[str, HistoryRow] = {}
     for (_, name), row in latest.items():
-        if _SEVERITY[row.outcome] < _SEVERITY[deciding.setdefault(name, row).outcome]:
+        if _SEVERITY[row["outcome"]] < _SEVERITY[deciding.setdefault(name, row)["outcome"]]:
             deciding[name] = row
-    return deciding
+    return list(deciding.values())

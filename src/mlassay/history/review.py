@@ -76,6 +76,10 @@ class Review:
             line += f"; {len(self.missing):,} stopped reporting"
         return line
 
+    @property
+    def misdated(self) -> list[str]:
+        return [f"{run.night} in {'/'.join(run.path.parts[-2:])}" for run in self.history.misdated]
+
     @cached_property
     def remarks(self) -> list[str]:
         """A line for each kind of thing that is not red, but keeps the verdict from being green."""
@@ -105,6 +109,7 @@ class Review:
             "No longer tested": untested,
             "Red in their latest run": list(map(str, self.red_tests)),
             "Unfinished": unfinished,
+            "Left out, since dated far in the future": self.misdated,
             f"Not judged, with fewer than {SHORTEST_SERIES} nights of baseline": self._not_judged(),
         }
         return [_remark(title, names) for title, names in groups.items() if names]

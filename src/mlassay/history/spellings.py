@@ -17,13 +17,14 @@ from dateutil import parser
 
 from mlassay.history.store import in_utc
 
-DateOrder = Literal["dmy", "mdy"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal[".", ","]
 
 MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4}
 
 _YEAR_FIRST = re.compile(r"\D*(\d{4})")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)[-/.]")
+_SHORT_DATE = re.compile(r"(\d\d)([-/.]) ?(\d\d?)[-/.] ?(\d\d?)(?!\d)")
 # dateutil reads "GMT+2" as POSIX does, two hours behind. People mean two hours ahead.
 _UTC_BEFORE_OFFSET = re.compile(r"(UTC|GMT)(?=[-+]\d)")
 _SERIAL = re.compile(r"[3-6]\d{4}([.,]\d+)?")
@@ -97,6 +98,8 @@ def in_ms(number: float, unit: str) -> float:
 
 
 def _date_order(cells: Collection[str]) -> DateOrder:
+    if cell := _with_doubtful_year(cells):
+        raise CellError(cell, "may have the year or the day first: give --date-order")
     ambiguous = None
     for cell in cells:
         if found := _DAY_AND_MONTH.match(cell):
@@ -110,11 +113,26 @@ def _date_order(cells: Collection[str]) -> DateOrder:
     return "dmy"
 
 
+def _with_doubtful_year(cells: Collection[str]) -> str | None:
+    """Return a cell such as 26-03-24, unless the column shows that its year comes last.
+
+    Nights lie close together, so a year varies less than a day does.
+    """
+    short = [found for cell in cells if (found := _SHORT_DATE.match(cell))]
+    if not short or not all(int(f[1]) > 12 >= int(f[3]) and 1 <= int(f[4]) <= 31 for f in short):
+        return None
+    firsts, lasts = ({found[group] for found in short} for group in (1, 4))
+    if len(firsts) == len(lasts) and short[0][2] == ".":  # With dots, the day is usually first.
+        return None
+    return short[0].string if len(firsts) <= len(lasts) else None
+
+
 def _date(cell: str, order: DateOrder) -> datetime:
     if _SERIAL.fullmatch(cell):  # A spreadsheet's count of days, from a cell without a format.
         return _SERIAL_EPOCH + timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
     try:
-        return in_utc(_parse_date(cell, order))
+        century = "20" if order == "ymd" and _SHORT_DATE.match(cell) else ""
+        return in_utc(_parse_date(century + cell, order))
     except (ValueError, ArithmeticError) as error:
         note = f" in the order {order}" if _DAY_AND_MONTH.match(cell) else ""
         raise CellError(cell, f"is not a date{note}: write it as 2026-03-25") from error
@@ -129,6 +147,8 @@ def _parse_date(cell: str, order: DateOrder) -> datetime:
         return seconds
 
     parse = partial(parser.parse, _UTC_BEFORE_OFFSET.sub("", cell), tzinfos=offset_of)
+    if order == "ymd" and _DAY_AND_MONTH.match(cell):
+        raise ValueError(cell)
     dayfirst = order == "dmy" and bool(_DAY_AND_MONTH.match(cell))
     time = parse(dayfirst=dayfirst, default=datetime(2000, 1, 1))
     if found := _YEAR_FIRST.match(cell):

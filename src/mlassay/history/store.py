@@ -7,13 +7,13 @@ file, and adding a run again finds its file already there.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Required
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, RootModel, ValidationError, with_config
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from mlassay.bench.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of, host_of
 from mlassay.errors import BadFileError
@@ -21,7 +21,6 @@ from mlassay.kernels import Kernel
 from mlassay.records import (
     RESULTS_LIMIT,
     Extent,
-    Measured,
     Outcome,
     Record,
     Results,
@@ -91,33 +90,50 @@ class Header(Stored):
     """Why the shifts were accepted."""
 
     def key_of(self, row: "HistoryRow") -> Key:
-        return Key(row.name, self.config, self.machine)
+        return Key(row["name"], self.config, self.machine)
 
 
-class HistoryRow(Measured):
-    """One test, one time, or one accepted shift."""
+@with_config(Stored.model_config)
+class HistoryRow(TypedDict, total=False):
+    """One test, one time, or one accepted shift. What is empty is left out of the file.
 
-    name: str
-    time: Instant | None = None
+    A history can hold millions of rows, and a dict is read in half the time of a model.
+    """
+
+    name: Required[str]
+    time: Instant | None
     """In place of the header's: an imported row's date, or where a baseline restarts."""
-    ms: Milliseconds | None = None
-    outcome: Outcome | None = None
-    extent: Extent | None = None
-    cause: str | None = None
+    ms: Milliseconds | None
+    outcome: Outcome | None
+    extent: Extent | None
+    cause: str | None
     """Why it failed, was expected to, needed a retry, or was skipped."""
-    error: float | None = None
+    error: float | None
     """The largest relative L2 error of the outputs."""
-    dispatch_count: int | None = None
-    binary_bytes: int | None = None
-    metrics: dict[str, int | float] = Field(default_factory=dict)
-    kernels: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None = None
+    dispatch_count: int | None
+    binary_bytes: int | None
+    metrics: dict[str, int | float]
+    """The figures that have no key of their own."""
+    kernels: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None
     """The digest of a benchmark's `KernelList`."""
-    kernels_ms: dict[str, float] | None = None
+    kernels_ms: dict[str, float] | None
     """The time of each of a benchmark's kernels, if they were timed."""
-    accepted_metric: str | None = None
+    accepted_metric: str | None
     """The metric whose baseline restarts, if it is not time."""
-    retired: bool = False
-    """It is no longer expected to report, and all of its baselines restart."""
+    accepted_since: Instant | None
+    """Regressions that were over before this stay open. Without it, they are accepted too."""
+    retired: bool
+    """It is no longer expected to report."""
+
+
+FIGURE_KEYS = ("ms", "error", "dispatch_count", "binary_bytes")
+
+
+class _Row(RootModel[HistoryRow]):
+    model_config = Stored.model_config
+
+
+_Rows = RootModel[list[HistoryRow]]
 
 
 class KernelList(Stored):
@@ -178,8 +194,8 @@ def _add_kernels(entry: HistoryEntry, records: list[Record]) -> None:
         if record.kernels:
             listed = KernelList(file_format="mlassay_history_kernels_v1", kernels=record.kernels)
             text = listed.model_dump_json(exclude_defaults=True) + "\n"
-            row.kernels = digest_of(text)
-            entry.kernel_lists[row.kernels] = text
+            row["kernels"] = digest = digest_of(text)
+            entry.kernel_lists[digest] = text
 
 
 def _with_versions(header: Header, record: Record) -> Header:
@@ -195,17 +211,20 @@ def _with_versions(header: Header, record: Record) -> Header:
 def _row_of(benchmark: Benchmark) -> HistoryRow:
     record, latency = benchmark.record, benchmark.latency
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
-    row = HistoryRow(
+    figures: dict[str, Any] = record.figures
+    return HistoryRow(
         name=record.name,
-        ms=latency.median_ms if latency else None,
+        ms=figures.pop("ms", latency.median_ms if latency else None),
         outcome=record.outcome,
         extent=record.extent,
         cause=_cause_of(record),
         error=max(errors, default=None),
-        kernels_ms={name: float(f"{ms:.4g}") for name, ms in benchmark.kernels_ms.items()} or None,
+        dispatch_count=figures.pop("dispatch_count", None),
+        binary_bytes=figures.pop("binary_bytes", None),
+        metrics=figures,
+        kernels=None,
+        kernels_ms={name: float(f"{ms:.4g}") for name, ms in benchmark.kernels_ms.items()},
     )
-    row.set_figures(record.figures)
-    return row
 
 
 def _cause_of(record: Record) -> str | None:
@@ -217,7 +236,7 @@ def _cause_of(record: Record) -> str | None:
 def add_entry(folder: Path, entry: HistoryEntry) -> bool:
     """Store the entry, and tell whether it was new."""
     header = entry.header
-    lines = (part.model_dump_json(exclude_defaults=True) for part in (header, *entry.rows))
+    lines = [header.model_dump_json(exclude_defaults=True), *map(_line_of, entry.rows)]
     text = "\n".join(lines) + "\n"
     digest = digest_of(text)
     path = folder / f"{header.time:%Y-%m}" / f"{header.time:%dT%H%M%S}-{header.kind}-{digest}.jsonl"
@@ -230,13 +249,17 @@ def add_entry(folder: Path, entry: HistoryEntry) -> bool:
     return True
 
 
+def _line_of(row: HistoryRow) -> str:
+    filled: Any = {key: value for key, value in row.items() if value not in (None, {})}
+    return _Row.model_construct(filled).model_dump_json()
+
+
 def stored_files(folder: Path) -> list[Path]:
     """Return the files, oldest first. What a killed writer left has another suffix."""
     return sorted(folder.glob("[0-9]*-[0-9][0-9]/[0-9]*.jsonl"))
 
 
-def read_file(path: Path) -> tuple[Header, Iterator[HistoryRow]]:
-    """Rows are read as they are asked for: a history can hold millions."""
+def read_file(path: Path) -> tuple[Header, list[HistoryRow]]:
     first, *lines = read_text(path, RESULTS_LIMIT).rstrip().split("\n")
     header = parse_stored(first, Header, f"{path}:1: not a history's header", _REMEDY)
     if len(lines) != header.rows:
@@ -255,6 +278,11 @@ def _kernels_path(folder: Path, digest: str) -> Path:
     return folder / "kernels" / f"{digest}.json"
 
 
-def _rows(path: Path, lines: list[str]) -> Iterator[HistoryRow]:
-    for number, line in enumerate(lines, 2):
-        yield parse_stored(line, HistoryRow, f"{path}:{number}: not a history's row", _REMEDY)
+def _rows(path: Path, lines: list[str]) -> list[HistoryRow]:
+    try:
+        return _Rows.model_validate_json(f"[{','.join(lines)}]").root
+    except ValidationError:  # One at a time is slower, but names the line.
+        return [
+            parse_stored(line, _Row, f"{path}:{number}: not a history's row", _REMEDY).root
+            for number, line in enumerate(lines, 2)
+        ]

@@ -15,7 +15,7 @@ _ROWS_SHOWN = 200
 def verdict_of(review: Review) -> Verdict:
     if review.open:
         status = Status.RED
-    elif review.unconfirmed or review.missing or review.red_tests:
+    elif review.unconfirmed or review.missing or review.red_tests or review.misdated:
         status = Status.DOUBTFUL
     elif review.has_gated_series and review.judged and not review.remarks:
         status = Status.GREEN

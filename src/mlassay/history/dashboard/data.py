@@ -6,14 +6,14 @@ in chunks that the browser unpacks only when it draws one of their charts.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from mlassay.history.absences import Absence, unfinished_nights
 from mlassay.history.change_points import SHORTEST_SERIES, Fit
-from mlassay.history.findings import Analysis, Finding, FindingStatus, findings_of, is_noisy
+from mlassay.history.findings import Analysis, Finding, FindingStatus, findings_of
 from mlassay.history.outcomes import Night, NightResult
 from mlassay.history.review import (
     Review,
@@ -28,7 +28,7 @@ from mlassay.history.review import (
     machine_note,
     nights_text,
 )
-from mlassay.history.series import StoredRun, tracked_metrics
+from mlassay.history.series import Numbering, StoredRun, is_noisy, tracked_metrics
 from mlassay.history.store import Key, RunSource
 from mlassay.metrics import Metric
 from mlassay.records import Outcome
@@ -39,15 +39,6 @@ _FINDINGS_WITH_KERNELS = 200
 _KERNELS_SHOWN = 12
 
 PageJson = dict[str, Any]
-Thing = TypeVar("Thing", bound=Hashable)
-
-
-class _Numbering(dict[Thing, int], Generic[Thing]):
-    """Numbers things in the order in which they are first asked for."""
-
-    def __missing__(self, thing: Thing) -> int:
-        self[thing] = len(self)
-        return self[thing]
 
 
 class PageData:
@@ -65,8 +56,8 @@ class PageData:
             self._analyses[analysis.key].append(analysis)
         sources = sorted({*(key.source for key in self._items), *self._history.nights})
         self._sources = {source: number for number, source in enumerate(sources)}
-        self._runs: _Numbering[StoredRun] = _Numbering()
-        self._endings: _Numbering[NightResult] = _Numbering()
+        self._runs: Numbering[StoredRun] = Numbering()
+        self._endings: Numbering[NightResult] = Numbering()
 
     def chunks(self) -> Iterator[list[PageJson]]:
         """Yield each item's series by metric. This numbers the runs that `index` lists."""
@@ -185,7 +176,7 @@ def _recent_value(analysis: Analysis) -> float:
     """Of a noisy metric, the median of the last three, so that one spike does not stand for it."""
     if is_noisy(analysis.metric):
         return float(f"{np.median(analysis.series.values[-3:]):.5g}")
-    return analysis.series.values[-1]
+    return float(analysis.series.values[-1])
 
 
 def _corners(fit: Fit, start: int) -> list[list[float]]:
