@@ -34,6 +34,8 @@ CONFIGS = {"simulated_default": 1.0, "simulated_tuned": 0.8, "simulated_other_st
 DEFAULT, TUNED, OTHER = CONFIGS
 MODELS = {"unet": 120, "vae_decoder": 48, "clip": 6.5, "resnet": 3.2, "minilm": 1.4}
 """With their milliseconds."""
+LAYERS = [(channels, side) for channels in range(64, 1281, 64) for side in (16, 26, 32, 64, 128)]
+"""Of convolutions."""
 OPERATORS = ["add", "conv", "cumsum", "einsum", "gather", "gelu", "resize", "softmax", "topk"]
 
 
@@ -57,6 +59,15 @@ class Night:
                 if (operator, config) != ("einsum", DEFAULT) or self.ago > 15:
                     ending = self._ending(operator, config)
                     yield Benchmark(record=self._record(f"ops/{operator}", config, **ending))
+
+    def layers(self) -> Iterator[Benchmark]:
+        for config in (DEFAULT, TUNED):
+            for channels, side in LAYERS:
+                ms = (channels * side) ** 2 / 1e9 * CONFIGS[config] * self.random.normal(1, 0.012)
+                if config == TUNED and side in (26, 32) and self.ago < 17:
+                    ms *= 1.1 + channels / 4000
+                name = f"sdxl/layers/conv_2x{channels}x{side}x{side}_3x3_stride1_f16"
+                yield Benchmark(record=self._record(name, config), samples_ms=[[ms]])
 
     def _benchmark(self, model: str, config: str) -> Benchmark:
         ms = MODELS[model] * CONFIGS[config] * self.random.normal(1, 0.012)
@@ -141,14 +152,14 @@ def _matmul(number: int, rows: int, spills: int) -> Kernel:
     )
 
 
-def write_history(folder: Path, last: date) -> None:
+def write_history(folder: Path, last: date, layers: bool = False) -> None:
     nights = [Night(last, ago) for ago in range(NIGHTS)] + [Night(last, 9, rerun=True)]
     for night in nights:
         timed = BenchmarkRun(
             file_format=BENCHMARKS_FORMAT,
             started=night.start,
             seconds=600,
-            benchmarks=list(night.benchmarks()),
+            benchmarks=[*night.benchmarks(), *(night.layers() if layers else [])],
         )
         tested = timed.model_copy(update={"benchmarks": list(night.tests())}).as_test_results()
         if night.ago == 22:
@@ -160,4 +171,4 @@ def write_history(folder: Path, last: date) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    write_history(parser.parse_args().folder, datetime.now(UTC).date())
+    write_history(parser.parse_args().folder, datetime.now(UTC).date(), layers=True)

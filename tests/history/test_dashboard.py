@@ -6,6 +6,8 @@ import runpy
 import subprocess
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
+from itertools import product
 from urllib.parse import urlencode
 
 import pytest
@@ -14,8 +16,10 @@ from playwright.sync_api import expect, sync_playwright
 from mlassay.bench.results import BenchmarkRun
 from mlassay.ci.jobs import RESULTS_FOLDER, Part
 from mlassay.cli.main import main
-from mlassay.records import read_stored, write_stored
-from perf_samples import WRONG_OUTPUT, stepped
+from mlassay.history.store import Header, HistoryEntry, add_entry
+from mlassay.metrics import COMPILE_TIME
+from mlassay.records import Extent, Outcome, read_stored, write_stored
+from perf_samples import FIRST_NIGHT, WRONG_OUTPUT, noisy, stepped
 from support import CHECKOUT, WRONG, write_case, write_config
 
 pytestmark = pytest.mark.slow
@@ -32,6 +36,8 @@ TUNED_UNET = {
     "name": "models/unet",
     "source": "simulated_tuned · Simulated machine, 8 cores",
 }
+UNET = {"view": "benchmark", "name": "unet", "source": "cpu · cpu host"}
+LAYER = "sdxl/layers/convolution_2x320x128x128_320x320x3x3_stride1_padding1_channels_last"
 
 
 @pytest.fixture(scope="module")
@@ -65,21 +71,67 @@ def simulated(browser, tmp_path_factory):
         yield page
 
 
+def awkward_rows(night, config):
+    """Forty nights from 1 March, with all that could mislead a reader."""
+    slower = {"cpu": 1, "gpu": 0.5}[config] * noisy(1, 40, 0.003)[night]
+    yield {"name": "unet", "ms": 100 * slower * (1.2 if night >= 10 else 1)}
+    if config == "gpu":
+        return
+    yield {"name": "digits", "ms": 12.3449 if night else 9.5, "metrics": {COMPILE_TIME.name: 12.34}}
+    for layer in range(30 + 10 * (night >= 15)):  # The ten that join are far slower.
+        ms = slower * (1 if layer < 30 else 1000) * (1.21 if night >= 30 and layer < 20 else 1)
+        yield {"name": f"{LAYER}_{layer}", "ms": ms}
+    passed = {"outcome": Outcome.PASSED, "extent": Extent.VERIFIED}
+    yield {"name": "ops/grown", **passed, "error": 1e-5 if night < 35 else 9e-5}
+    yield {"name": "ops/unchecked", **passed, "extent": Extent.RAN_UNCHECKED}
+    yield {"name": "ops/surprise", **passed, "outcome": Outcome.UNEXPECTED_PASS}
+    yield {"name": "ops/flaky", **passed, "outcome": Outcome.FLAKY, "cause": "run: crash"}
+    for name, earlier in {"ops/changed": "run: crash", "ops/paused": "compare: off"}.items():
+        outcome = Outcome.SKIPPED if (name, night) == ("ops/paused", 37) else Outcome.FAILED
+        yield {"name": name, "outcome": outcome, "cause": earlier if night < 35 else "compare: off"}
+
+
+@pytest.fixture(scope="module")
+def awkward(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awkward")
+    for night, config in product(range(40), ("cpu", "gpu")):
+        rows = list(awkward_rows(night, config))
+        header = Header(
+            file_format="mlassay_history_v1",
+            kind="benchmarks",
+            time=FIRST_NIGHT + timedelta(night),
+            rows=len(rows),
+            config=config,
+            machine=f"{config} host",
+            tested_commit=f"night{night}",
+            job_url=f"https://example.org/actions/runs/{night}",
+        )
+        add_entry(folder, HistoryEntry(header, rows))
+    with opened(browser, folder) as page:
+        yield page
+
+
+def show_view(page, size=WIDE, **state):
+    page.set_viewport_size(size)
+    page.wait_for_selector("#tabs a")
+    drawn = """(hash) => new Promise((done) => {
+        history.replaceState(null, "", "#elsewhere");
+        addEventListener("hashchange", done, {once: true});
+        location.hash = hash;
+        scrollTo(0, 0);
+    })"""
+    page.evaluate(drawn, urlencode(state))
+    return page
+
+
 @pytest.fixture
 def show(simulated):
-    def show_view(size=WIDE, **state):
-        simulated.set_viewport_size(size)
-        simulated.wait_for_selector("#tabs a")
-        drawn = """(hash) => new Promise((done) => {
-            history.replaceState(null, "", "#elsewhere");
-            addEventListener("hashchange", done, {once: true});
-            location.hash = hash;
-            scrollTo(0, 0);
-        })"""
-        simulated.evaluate(drawn, urlencode(state))
-        return simulated
+    return partial(show_view, simulated)
 
-    return show_view
+
+@pytest.fixture
+def show_awkward(awkward):
+    return partial(show_view, awkward)
 
 
 def chart_in(page, selector):
@@ -195,6 +247,162 @@ def test_a_tap_reads_a_night_and_names_stay_text(browser, add_nights, tmp_path):
         says(readout, "2026-03-01", MARKUP)
         assert page.title() == "mlassay: 1 open regression, 1 red test"
         expect(page.locator("img")).to_have_count(0)
+
+        # A finger is wider than a night, so a tap near a shift means that shift.
+        night_width = (frame.bounding_box()["width"] - 64) / 40
+        frame.tap(position={"x": 54 + 30 * night_width + 9, "y": 100})
+        says(readout, "2026-03-31")
+        page.locator("#benchmark").get_by_label("Night before").tap()
+        says(readout, "2026-03-30")
+
+
+@pytest.mark.parametrize(
+    ("filters", "told"),
+    [
+        ({"search": "unet", "metric": "compile_cpu_seconds"}, "never measured"),
+        ({"search": "ops/grown"}, "1 grown error"),
+    ],
+)
+def test_the_headline_is_green_only_for_what_was_judged_and_is_well(show_awkward, filters, told):
+    page = show_awkward(**filters)
+    says(page.locator("h1"), told)
+    assert page.locator("h1 .green").count() == 0
+
+
+def test_an_unexpected_pass_is_no_pass(show_awkward):
+    page = show_awkward(view="tests", search="ops/surprise")
+    says(chart_in(page, "#pass-rates")[1], ": 0.0%", "unexpected pass: 1")
+
+
+def test_a_test_that_ran_unchecked_is_not_counted_as_verified(show_awkward):
+    says(show_awkward().locator(".tiles"), "2 of 6 tests verified")
+    page = show_awkward(view="tests", search="ops/unchecked")
+    says(page.locator("h1"), "1 ran unchecked")
+    says(page.locator("#unchecked"), "ops/unchecked")
+    assert page.locator("h1 .green, #unchecked .green").count() == 0
+
+
+def test_a_click_holds_a_night_on_the_way_to_its_commit(show_awkward):
+    page = show_awkward(view="charts", search="unet")
+    frame, readout = chart_in(page, "#charts")
+    box = frame.bounding_box()
+    page.mouse.click(box["x"] + 55, box["y"] + 60)
+    page.mouse.move(box["x"] + 300, box["y"] + 150, steps=3)
+    says(readout, "2026-03-01", "commit night0")
+    assert "night=2026-03-01" in page.url
+    page.keyboard.press("Escape")
+    page.mouse.move(box["x"] + box["width"] - 11, box["y"] + 60)
+    says(readout, "2026-04-09")
+
+
+@pytest.mark.parametrize(("name", "since"), [("changed", "2026-04-05"), ("paused", "2026-03-01")])
+def test_since_belongs_to_the_cause_beside_it_and_outlasts_a_skip(show_awkward, name, since):
+    page = show_awkward(search=f"ops/{name}")
+    says(page.locator("#red"), f"compare: off {since}")
+
+
+def test_the_chosen_nights_hold_for_a_regressed_benchmark(show_awkward):
+    page = show_awkward(**UNET, range="14")
+    frame, readout = chart_in(page, "#benchmark")
+    frame.press("Home")
+    says(readout, "2026-03-27")
+    says(page.locator("#benchmark"), "began on 2026-03-11")
+
+
+def test_the_flaky_list_keeps_to_the_chosen_nights(show_awkward):
+    page = show_awkward(view="tests", range="14")
+    says(page.locator("#flaky"), "2026-04-06 and 10 more")
+    page = show_awkward(view="tests", range="2026-03-02..2026-03-03")
+    says(page.locator("#flaky"), "2026-03-03, 2026-03-02")
+
+
+def test_typing_one_date_leaves_the_other(show_awkward):
+    page = show_awkward(range="2026-03-10..2026-04-01")
+    page.get_by_label("To", exact=True).press_sequentially("03202026")
+    assert page.get_by_label("From").input_value() == "2026-03-10"
+    assert "range=2026-03-10..2026-03-20" in page.url
+
+
+@pytest.mark.parametrize("narrowed", [{"config": "cpu"}, {"machine": "cpu host"}])
+def test_a_filter_still_leaves_something_to_compare_with(show_awkward, narrowed):
+    says(show_awkward(view="compare", **narrowed).locator("#view"), "unet", "0.50")
+
+
+def test_an_empty_view_says_why(show_awkward):
+    page = show_awkward(view="charts", config="gpu", shown="compile_cpu_seconds")
+    says(page.locator("#view"), "Compile CPU time was never measured", "config gpu")
+
+
+def test_zooming_and_back_keep_the_readers_place(show_awkward):
+    page = show_awkward(view="charts")
+    page.locator("#charts .more").click()
+    card = "#charts .card:nth-child(20)"
+    box = chart_in(page, card)[0].bounding_box()
+
+    def is_in_place():
+        top = page.evaluate(f"document.querySelector('{card} .frame')?.getBoundingClientRect().y")
+        return top == pytest.approx(box["y"], abs=25)
+
+    page.mouse.move(box["x"] + 100, box["y"] + 60)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 250, box["y"] + 60, steps=3)
+    page.mouse.up()
+    expect(page.get_by_label("From")).to_be_visible()
+    assert is_in_place()
+    page.locator(f"{card} a.name").click()
+    page.wait_for_selector("#benchmark")
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    page.wait_for_selector("#charts")
+    assert is_in_place()
+
+
+def test_the_keyboard_keeps_its_focus_after_a_choice(show_awkward):
+    page = show_awkward()
+    for name, then in {"Charts": "#charts", "Compile CPU time": "h2:has-text('Compile')"}.items():
+        page.get_by_role("link", name=name).press("Enter")
+        page.wait_for_selector(then)
+        assert page.evaluate("document.activeElement.textContent") == name
+
+
+@pytest.mark.parametrize(("metric", "told"), [("ms", "12.34 ms"), (COMPILE_TIME.name, "12.34 s")])
+def test_a_figure_is_the_stored_one_rounded_once(show_awkward, metric, told):
+    page = show_awkward(**UNET | {"name": "digits", "shown": metric})
+    says(chart_in(page, "#benchmark")[1], told)
+
+
+def test_a_name_breaks_only_between_its_words(show_awkward):
+    ends_of_lines = """(name) => {
+        const walker = document.createTreeWalker(name, NodeFilter.SHOW_TEXT), lines = {};
+        for (let text; (text = walker.nextNode()); ) {
+            [...text.data].forEach((letter, place) => {
+                const range = new Range();
+                range.setStart(text, place), range.setEnd(text, place + 1);
+                lines[Math.round(range.getBoundingClientRect().y)] = letter;
+            });
+        }
+        return Object.values(lines).slice(0, -1);
+    }"""
+    page = show_awkward(PHONE, view="charts", search="last_39")
+    ends = page.locator("#charts a.name").evaluate(ends_of_lines)
+    assert ends
+    assert set(ends) <= {"/", "_"}
+
+
+def test_a_suite_leads_with_its_mean_which_new_layers_do_not_move(show_awkward):
+    for view in ("overview", "charts"):
+        first = show_awkward(view=view).locator("#view section").first
+        says(first, "Geometric means", "sdxl/layers", "40 benchmarks")
+        change = re.search(r"\+([\d.]+)%", first.inner_text())
+        assert float(change[1]) == pytest.approx(10, abs=0.6)  # Half of them rose by 21%.
+
+
+def test_one_cause_that_moves_many_series_is_shown_once(show_awkward):
+    page = show_awkward(config="cpu")
+    assert page.locator("#open .card").count() == 2
+    says(page.locator("#open .card").first, "20 series", "2026-03-31", "night29..night30")
+    page.get_by_role("link", name="20 series").click()
+    says(page.locator("#charts h2"), "Time 20")
 
 
 def test_real_results_go_through_the_nightly_steps_to_the_page(browser, command, mlassay, tmp_path):

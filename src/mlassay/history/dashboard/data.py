@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mlassay.bench.statistics import Floats
 from mlassay.history.absences import Absence, unfinished_nights
 from mlassay.history.change_points import SHORTEST_SERIES, Fit
+from mlassay.history.dashboard.grouping import SuiteMean, common_causes, suite_means
 from mlassay.history.findings import Analysis, Finding, FindingStatus, findings_of
 from mlassay.history.outcomes import Night, NightResult
 from mlassay.history.review import (
@@ -28,13 +30,14 @@ from mlassay.history.review import (
     machine_note,
     nights_text,
 )
-from mlassay.history.series import Numbering, StoredRun, is_noisy, tracked_metrics
+from mlassay.history.series import Numbering, Series, StoredRun, is_noisy, tracked_metrics
 from mlassay.history.store import Key, RunSource
-from mlassay.metrics import Metric
+from mlassay.metrics import TIME, Metric, Unit
 from mlassay.records import Outcome
 
 _ITEMS_PER_CHUNK = 50
 _DIGITS = 4
+"""As elements.js shows a figure. An error has one fewer."""
 _FINDINGS_WITH_KERNELS = 200
 _KERNELS_SHOWN = 12
 
@@ -73,7 +76,15 @@ class PageData:
         unfinished = dict(unfinished_nights(self._history))
         items = [self._item(key, absences.get(key)) for key in self._items]
         findings = findings_of(self._review.analyses, *FindingStatus)
-        findings_json = [self._finding(finding, rank) for rank, finding in enumerate(findings)]
+        causes: dict[int, str] = {}
+        for together in common_causes(findings):
+            lead = together[0]
+            name = f"{lead.first.night} {lead.metric.name} {lead.status} {lead.key}"
+            causes |= dict.fromkeys(map(id, together), name)
+        findings_json = [
+            self._finding(finding, rank) | {"cause": causes.get(id(finding))}
+            for rank, finding in enumerate(findings)
+        ]
         return {
             "itemsPerChunk": _ITEMS_PER_CHUNK,
             "shortestSeries": SHORTEST_SERIES,
@@ -82,6 +93,8 @@ class PageData:
             "sources": [self._source(source, source in unfinished) for source in self._sources],
             "items": items,
             "findings": findings_json,
+            "means": [self._mean(mean) for mean in suite_means(self._history)],
+            "misdated": self._review.misdated,
             "endings": [ending._asdict() for ending in self._endings],
             "runs": [_run(run) for run in self._runs],
         }
@@ -107,7 +120,7 @@ class PageData:
             },
             "acceptances": [
                 {"time": time.isoformat(), "reason": reason, "metric": metric}
-                for time, reason, metric in self._history.acceptances.get(key, [])
+                for time, reason, metric, _ in self._history.acceptances.get(key, [])
             ],
         }
         if absence:
@@ -145,26 +158,51 @@ class PageData:
             "surelyNew": self._runs[finding.surely_new],
         }
 
+    def _mean(self, mean: SuiteMean) -> PageJson:
+        return {
+            "name": mean.key.benchmark,
+            "source": self._sources[mean.key.source],
+            "benchmarks": mean.benchmarks,
+            "series": self._points(TIME, mean.series) | {"spikes": [], "levels": []},
+        }
+
     def _series(self, analysis: Analysis) -> PageJson:
-        """Values are whole multiples of a power of ten, and runs are steps: both pack well."""
-        values, exponent = np.asarray(analysis.series.values), 0
-        positive = values[values > 0]
-        if len(positive) and (is_noisy(analysis.metric) or np.any(values % 1)):
-            digits = _DIGITS if analysis.metric.sampled else _DIGITS - 1
-            exponent = math.floor(math.log10(max(positive.min(), 1e-30))) + 1 - digits
-        runs = np.fromiter(map(self._runs.__getitem__, analysis.series.runs), int)
         spikes, levels = [], []
         if is_noisy(analysis.metric):
             for start, fit in analysis.fits.items():
                 spikes += [start + night for night in fit.spikes]
                 levels.append(_corners(fit, start))
+        return self._points(analysis.metric, analysis.series) | {"spikes": spikes, "levels": levels}
+
+    def _points(self, metric: Metric, series: Series) -> PageJson:
+        """Values are whole multiples of a power of ten, and runs are steps: both pack well."""
+        values, exponent = _as_shown(metric, series.values), 0
+        if np.any(values % 1):
+            digits = _DIGITS + {Unit.BYTES: 2, Unit.RATIO: -1}.get(metric.unit, 0)
+            exponent = (
+                math.floor(math.log10(max(abs(values[values != 0]).min(), 1e-30))) + 1 - digits
+            )
+            exponent = exponent if metric.unit is Unit.BYTES else min(exponent, 0)
+        runs = np.fromiter(map(self._runs.__getitem__, series.runs), int)
         return {
             "runSteps": np.diff(runs, prepend=0).tolist(),
             "exponent": exponent,
             "values": list(map(round, (values / 10.0**exponent).tolist())),
-            "spikes": spikes,
-            "levels": levels,
         }
+
+
+def _as_shown(metric: Metric, values: Floats) -> Floats:
+    """Round as the page will. Rounded to other digits first, a figure could end in a wrong one."""
+    if not np.any(values % 1) and not is_noisy(metric):
+        return values
+    units = np.ones(len(values))
+    if metric.unit is Unit.BYTES:
+        units = 1024 ** np.clip(np.log2(np.maximum(values, 1)) // 10, 1, 3)
+    magnitudes = np.floor(np.log10(np.maximum(abs(values / units), 1e-30)))
+    digits = _DIGITS - (metric.unit is Unit.RATIO)
+    steps = units * 10 ** np.minimum(magnitudes + 1 - digits, 0)
+    shown: Floats = (values / steps).round() * steps
+    return shown
 
 
 def _metric(metric: Metric) -> PageJson:
@@ -175,7 +213,7 @@ def _metric(metric: Metric) -> PageJson:
 def _recent_value(analysis: Analysis) -> float:
     """Of a noisy metric, the median of the last three, so that one spike does not stand for it."""
     if is_noisy(analysis.metric):
-        return float(f"{np.median(analysis.series.values[-3:]):.5g}")
+        return float(np.median(analysis.series.values[-3:]))
     return float(analysis.series.values[-1])
 
 

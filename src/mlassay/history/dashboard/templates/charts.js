@@ -3,6 +3,8 @@
 
 const MARGIN = { l: 54, r: 10, t: 20, b: 26 };
 const LINE_COLORS = ["blue", "orange", "green", "purple", "red", "teal", "amber", "quiet"];
+const FINGER_PIXELS = 14;
+const CLICK_PIXELS = 6; // A press that moves further is a drag.
 const TOUCH_ONLY = matchMedia("(hover: none)").matches;
 
 function color(name, opacity = "") {
@@ -41,12 +43,13 @@ const nearTheScreen = new IntersectionObserver(
  * Return a chart that is drawn when it comes near the screen.
  *
  * `prepare` resolves to {range, traces, yaxis, shapes, annotations, stops}. A stop is a time that
- * can be picked, with a function that describes it. `remembered` keeps the pick in the address.
+ * can be picked, with a function that describes it. A `marked` one draws a nearby tap to itself.
+ * `lines` is the room to keep for that text, so that the page does not move as charts are drawn.
  */
-function chart(label, prepare, { tall = false, remembered = false } = {}) {
+function chart(label, prepare, { tall = false, lines = 2 } = {}) {
   const plot = h("div.plot");
   const frame = h("div.frame", { tabindex: 0, role: "group", "aria-label": `${label}. Arrow keys pick a night.` }, plot);
-  const readout = h("p.readout", { "aria-live": "off" });
+  const readout = h("p.readout", { "aria-live": "off", style: `min-height: ${lines}lh` });
   const whole = h(tall ? "div.chart.tall" : "div.chart", frame, readout);
   drawers.set(whole, async () => {
     if (!whole.isConnected) return; // The view changed while this chart waited for its turn.
@@ -57,7 +60,7 @@ function chart(label, prepare, { tall = false, remembered = false } = {}) {
       return;
     }
     await draw(plot, content);
-    letNightsBePicked(frame, readout, content, remembered);
+    letNightsBePicked(frame, readout, content);
   });
   nearTheScreen.observe(whole);
   return whole;
@@ -90,52 +93,75 @@ async function draw(plot, { range, traces, yaxis, shapes = [], annotations = [] 
   await Plotly.newPlot(plot, traces, layout, config);
   plot.on("plotly_relayout", (change) => {
     const ends = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-    // This goes through the address, so that the Back button undoes a zoom.
-    if (ends.every(Boolean)) location.hash = addressOf({ range: ends.map((end) => end.slice(0, 10)).join("..") });
+    if (ends.every(Boolean)) go({ range: ends.map((end) => end.slice(0, 10)).join("..") });
   });
 }
 
-function letNightsBePicked(frame, readout, { range: [from, to], stops }, remembered) {
+const heldNightShowers = new WeakMap();
+
+function showHeldNight() {
+  for (const frame of document.querySelectorAll(".frame")) heldNightShowers.get(frame)?.();
+}
+
+/** The pointer picks a night in passing. A click, a tap or a key holds it, in every chart. */
+function letNightsBePicked(frame, readout, { range: [from, to], stops }) {
   const cursor = h("div.cursor");
   cursor.style.inset = `${MARGIN.t}px auto ${MARGIN.b}px`;
+  const stepper = (label, text, step) => h("button", { type: "button", "aria-label": label, onclick: () => hold(picked + step) }, text);
   frame.append(cursor);
+  if (TOUCH_ONLY) readout.before(h("div.steppers", stepper("Night before", "←", -1), stepper("Night after", "→", 1)));
   let picked;
-  let held = false; // After a click, the pointer can travel to the link without picking again.
 
   function pick(index) {
-    picked = Math.min(Math.max(index, 0), stops.length - 1);
+    picked = index;
     const share = (stops[picked].time - from) / (to - from);
     cursor.style.left = `calc(${MARGIN.l}px + ${share} * (100% - ${MARGIN.l + MARGIN.r}px))`;
+    cursor.classList.toggle("held", Boolean(state.night));
     fill(readout, stops[picked].describe());
   }
   function nearest(time) {
     const distances = stops.map((stop) => Math.abs(stop.time - time));
     return distances.indexOf(Math.min(...distances));
   }
-  function under({ clientX }) {
+  function under({ clientX, pointerType }) {
     const { left, width } = frame.getBoundingClientRect();
-    return nearest(from + ((to - from) * (clientX - left - MARGIN.l)) / (width - MARGIN.l - MARGIN.r));
+    const perPixel = (to - from) / (width - MARGIN.l - MARGIN.r);
+    const time = from + perPixel * (clientX - left - MARGIN.l);
+    // On a phone, a finger covers several nights.
+    const reach = pointerType === "touch" && FINGER_PIXELS * perPixel > DAY ? FINGER_PIXELS * perPixel : 0;
+    return nearest(stops.find((stop) => stop.marked && Math.abs(stop.time - time) < reach)?.time ?? time);
   }
-  function choose(index) {
-    pick(index);
-    if (remembered) remember({ night: plotTime(stops[picked].time) });
+  function hold(index) {
+    go({ night: plotTime(stops[Math.min(Math.max(index, 0), stops.length - 1)].time) }, { replace: true });
+  }
+  function showHeld() {
+    const held = Date.parse(`${state.night}Z`);
+    pick(Number.isNaN(held) ? stops.length - 1 : nearest(held));
   }
 
-  frame.onpointermove = (event) => held || pick(under(event));
-  frame.onpointerdown = (event) => {
-    held = event.pointerType === "mouse";
-    choose(under(event));
+  frame.onpointermove = (event) => state.night || event.pointerType === "touch" || pick(under(event));
+  frame.onpointerdown = (down) => {
+    // Plotly covers the whole page during a press, so its end is not the frame's to hear.
+    document.onpointerup = (up) => {
+      document.onpointerup = null;
+      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > CLICK_PIXELS) return;
+      if (state.night && under(down) === picked && down.pointerType === "mouse") releaseNight();
+      else hold(under(down));
+    };
   };
-  frame.parentElement.onpointerleave = () => (held = false);
   frame.onfocus = () => readout.setAttribute("aria-live", "polite");
   frame.onkeydown = (event) => {
     const step = { ArrowLeft: -1, ArrowRight: 1, Home: -stops.length, End: stops.length }[event.key];
-    if (!step) return;
+    if (!step || event.altKey) return;
     event.preventDefault();
-    choose(picked + step);
+    hold(picked + step);
   };
-  const asked = remembered ? Date.parse(`${state.night}Z`) : NaN;
-  pick(Number.isNaN(asked) ? stops.length - 1 : nearest(asked));
+  heldNightShowers.set(frame, showHeld);
+  showHeld();
+}
+
+function releaseNight() {
+  if (state.night) go({ night: "" }, { replace: true });
 }
 
 function forgetCharts(holder) {

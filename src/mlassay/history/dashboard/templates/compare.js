@@ -6,16 +6,22 @@ function compareView() {
   const measured = items.filter((item) => item.latest[metric.name]);
   const bySource = Map.groupBy(measured, ({ source }) => source);
   const available = [...bySource.keys()].sort((a, b) => bySource.get(b).length - bySource.get(a).length);
-  const baseline = available.find(({ id }) => id === state.baseline) ?? available[0];
-  // The filters choose what is set against the baseline, which is always shown.
-  const sources = [baseline, ...available.filter((source) => source !== baseline && isChosenSource(source))];
-  const rows = [...Map.groupBy(measured, ({ name }) => name)]
-    .map(([name, its]) => ({ name, items: sources.map((source) => its.find((item) => item.source === source)) }))
-    .filter((row) => row.items[0] && row.items.slice(1).some(Boolean));
+  const chosen = available.filter(isChosenSource);
+  const baseline = available.find(({ id }) => id === state.baseline) ?? chosen[0];
+  const against = (others) => {
+    const sources = [baseline, ...others.filter((source) => source !== baseline)];
+    const rows = [...Map.groupBy(measured, ({ name }) => name)]
+      .map(([name, its]) => ({ name, items: sources.map((source) => its.find((item) => item.source === source)) }))
+      .filter((row) => row.items[0] && row.items.slice(1).some(Boolean));
+    return { sources, rows };
+  };
+  // The filters choose what is set against the baseline, unless they leave it alone.
+  const isAlone = !against(chosen).rows.length;
+  const { sources, rows } = against(isAlone ? available : chosen);
   const choices = available.map(({ id, label }) => [id, label]);
-  const baselines = baseline && select("Baseline", choices, baseline.id, (id) => update({ baseline: id }));
+  const baselines = baseline && select("Baseline", choices, baseline.id, (id) => go({ baseline: id }));
   const controls = h("div.controls", metricChoice(items, metric), baselines && h("label.inline", "Baseline", baselines));
-  if (!rows.length) return [controls, h("p.empty", `No benchmark has its ${metric.label} under both the baseline and another config.`)];
+  if (!rows.length) return [controls, emptyNote(`No benchmark has its ${metric.label} under two configs`)];
 
   // The widest gap is the most telling.
   rows.sort((one, other) => widestGap(other.items, metric) - widestGap(one.items, metric));
@@ -24,10 +30,9 @@ function compareView() {
   const explanation = `${median}Beside it is its ratio to the baseline. The widest gaps come first. Pick a benchmark to overlay it.`;
   return [
     controls,
-    h("section", h("h2.name", shown.name), overlay(shown.items.filter(Boolean), metric)),
-    section("ratios", `${metric.title}, latest`, rows, explanation, () =>
-      ratioTable(rows, sources, metric),
-    ),
+    isAlone && h("p.notice", `The filters leave nothing to set against ${baseline.label}, so all other configs are shown.`),
+    section("ratios", `${metric.title}, latest`, rows, explanation, (_, id) => ratioTable(id, rows, sources, metric)),
+    h("section", { id: "overlaid" }, h("h2.name", shown.name), overlay(shown.items.filter(Boolean), metric)),
   ];
 }
 
@@ -36,7 +41,7 @@ function widestGap(items, metric) {
   return Math.max(...logs) - Math.min(...logs) || 0;
 }
 
-function ratioTable(rows, sources, metric) {
+function ratioTable(id, rows, sources, metric) {
   const ratio = ({ items }, column) => items[column]?.latest[metric.name].value / items[0].latest[metric.name].value;
   function cell(row, column) {
     if (row.items === undefined) return column > 0 && meanRatio(metric, rows.map((one) => ratio(one, column)));
@@ -45,23 +50,25 @@ function ratioTable(rows, sources, metric) {
     const stale = item.absence && h("p.quiet", `as of ${item.absence.lastNight}`);
     return [figureText(metric, item.latest[metric.name].value), column > 0 && [" ", ratioBadge(metric, ratio(row, column))], stale];
   }
-  const title = ({ name, items }) => (items ? h("a.name", { href: addressOf({ name }) }, name) : h("b", name));
+  const title = ({ name, items }) => (items ? h("a.name", { href: addressOf({ name }), "data-to": "overlaid" }, name) : h("b", name));
   const columns = sources
     .map((source, column) => [source.label, (row) => cell(row, column), "figure"])
     .filter((_, column) => rows.some(({ items }) => items[column]));
-  return table([{ name: "Geometric mean" }, ...rows], [["Benchmark", title, "title"], ...columns], 40);
+  return table(id, [{ name: "Geometric mean" }, ...rows], [["Benchmark", title, "title"], ...columns], 10);
 }
 
 function meanRatio(metric, ratios) {
-  const logs = ratios.map(Math.log).filter(Number.isFinite);
-  const mean = Math.exp(logs.reduce((sum, log) => sum + log, 0) / logs.length);
-  return logs.length > 0 && [h("span.quiet", `of ${number(logs.length)} `), ratioBadge(metric, mean)];
+  const known = ratios.filter((ratio) => ratio > 0 && ratio < Infinity);
+  return known.length > 0 && [h("span.quiet", `of ${number(known.length)} `), ratioBadge(metric, geometricMean(known))];
 }
 
 function ratioBadge(metric, ratio) {
-  if (!Number.isFinite(ratio)) return null;
-  if (Math.abs(ratio - 1) <= metric.slack) return badge("quiet", ratioText(ratio));
-  return badge(ratio > 1 === (metric.worse === "higher") ? "red" : "green", ratioText(ratio));
+  return Number.isFinite(ratio) && badge(ratioTone(metric, ratio), ratioText(ratio));
+}
+
+function ratioTone(metric, ratio) {
+  if (Math.abs(ratio - 1) <= metric.slack) return "quiet";
+  return ratio > 1 === (metric.worse === "higher") ? "red" : "green";
 }
 
 /** Draw the items on one scale, and beside that their ratios to the first, night by night. */
@@ -76,7 +83,7 @@ function overlay(items, metric) {
     const dates = [...new Set(byNight.flatMap((points) => [...points.keys()]))].sort();
     return { range, labels, nights: dates.map((date) => ({ time: Date.parse(date) + DAY / 2, points: byNight.map((points) => points.get(date)) })) };
   };
-  const card = (title, content) => h("figure.card", h("figcaption", h("b", title)), chart(title, async () => content(await load(), metric), { tall: true }));
+  const card = (title, content) => h("figure.card", h("figcaption", h("b", title)), chart(title, async () => content(await load(), metric), { tall: true, lines: items.length + 1 }));
   return [
     legend(labels),
     h("div.cards.fill.overlay", card(metric.title, overlayContent), card(`Ratio to ${labels[0]}`, ratioContent)),

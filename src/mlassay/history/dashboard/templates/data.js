@@ -1,4 +1,4 @@
-// The page's data, as dashboard_data.py wrote it, with its numbers turned back into references.
+// The page's data, as data.py wrote it, with its numbers turned back into references.
 
 const data = JSON.parse(await unpack("index"));
 const metrics = new Map(data.metrics.map((metric) => [metric.name, metric]));
@@ -21,7 +21,9 @@ data.items.forEach((item, place) => {
     item.latest[name] = { value, run: data.runs[run], judged };
   }
 });
-for (const finding of data.findings) {
+for (const mean of data.means) Object.assign(mean, { source: data.sources[mean.source], findings: [], acceptances: [] });
+for (const [place, finding] of data.findings.entries()) {
+  finding.place = place;
   finding.item = data.items[finding.item];
   finding.metric = metrics.get(finding.metric);
   for (const name of ["first", "surelyOld", "earliest", "surelyNew"]) finding[name] = data.runs[finding[name]];
@@ -39,9 +41,13 @@ const chunks = new Map();
 
 /** Return a series' points, oldest first, and the corners of its fitted levels. */
 async function loadSeries(item, metric) {
+  if (item.series) return unpackSeries(item.series); // A suite's mean has its one series with it.
   const chunk = Math.floor(item.place / data.itemsPerChunk);
   if (!chunks.has(chunk)) chunks.set(chunk, unpack(`chunk-${chunk}`).then(JSON.parse));
-  const packed = (await chunks.get(chunk))[item.place % data.itemsPerChunk][metric.name];
+  return unpackSeries((await chunks.get(chunk))[item.place % data.itemsPerChunk][metric.name]);
+}
+
+function unpackSeries(packed) {
   let runNumber = 0;
   const points = packed.values.map((value, index) => {
     const run = data.runs[(runNumber += packed.runSteps[index])];
@@ -63,11 +69,24 @@ function currentEnding(item) {
   return item.absence && !item.absence.stillRuns ? null : item.spans.at(-1);
 }
 
-/** The first of the nights on which a test has ended as it does now. */
-function endingSince(item) {
-  const { outcome } = item.spans.at(-1);
-  const different = item.spans.findLastIndex((span) => span.outcome !== outcome);
-  return item.source.nights[item.spans[different + 1].first];
+function isPass({ outcome }) {
+  return outcome === "passed" || outcome === "flaky";
+}
+
+function isVerified(ending) {
+  return isPass(ending) && ending.extent === "verified";
+}
+
+function isUnchecked(ending) {
+  return isPass(ending) && ending.extent === "ran unchecked";
+}
+
+/** The first of the nights on which a test has ended as it does now. A skip says nothing new. */
+function endingSince({ spans, source }) {
+  const now = spans.at(-1);
+  const telling = spans.filter(({ outcome }) => outcome !== "skipped" || now.outcome === "skipped");
+  const isAlike = (span) => span.outcome === now.outcome && (isVerified(now) ? isVerified(span) : span.cause === now.cause);
+  return source.nights[telling[telling.findLastIndex((span) => !isAlike(span)) + 1].first];
 }
 
 /** It has stopped reporting, and no one has said why. */

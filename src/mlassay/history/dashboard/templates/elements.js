@@ -2,6 +2,8 @@
 
 const DAY = 24 * 60 * 60 * 1000;
 
+const byId = (id) => document.getElementById(id);
+
 /** Make an element, such as h("p.quiet", {id: "x"}, "text"). Empty children are left out. */
 function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -17,8 +19,14 @@ function h(selector, ...children) {
 }
 
 function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean).flatMap(breakable));
   return element;
+}
+
+/** Let a long name break between its words. */
+function breakable(child) {
+  if (typeof child !== "string" || !/\S{20}/.test(child)) return [child];
+  return child.split(/(?<=[/_])/).flatMap((word, index) => (index ? [document.createElement("wbr"), word] : [word]));
 }
 
 function joined(parts, separator = " · ") {
@@ -26,7 +34,7 @@ function joined(parts, separator = " · ") {
 }
 
 function select(label, options, value, onChoice) {
-  const choices = options.map(([choice, text]) => h("option", { value: choice }, text));
+  const choices = options.map(([choice, text]) => new Option(text, choice));
   const field = h("select", { "aria-label": label, onchange: () => onChoice(field.value) }, choices);
   field.value = value;
   return field;
@@ -36,35 +44,36 @@ function select(label, options, value, onChoice) {
 function section(id, title, rows, explanation, render) {
   if (!rows.length) return null;
   const heading = h("h2", title, " ", h("span.count", number(rows.length)));
-  return h("section", { id }, heading, explanation && h("p.quiet", explanation), render(rows));
+  return h("section", { id }, heading, explanation && h("p.quiet", explanation), render(rows, id));
 }
 
-/** Fill `holder` a page at a time, so that thousands of rows cost nothing until they are wanted. */
-function paged(wrapper, holder, rows, pageSize, render) {
-  let shown = 0;
-  const more = h("button.more", { type: "button", onclick: () => showNext(2 * pageSize) });
-  function showNext(count) {
-    holder.append(...rows.slice(shown, shown + count).map(render));
-    shown += count;
-    more.hidden = shown >= rows.length;
-    more.textContent = `Show more (${number(rows.length - shown)} left)`;
-  }
-  showNext(pageSize);
-  return [wrapper, more];
+/** Return the rows on show in the list `id`, and a button for more. Thousands cost nothing unseen. */
+function paged(id, rows, pageSize) {
+  const unfolded = state.more.split(" ").filter((name) => name === id).length;
+  const shown = rows.slice(0, pageSize * (1 + 2 * unfolded));
+  const onclick = () => go({ more: `${state.more} ${id}`.trim() }, { replace: true });
+  const more = h("button.more", { type: "button", "aria-label": "Show more", onclick }, `Show more (${number(rows.length - shown.length)} left)`);
+  return [shown, shown.length < rows.length && more];
 }
 
-function cardGrid(rows, pageSize, render, selector = "div.cards") {
-  const grid = h(selector);
-  return paged(grid, grid, rows, pageSize, render);
+function cardGrid(id, rows, pageSize, render, selector = "div.cards") {
+  const [shown, more] = paged(id, rows, pageSize);
+  return [h(selector, shown.map((row) => render(row))), more];
 }
 
 /** Each column is [title, cell of a row, class]. On a phone, each row becomes a block. */
-function table(rows, columns, pageSize = 15) {
-  const body = h("tbody");
+function table(id, rows, columns, pageSize = 15) {
+  const [shown, more] = paged(id, rows, pageSize);
   const titles = columns.map(([title, , kind]) => h(`th.${kind ?? "text"}`, title));
   const rowOf = (row) =>
     h("tr", columns.map(([title, cell, kind]) => h(`td.${kind ?? "text"}`, { "data-title": title }, cell(row))));
-  return paged(h("div.scroll", h("table", h("thead", h("tr", titles)), body)), body, rows, pageSize, rowOf);
+  return [h("div.scroll", h("table", h("thead", h("tr", titles)), h("tbody", shown.map(rowOf)))), more];
+}
+
+/** What stands in place of a view that has nothing to show. */
+function emptyNote(what) {
+  const filters = filtersText();
+  return h("p.empty", what, filters ? [` for ${filters}. `, h("a", { href: addressOf(NO_FILTERS) }, "Clear the filters")] : ".");
 }
 
 function badge(tone, text) {
@@ -120,6 +129,14 @@ function figureText(metric, value) {
   if (metric.unit === "ratio") return value.toExponential(2);
   const [size, unit] = displayUnit(metric, value);
   return `${(value / size >= 1000 ? WHOLE : FOUR_DIGITS).format(value / size)} ${unit}`;
+}
+
+function percentText(ratio) {
+  return `${ratio < 1 ? "-" : "+"}${(100 * Math.abs(ratio - 1)).toFixed(1)}%`;
+}
+
+function geometricMean(ratios) {
+  return Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 }
 
 function ratioText(ratio) {

@@ -38,10 +38,30 @@ function levelTitle({ metric, status }) {
   return metric.noisy ? "Fitted level" : "Value";
 }
 
-function findingCard(finding, { withChart = true } = {}) {
+/** Put the shifts that have one cause together. The widest cause comes first, led by its largest. */
+function byCause(findings) {
+  return [...Map.groupBy(findings, (finding) => finding.cause ?? finding).values()].sort((a, b) => b.length - a.length);
+}
+
+/** Name a cause's series, with a link to their charts, or else the one series. */
+function causeTitle([lead, ...others]) {
+  const { item, metric, cause } = lead;
+  if (!others.length) return whatAndWhere(item, metric);
+  const href = viewAddress("charts", { cause, config: item.source.config, machine: item.source.machine, shown: metric.name });
+  return [h("a.name", { href }, `${number(others.length + 1)} series`), " moved together", h("p.quiet", item.source.label), h("p.quiet", "Most: ", itemLink(item, metric))];
+}
+
+function causeChange(together) {
+  const [lead, least] = [together[0], together.at(-1)];
+  return lead.change === least.change ? lead.change : `${least.change} to ${lead.change}`;
+}
+
+function findingCard(together, { withChart = true } = {}) {
+  const [finding] = together;
   const { item, metric } = finding;
   const jobs = joined([jobLink(finding.surelyOld.job, "before"), jobLink(finding.surelyNew.job, "after")]);
   const facts = [
+    ["Changes", together.length > 1 && causeChange(together)],
     [levelTitle(finding), `${finding.before} → ${finding.after}`],
     ["Night", nightsText(finding)],
     ["Compiler", finding.compilers],
@@ -51,43 +71,44 @@ function findingCard(finding, { withChart = true } = {}) {
     ["Kernels", finding.kernels.length > 0 && kernelList(finding)],
     ["To keep it", !withChart && finding.accept && commandText(finding.accept)],
   ];
-  const title = withChart ? [itemLink(item, metric), h("p.quiet", item.source.label)] : badge(TONES[finding.status], finding.status);
+  const title = withChart ? causeTitle(together) : badge(TONES[finding.status], finding.status);
   const size = h(`div.size.${TONES[finding.status]}`, h("b", finding.change), h("span", metric.label));
   return h(
     `figure.card.finding.${TONES[finding.status]}`,
     h("figcaption", h("div", title), size),
-    withChart && seriesChart(item, metric, { finding }),
+    withChart && [seriesChart(item, metric), outOfRangeNote(finding)],
     h("dl", facts.filter(([, fact]) => fact).map(([name, fact]) => [h("dt", name), h("dd", fact)])),
   );
 }
 
-function kernelList({ kernels, moreKernels }) {
+function kernelList({ kernels, moreKernels, place }) {
   const rows = kernels.map(([name, change]) => h("li", h("code", name), h("p.quiet", change)));
   if (moreKernels) rows.push(h("li.quiet", `and ${number(moreKernels)} more`));
-  const folded = rows.splice(KERNELS_UNFOLDED);
-  return [h("ul.kernels", rows), folded.length > 0 && h("details", h("summary", "More kernels"), h("ul.kernels", folded))];
+  const [shown, more] = paged(`kernels-${place}`, rows, KERNELS_UNFOLDED);
+  return [h("ul.kernels", shown), more];
 }
 
-function findingTable(findings) {
-  return table(findings, [
-    ["Change", (one) => h(`b.${TONES[one.status]}`, one.change), "lead"],
-    ["Benchmark", (one) => whatAndWhere(one.item, one.metric), "title"],
-    ["Metric", (one) => one.metric.label],
-    ["Fitted level", (one) => `${one.before} → ${one.after}`, "unbroken"],
-    ["Night", nightsText],
-    ["Compiler", (one) => [one.compilers, h("p", commitRange(one)), one.note && h("p.quiet", one.note)]],
+function findingTable(findings, id) {
+  return table(id, byCause(findings), [
+    ["Change", (together) => h(`b.${TONES[together[0].status]}`, causeChange(together)), "lead"],
+    ["Benchmark", causeTitle, "title"],
+    ["Metric", ([one]) => one.metric.label],
+    ["Fitted level", ([one]) => `${one.before} → ${one.after}`, "unbroken"],
+    ["Night", ([one]) => nightsText(one)],
+    ["Compiler", ([one]) => [one.compilers, h("p", commitRange(one)), one.note && h("p.quiet", one.note)]],
   ]);
 }
 
-/** The largest few get a chart each, and the rest a row. */
-function cardsThenTable(findings) {
-  const rest = findings.slice(CARDS_SHOWN);
-  const cards = findings.slice(0, CARDS_SHOWN).map((finding) => findingCard(finding));
-  return [h("div.cards.fill", cards), rest.length > 0 && findingTable(rest)];
+/** The first few causes get a chart each, and the rest a row. */
+function cardsThenTable(findings, id) {
+  const causes = byCause(findings);
+  const rest = causes.slice(CARDS_SHOWN).flat();
+  const cards = causes.slice(0, CARDS_SHOWN).map((together) => findingCard(together));
+  return [h("div.cards.fill", cards), rest.length > 0 && findingTable(rest, id)];
 }
 
-function acceptanceTable(acceptances) {
-  return table(acceptances, [
+function acceptanceTable(acceptances, id) {
+  return table(id, acceptances, [
     ["Benchmark", ({ item, metric }) => whatAndWhere(item, metrics.get(metric)), "title"],
     ["Metric", ({ metric }) => (metric === null ? "all, retired" : (metrics.get(metric)?.label ?? metric))],
     ["From", ({ time }) => dateText(time), "unbroken"],

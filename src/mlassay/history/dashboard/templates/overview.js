@@ -6,13 +6,19 @@ function survey(items) {
   const sources = new Set(items.map(({ source }) => source));
   // A run that ended before its first test belongs to no config, and concerns them all.
   const concerns = (source) => sources.has(source) || !source.config || (!state.search && isChosenSource(source));
+  const series = items.flatMap((item) => Object.entries(item.latest).filter(([name]) => isChosenMetric(name)));
+  const tested = items.filter((item) => currentEnding(item) && currentEnding(item).outcome !== "skipped");
   return {
     withStatus: (status) => findings.get(status) ?? [],
-    red: newestFirst(items.filter((item) => isRed(currentEnding(item)?.outcome))),
+    tested,
+    red: newestFirst(tested.filter((item) => isRed(currentEnding(item).outcome))),
+    verified: tested.filter((item) => isVerified(currentEnding(item))),
+    unchecked: tested.filter((item) => isUnchecked(currentEnding(item))),
     missing: items.filter(isMissing),
     unfinished: data.sources.filter((source) => source.unfinished && concerns(source)),
-    judged: items.some((item) => Object.values(item.latest).some(({ judged }) => judged)),
-    young: items.filter((item) => item.latest[TIME.name]?.judged === false && !item.absence),
+    measured: series.length > 0,
+    judged: series.some(([, { judged }]) => judged),
+    young: items.filter((item) => item.latest[TIME.name]?.judged === false && !item.absence && isChosenMetric(TIME.name)),
   };
 }
 
@@ -22,13 +28,15 @@ function overviewView(items, found) {
     found.withStatus(status).filter(({ surelyNew }) => isInRange(surelyNew.time, range)).sort((a, b) => b.first.time - a.first.time);
   const accepted = items
     .flatMap((item) => item.acceptances.map((acceptance) => ({ item, ...acceptance })))
-    .filter(({ time, metric }) => Date.parse(time) >= range[0] && [metric, ""].includes(state.metric));
+    .filter(({ time, metric }) => Date.parse(time) >= range[0] && isChosenMetric(metric));
   const sections = [
+    data.misdated.length > 0 && h("p.notice", `Left out, since dated far in the future: ${data.misdated.join("; ")}`),
+    isChosenMetric(TIME.name) && meansSection(),
     section("open", "Open regressions", found.withStatus("open"),
       `Each stays open until it is won back or accepted. ${LEVELS_KEY}`, cardsThenTable),
     redSection(found.red),
     section("unconfirmed", "Unconfirmed", found.withStatus("unconfirmed"),
-      "Far beyond the noise, but less than three nights old. Each will turn out a spike or a regression.", cardsThenTable),
+      "Far beyond the noise, but too young to count. Each will turn out a spike or a regression.", cardsThenTable),
     section("unfinished", "Unfinished runs", found.unfinished,
       "Results are missing from the latest night of these configs.", unfinishedTable),
     section("missing", "Stopped reporting", found.missing,
@@ -42,13 +50,11 @@ function overviewView(items, found) {
     section("accepted", "Accepted", accepted, "", acceptanceTable),
     section("young", "Not judged yet", found.young, `A time is judged once its baseline has ${data.shortestSeries} nights.`, youngTable),
   ];
-  return [tiles(items, found, recent("improvement")), sections];
+  return [tiles(found, recent("improvement")), sections];
 }
 
-function tiles(items, found, improvements) {
+function tiles(found, improvements) {
   const open = found.withStatus("open");
-  const tested = items.map(currentEnding).filter((ending) => ending && ending.outcome !== "skipped");
-  const passed = tested.filter(({ outcome }) => outcome === "passed" || outcome === "flaky");
   const tile = (count, text, tone, target) => {
     const scroll = () => document.getElementById(target)?.scrollIntoView();
     const content = [h("b", number(count)), h("span", text)];
@@ -63,12 +69,12 @@ function tiles(items, found, improvements) {
     tile(found.withStatus("unconfirmed").length, "unconfirmed", "amber", "unconfirmed"),
     tile(found.missing.length, "stopped reporting", "amber", "missing"),
     tile(improvements.length, plural(improvements.length, "improvement"), "green", "improvements"),
-    tile(passed.length, `of ${counted(tested.length, "test")} passed`, "plain"),
+    tile(found.verified.length, `of ${counted(found.tested.length, "test")} verified`, "plain"),
   );
 }
 
-function unfinishedTable(sources) {
-  return table(sources, [
+function unfinishedTable(sources, id) {
+  return table(id, sources, [
     ["Config", (source) => h("b", source.label), "title"],
     ["Night", (source) => source.nights.at(-1).date, "unbroken"],
     ["Why", (source) => source.nights.at(-1).unfinished.join("; ")],
@@ -83,7 +89,7 @@ function absenceText({ absence }) {
 }
 
 /** A config that has stopped altogether is one line, and not one for each of its tests. */
-function missingTables(items) {
+function missingTables(items, id) {
   const silent = Map.groupBy(items.filter(({ source }) => source.silentAfter), ({ source }) => source);
   const single = items.filter(({ source }) => !source.silentAfter);
   const lines = [...silent].map(([source, its]) => {
@@ -91,11 +97,11 @@ function missingTables(items) {
     const counts = `${counted(its.length, "test")}${red ? `, ${number(red)} red when last run` : ""}`;
     return h("p.notice", h("b", source.label), ` has reported nothing after ${source.silentAfter} (${counts}).`);
   });
-  return [lines, single.length > 0 && absenceTable(single)];
+  return [lines, single.length > 0 && absenceTable(single, id)];
 }
 
-function absenceTable(items) {
-  return table(items, [
+function absenceTable(items, id) {
+  return table(id, items, [
     ["Test", (item) => whatAndWhere(item), "title"],
     ["State", absenceText],
     ["Last outcome", (item) => item.spans.length > 0 && outcomeBadge(item.spans.at(-1))],
@@ -103,8 +109,8 @@ function absenceTable(items) {
   ]);
 }
 
-function youngTable(items) {
-  return table(items, [
+function youngTable(items, id) {
+  return table(id, items, [
     ["Benchmark", (item) => whatAndWhere(item, TIME), "title"],
     ["Recent time", (item) => figureText(TIME, item.latest[TIME.name].value), "unbroken"],
     ["Night", (item) => dateText(item.latest[TIME.name].run.time), "unbroken"],

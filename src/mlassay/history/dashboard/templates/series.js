@@ -2,17 +2,20 @@
 
 const CONTEXT_NIGHTS = 14;
 
-/** `finding` widens the range, if need be, to show where that shift began. */
-function seriesChart(item, metric, { finding, ...options } = {}) {
-  return chart(`${metric.label} of ${item.name}`, () => seriesContent(item, metric, finding), options);
+function seriesChart(item, metric, options) {
+  return chart(`${metric.label} of ${item.name}`, () => seriesContent(item, metric), options);
 }
 
-async function seriesContent(item, metric, finding) {
+/** The chosen nights hold for every chart, so a shift can lie outside its own. */
+function outOfRangeNote({ first, earliest }) {
+  if (isInRange(first.time)) return null;
+  const range = [Math.max(earliest.time - CONTEXT_NIGHTS * DAY, FIRST_NIGHT), LAST_NIGHT].map(dateText).join("..");
+  return h("p.small", `The shift began on ${dateText(first.time)}, outside these nights. `, h("a.stay", { href: addressOf({ range }) }, "Show it"));
+}
+
+async function seriesContent(item, metric) {
   const { points: all, levels } = await loadSeries(item, metric);
   const range = chosenRange();
-  if (finding && !state.range.includes("..")) {
-    range[0] = Math.min(range[0], Math.max(finding.earliest.time - CONTEXT_NIGHTS * DAY, FIRST_NIGHT));
-  }
   const points = all.filter(({ time }) => isInRange(time, range));
   if (!points.length) return { stops: [] };
 
@@ -49,6 +52,7 @@ async function seriesContent(item, metric, finding) {
     annotations: [unitLabel(unit), ...marks.sort((a, b) => b.urgent - a.urgent).slice(0, 3).map(({ label }) => label)],
     stops: points.map((point) => ({
       time: point.time,
+      marked: findings.some(({ first }) => first === point.run),
       describe: () => describePoint(metric, point, nightly.get(dateText(point.time)), youngSince),
     })),
   };
@@ -111,21 +115,39 @@ function describePoint(metric, point, ofItsNight, youngSince) {
 const CHART_KEY =
   "Blue is the fitted level, with twice the noise either side. Hollow marks are spikes, which are set aside. " +
   "A dotted line is a shift, shaded over the nights in which it may lie. " +
-  (TOUCH_ONLY ? "Tap a night to read it." : "Point at a night to read it, and drag to zoom.");
+  (TOUCH_ONLY ? "Tap a night to read it." : "Point at a night to read it, click to hold it (Esc lets go), and drag to zoom.");
 
 function chartsView(items) {
   const metric = chosenMetric(items);
-  const urgency = new Map();
-  for (const { item, status } of data.findings.filter((finding) => finding.metric === metric)) {
-    if (UNRESOLVED.includes(status) && !urgency.has(item)) urgency.set(item, urgency.size);
-  }
-  const rank = (item) => urgency.get(item) ?? urgency.size + Number(Boolean(item.absence));
-  const measured = items.filter((item) => item.latest[metric.name]).sort((a, b) => rank(a) - rank(b));
+  const troubles = chosenFindings(items).filter((one) => one.metric === metric && UNRESOLVED.includes(one.status));
+  const causes = byCause(troubles);
+  // One series of each cause comes first, so that a wide cause does not push the others off the page.
+  const urgent = [...causes.map(([lead]) => lead), ...troubles].map(({ item }) => item);
+  const measured = items.filter((item) => item.latest[metric.name]).sort((a, b) => Boolean(a.absence) - Boolean(b.absence));
   const card = (item) => seriesCard(item, metric, itemLink(item, metric), item.source.label);
   return [
     metricChoice(items, metric),
-    section("charts", metric.title, measured, CHART_KEY, (rows) => cardGrid(rows, 12, card)),
+    metric === TIME && meansSection(),
+    section("charts", metric.title, [...new Set([...urgent, ...measured])], CHART_KEY, (rows, id) => cardGrid(id, rows, 12, card)) ??
+      emptyNote(`${metric.title} was never measured`),
   ];
+}
+
+function meansSection() {
+  const explanation = "Of each suite's times, with the change over the chosen nights. A benchmark that joins or leaves does not move it.";
+  return section("means", "Geometric means", chosenItems(data.means), explanation, (rows, id) => cardGrid(id, rows, 3, meanCard, "div.cards.fill"));
+}
+
+function meanCard(mean) {
+  const range = chosenRange();
+  const values = unpackSeries(mean.series).points.filter(({ time }) => isInRange(time, range)).map(({ value }) => value);
+  // Medians of three nights, so that one spike is not taken for the change.
+  const nights = values.length >= 6 ? 3 : 1;
+  const [before, after] = [values.slice(0, nights), values.slice(-nights)].map((end) => end.sort((a, b) => a - b)[nights >> 1]);
+  const size = values.length > 1 && h(`div.size.${ratioTone(TIME, after / before)}`, h("b", percentText(after / before)));
+  const href = viewAddress("charts", { search: `${mean.name}/`, config: mean.source.config, machine: mean.source.machine });
+  const title = h("div", h("a.name", { href }, mean.name), h("p.quiet", `${mean.source.label} · ${counted(mean.benchmarks, "benchmark")}`));
+  return h("figure.card.mean", h("figcaption", title, size), seriesChart(mean, TIME));
 }
 
 /** The metric that was picked, or is in the filters, or else the first that any of the items has. */
@@ -139,7 +161,7 @@ function metricsOf(items) {
 
 function metricChoice(items, current) {
   const links = metricsOf(items).map((metric) =>
-    h("a", { href: addressOf({ shown: metric.name, metric: "" }), "aria-current": metric === current }, metric.title),
+    h("a.stay", { href: addressOf({ shown: metric.name, metric: "" }), "aria-current": metric === current }, metric.title),
   );
   return links.length > 0 && h("p.pills", links);
 }
@@ -155,7 +177,7 @@ function seriesBadges(item, metric) {
   return [
     item.absence && badge(isMissing(item) ? "amber" : "quiet", absenceText(item)),
     !item.latest[metric.name].judged && badge("quiet", "too few nights to judge"),
-    item.spans.at(-1)?.extent === "ran unchecked" && badge("quiet", "output unchecked"),
+    item.spans.length > 0 && isUnchecked(item.spans.at(-1)) && badge("quiet", "output unchecked"),
   ];
 }
 
@@ -172,19 +194,19 @@ function benchmarkView() {
   };
   return [
     h("section", { id: "benchmark" }, h("h2.name", item.name), h("p.quiet", item.source.id), metricChoice([item], metric), metric && mainChart(item, metric)),
-    section("shifts", "Shifts", [...item.findings].sort((a, b) => b.first.time - a.first.time), LEVELS_KEY, (rows) =>
-      cardGrid(rows, 6, (finding) => findingCard(finding, { withChart: false }), "div.cards.fill"),
+    section("shifts", "Shifts", [...item.findings].sort((a, b) => b.first.time - a.first.time), LEVELS_KEY, (rows, id) =>
+      cardGrid(id, rows, 6, (finding) => findingCard([finding], { withChart: false }), "div.cards.fill"),
     ),
-    section("acceptances", "Accepted", item.acceptances, "", (rows) => acceptanceTable(rows.map((one) => ({ item, ...one })))),
+    section("acceptances", "Accepted", item.acceptances, "", (rows, id) => acceptanceTable(rows.map((one) => ({ item, ...one })), id)),
     rivals.length > 0 && h("section", h("h2", "Beside other configs"), overlay([item, ...rivals], metric)),
-    section("metrics", "Other metrics", measured.filter((other) => other !== metric), "", (rows) => cardGrid(rows, 12, otherCard)),
-    section("outcomes", "Outcomes", [...item.spans].reverse(), "", (rows) => spanTable(item, rows)),
+    section("metrics", "Other metrics", measured.filter((other) => other !== metric), "", (rows, id) => cardGrid(id, rows, 12, otherCard)),
+    section("outcomes", "Outcomes", [...item.spans].reverse(), "", (rows, id) => spanTable(item, rows, id)),
   ];
 }
 
 function mainChart(item, metric) {
   const finding = item.findings.find((one) => one.metric === metric && UNRESOLVED.includes(one.status));
   const caption = h("figcaption", h("b", metric.title), h("div.badges", finding && statusBadge(finding), seriesBadges(item, metric)));
-  const drawn = seriesChart(item, metric, { finding, tall: true, remembered: true });
-  return h("figure.card", caption, drawn, h("p.quiet.small", CHART_KEY));
+  const drawn = seriesChart(item, metric, { tall: true });
+  return h("figure.card", caption, drawn, finding && outOfRangeNote(finding), h("p.quiet.small", CHART_KEY));
 }

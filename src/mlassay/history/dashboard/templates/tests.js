@@ -1,20 +1,20 @@
 // Outcomes: pass rates, and the tests that are red, flaky, fixed, expected to fail, skipped or gone.
 
-const PASSES = ["passed", "flaky", "unexpected pass"];
 const STRIP_NIGHTS = 14;
 
-function outcomeTone(outcome) {
-  if (isRed(outcome)) return "red";
-  return { passed: "green", flaky: "amber", "expected failure": "purple" }[outcome] ?? "quiet";
+/** Green means verified. */
+function outcomeTone(ending) {
+  if (isRed(ending.outcome)) return "red";
+  return { passed: isVerified(ending) ? "green" : "quiet", flaky: "amber", "expected failure": "purple" }[ending.outcome] ?? "quiet";
 }
 
 /** A pass says how far it went, unless its output was verified. */
-function outcomeText({ outcome, extent }) {
-  return outcome === "passed" && extent && extent !== "verified" ? `passed (${extent})` : outcome;
+function outcomeText(ending) {
+  return isPass(ending) && ending.extent && !isVerified(ending) ? `${ending.outcome} (${ending.extent})` : ending.outcome;
 }
 
 function outcomeBadge(ending) {
-  return badge(outcomeTone(ending.outcome), outcomeText(ending));
+  return badge(outcomeTone(ending), outcomeText(ending));
 }
 
 function jobLinks({ jobs }) {
@@ -32,18 +32,19 @@ function testsView(items, found) {
   const ending = (outcome) => newestFirst(tested.filter((item) => currentEnding(item)?.outcome === outcome));
   const fixed = ending("passed").filter((item) => {
     const before = lastLapse(item);
-    return before && !["flaky", "skipped"].includes(before.outcome) && isInRange(endingSince(item).time, range);
+    return before && before.outcome !== "flaky" && isInRange(endingSince(item).time, range);
   });
   const flaky = tested.map((item) => ({ item, spans: flakySpans(item, range) })).filter(({ spans }) => spans.length);
   const bySource = [...Map.groupBy(tested, ({ source }) => source)];
   return [
     section("pass-rates", "Pass rates", bySource,
-      "Each test counts once a night. Skips are left out, and an expected failure is no pass. " +
+      "Each test counts once a night. Skips are left out, and neither an expected failure nor an unexpected pass is a pass. " +
       "A cross is an unfinished night, and a diamond one with several runs.",
-      (rows) => cardGrid(rows, 6, ([source, its]) => passRateCard(source, its))),
+      (rows, id) => cardGrid(id, rows, 6, ([source, its]) => passRateCard(source, its))) ?? emptyNote("No test has run"),
     redSection(found.red),
     section("flaky", "Flaky", flaky, "In the chosen nights they passed only on a retry, or went red and back more than once.", flakyTable),
-    section("fixed", "Fixed", fixed, "They began to pass in the chosen nights.", (rows) => endingTable(rows, lastLapse, "Was")),
+    section("unchecked", "Ran unchecked", newestFirst(found.unchecked), "They passed, but their outputs are not verified.", endingTable),
+    section("fixed", "Fixed", fixed, "They began to pass in the chosen nights.", (rows, id) => endingTable(rows, id, lastLapse, "Was")),
     section("expected", "Expected failures", ending("expected failure"), "", endingTable),
     section("skipped", "Skipped", ending("skipped"), "", endingTable),
     section("gone", "No longer run", tested.filter((item) => !currentEnding(item) && !item.absence.moved), "", absenceTable),
@@ -55,15 +56,15 @@ function redSection(items) {
 }
 
 function lastLapse({ spans }) {
-  return spans.findLast(({ outcome }) => outcome !== "passed");
+  return spans.findLast(({ outcome }) => outcome !== "passed" && outcome !== "skipped");
 }
 
-function endingTable(items, endingOf = ({ spans }) => spans.at(-1), title = "Outcome") {
+function endingTable(items, id, endingOf = ({ spans }) => spans.at(-1), title = "Outcome") {
   const since = (item) => {
     const night = endingSince(item);
     return [h("span.unbroken", night.date), " ", jobLinks(night), night.compiler && h("p.quiet", `compiler ${night.compiler}`)];
   };
-  return table(items, [
+  return table(id, items, [
     ["Test", (item) => whatAndWhere(item), "title"],
     [title, (item) => outcomeBadge(endingOf(item))],
     ["Cause", (item) => endingOf(item).cause, "cause"],
@@ -77,23 +78,26 @@ function strip({ spans, source: { nights } }) {
   const squares = nights.slice(-STRIP_NIGHTS).map((night, place, shown) => {
     const index = nights.length - shown.length + place;
     const span = spans.findLast(({ first, last }) => first <= index && index <= last);
-    return h(`i.${span ? outcomeTone(span.outcome) : "none"}`, { title: `${night.date}: ${span?.outcome ?? "not run"}` });
+    return h(`i.${span ? outcomeTone(span) : "none"}`, { title: `${night.date}: ${span ? outcomeText(span) : "not run"}` });
   });
   return h("span.strip", { role: "img", "aria-label": squares.map(({ title }) => title).join(", ") }, squares);
 }
 
-function flakySpans({ spans, source }, range) {
-  const recent = spans.filter(({ last }) => isInRange(source.nights[last].time, range));
+function flakySpans({ spans, source: { nights } }, [from, to]) {
+  const [start, end] = [nights.findIndex(({ time }) => time >= from), nights.findLastIndex(({ time }) => time < to)];
+  const recent = spans
+    .map((span) => ({ ...span, first: Math.max(span.first, start), last: Math.min(span.last, end) }))
+    .filter(({ first, last, outcome }) => start >= 0 && first <= last && outcome !== "skipped");
   const lapses = recent.filter((span, index) => isRed(span.outcome) && recent[index + 1]?.outcome === "passed");
   return recent.filter((span) => span.outcome === "flaky" || (lapses.length > 1 && lapses.includes(span)));
 }
 
-function flakyTable(rows) {
+function flakyTable(rows, id) {
   const dates = ({ item, spans }) => {
     const all = spans.flatMap(({ first, last }) => item.source.nights.slice(first, last + 1).map(({ date }) => date)).reverse();
     return all.slice(0, 4).join(", ") + (all.length > 4 ? ` and ${number(all.length - 4)} more` : "");
   };
-  return table(rows, [
+  return table(id, rows, [
     ["Test", ({ item }) => whatAndWhere(item), "title"],
     ["Latest cause", ({ spans }) => spans.at(-1).cause, "cause"],
     ["Nights", dates],
@@ -101,8 +105,8 @@ function flakyTable(rows) {
   ]);
 }
 
-function spanTable({ source: { nights } }, spans) {
-  return table(spans, [
+function spanTable({ source: { nights } }, spans, id) {
+  return table(id, spans, [
     ["Nights", ({ first, last }) => [...new Set([nights[first].date, nights[last].date])].join(" to "), "title"],
     ["Outcome", outcomeBadge],
     ["Cause", ({ cause }) => cause, "cause"],
@@ -124,7 +128,7 @@ function passRateCard(source, items) {
 function tallies(source, items) {
   const nights = source.nights.map((night) => ({ ...night, time: night.time + DAY / 2, counts: {}, tried: 0, passed: 0 }));
   for (const span of items.flatMap(({ spans }) => spans)) {
-    const [text, tried, passed] = [outcomeText(span), span.outcome !== "skipped", PASSES.includes(span.outcome)];
+    const [text, tried, passed] = [outcomeText(span), span.outcome !== "skipped", isPass(span)];
     for (let index = span.first; index <= span.last; index++) {
       const night = nights[index];
       night.counts[text] = (night.counts[text] ?? 0) + 1;
