@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Measure how often `mlassay history check` flags seeded series, beside a golden value plus 10%.
 
-Each series has 60 nights, with 2% noise and 2% of nights spiking by 30%. Four kinds of noise that
-are not plain follow. The exit code is 1 if a target is missed.
+Each series has 60 nights, with 2% noise and 2% of nights spiking by 30%. It is checked every night,
+and counts as flagged if it ever is. Four kinds of noise that are not plain follow. The exit code is
+1 if a target is missed. The detector was tuned on seeds 0 and 1.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from mlassay.text.markdown import Table
 NIGHTS, NOISE, SPIKE_RATE, SPIKE = 60, 0.02, 0.02, 1.3
 GOLDEN_LIMIT = 1.1
 """The golden value is the true level, which is kinder to that rule than one typed from a run."""
-CROWD = 500
+SERIES, CROWD = 2000, 500
 MOST_FALSE_ALARMS, LEAST_POWER = 0.01, 0.9
 LEAST_ODD_POWER = 0.8
 
@@ -29,7 +30,10 @@ _NIGHTS_LEFT = np.arange(NIGHTS, 0, -1)
 FLAT = np.ones(NIGHTS)
 STEP = np.where(_NIGHTS_LEFT <= 5, 1.05, 1)
 LARGE_STEP = np.where(_NIGHTS_LEFT <= 10, 1.15, 1)
+EARLY_STEP = np.where(np.arange(NIGHTS) >= 20, 1.05, 1)
 DRIFT = 1 + 0.005 * np.maximum(21 - _NIGHTS_LEFT, 0)
+
+EVERY_NIGHT, LAST_NIGHT = range(SHORTEST_SERIES, NIGHTS + 1), range(NIGHTS, NIGHTS + 1)
 
 Random = np.random.Generator
 
@@ -72,18 +76,20 @@ class Scenario:
     name: str
     levels: Floats
     noise: Callable[[Floats, Random], Floats] = plain
+    checks: range = LAST_NIGHT
+    """The lengths at which it is checked."""
 
     def series(self, count: int, random: Random) -> list[Floats]:
         return [self.noise(self.levels * _spikes(random), random) for _ in range(count)]
 
-    def target(self, share: float) -> tuple[str, bool]:
+    def target(self, share: float, count: int) -> tuple[str, bool]:
         if self.levels is FLAT:
-            return f"at most {MOST_FALSE_ALARMS:.0%}", share <= MOST_FALSE_ALARMS
+            return f"at most {MOST_FALSE_ALARMS:.0%}", share <= _false_alarm_limit(count)
         return f"at least {LEAST_POWER:.0%}", share >= LEAST_POWER
 
 
-PLAIN_FLAT = Scenario("flat", FLAT)
-PLAIN_STEP = Scenario("5% step, after 5 nights", STEP)
+PLAIN_FLAT = Scenario("flat, on any night", FLAT, checks=EVERY_NIGHT)
+PLAIN_STEP = Scenario("5% step, within 5 nights", STEP, checks=range(NIGHTS - 4, NIGHTS + 1))
 PLAIN = (PLAIN_FLAT, PLAIN_STEP, Scenario("0.5% a night, after 20", DRIFT))
 ODD_NOISES = {
     "two modes": two_modes,
@@ -95,10 +101,12 @@ ODD_NOISES = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--series", type=int, default=2000, help="of each kind (default: 2000)")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--series", type=int, default=SERIES, help="of each kind")
+    parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
     random = np.random.default_rng(args.seed)
+    if args.series < SERIES:
+        print(f"With so few series, {_false_alarm_limit(args.series):.1%} counts as 1%.\n")
     met = [_print_plain_noise(args.series, random), _print_odd_noises(args.series, random)]
     _print_harder_cases(args.series, random)
     return int(not all(met))
@@ -108,13 +116,14 @@ def _print_plain_noise(count: int, random: Random) -> bool:
     rows, all_met = [], True
     for scenario in PLAIN:
         series = scenario.series(count, random)
-        ours, over = flagged_share(series), np.array(series) > GOLDEN_LIMIT
-        target, met = scenario.target(ours)
+        ours = flagged_share(series, scenario.checks)
+        golden = np.array(series)[:, scenario.checks.start - 1 :] > GOLDEN_LIMIT
+        target, met = scenario.target(ours, count)
         all_met &= met
-        shares = (f"{share:.1%}" for share in (ours, over[:, -1].mean(), over.any(axis=1).mean()))
+        shares = f"{ours:.2%}", f"{golden.any(axis=1).mean():.1%}"
         rows.append([scenario.name, *shares, f"{target}: {'met' if met else 'MISSED'}"])
-    header = ["Series", "mlassay", "Golden + 10%, last night", "Golden + 10%, any night", "Target"]
-    print(Table(header, rows, (1, 2, 3)).markdown(), end="\n\n")
+    header = ["Series", "mlassay", "Golden + 10%", "Target"]
+    print(Table(header, rows, (1, 2)).markdown(), end="\n\n")
     return all_met
 
 
@@ -124,20 +133,23 @@ def _print_odd_noises(count: int, random: Random) -> bool:
     for name, noise in ODD_NOISES.items():
         flat = flagged_share(Scenario(name, FLAT, noise).series(count, random))
         found = flagged_share(Scenario(name, LARGE_STEP, noise).series(count // 5, random))
-        met = flat <= MOST_FALSE_ALARMS and found >= LEAST_ODD_POWER
+        met = flat <= _false_alarm_limit(count) and found >= LEAST_ODD_POWER
         all_met &= met
-        rows.append([name, f"{flat:.2%}", f"{found:.1%}", "met" if met else "MISSED"])
-    header = ["Noise", "Flat", "15% step, after 10 nights", "At most 1%, and at least 80%"]
-    print(Table(header, rows, (1, 2)).markdown(), end="\n\n")
+        ever = flagged_share(Scenario(name, FLAT, noise).series(count // 10, random), EVERY_NIGHT)
+        rows.append(
+            [name, f"{flat:.2%}", f"{found:.1%}", "met" if met else "MISSED", f"{ever:.1%}"]
+        )
+    header = ["Noise", "Flat, on night 60", "15% step, after 10 nights"]
+    header += ["At most 1%, and at least 80%", "Flat, on any night"]
+    print(Table(header, rows, (1, 2, 4)).markdown(), end="\n\n")
     return all_met
 
 
 def _print_harder_cases(count: int, random: Random) -> None:
-    nightly = [
-        any(_regressions(times[:night]) for night in range(SHORTEST_SERIES, NIGHTS + 1))
-        for times in PLAIN_FLAT.series(max(count // 10, 1), random)
-    ]
-    print(f"Flat series flagged on any night, when checked every night: {np.mean(nightly):.1%}")
+    young = Scenario("", EARLY_STEP).series(count // 5, random)
+    for nights in (5, 10):
+        share = flagged_share(young, range(21, 21 + nights))
+        print(f"A 5% step in a series of only 20 nights, within {nights} nights: {share:.1%}")
     crowds = [
         [shift for times in PLAIN_FLAT.series(CROWD, random) for shift in _regressions(times)]
         for _ in range(max(count // 100, 1))
@@ -149,8 +161,16 @@ def _print_harder_cases(count: int, random: Random) -> None:
     print(f"A 5% step in one of {CROWD} series, open after 5 nights: {np.mean(alone):.1%}")
 
 
-def flagged_share(series: list[Floats]) -> float:
-    return float(np.mean([bool(_regressions(times)) for times in series]))
+def flagged_share(series: list[Floats], checks: range = LAST_NIGHT) -> float:
+    flagged = [any(_regressions(times[:night]) for night in reversed(checks)) for times in series]
+    return float(np.mean(flagged))
+
+
+def _false_alarm_limit(count: int) -> float:
+    """Fewer series than the default cannot tell 0.7% from 1%, so they get two standard errors."""
+    if count >= SERIES:
+        return MOST_FALSE_ALARMS
+    return MOST_FALSE_ALARMS + 2 * math.sqrt(MOST_FALSE_ALARMS / count)
 
 
 def _spikes(random: Random) -> Floats:

@@ -155,4 +155,19 @@ def test_the_detector_is_near_its_targets_on_a_sample():
         flat = power["Scenario"](name, power["FLAT"], noise).series(150, random)
         assert power["flagged_share"](flat) <= 0.03, name
     for scenario in power["PLAIN"][1:]:
-        assert power["flagged_share"](scenario.series(100, random)) >= 0.9, scenario.name
+        assert power["flagged_share"](scenario.series(100, random), scenario.checks) >= 0.9
+
+
+@pytest.mark.slow
+def test_a_check_on_every_night_seldom_flags_a_flat_series():
+    power = runpy.run_path(str(CHECKOUT / "benchmarks/detector_power.py"))
+    flat = power["PLAIN_FLAT"]
+    assert power["flagged_share"](flat.series(60, default_rng(0)), flat.checks) <= 0.02
+
+
+def test_a_large_step_in_a_young_series_is_unconfirmed_until_it_is_open():
+    times = [100, 101, 99, 101, 99, 107, 108, 106, 107, 108, 106, 107, 108, 106]
+    fits = [fit_series(times[:nights]) for nights in range(SHORTEST_SERIES, len(times) + 1)]
+    assert not fits[0].shifts
+    assert [(fit.unconfirmed or fit.shifts[0]).first for fit in fits] == [5] * len(fits)
+    assert fits[-1].shifts

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from mlassay.history.series import Key, load_history
-from mlassay.history.store import HistoryEntry, add_entry, read_file, stored_files
+from mlassay.history.store import stored_files
 from mlassay.records import Outcome, OutputError, write_results, write_stored
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of, stepped
-from support import CHECKOUT, mlassay_command
+from support import mlassay_command
 
 UNET = Key("unet", "cpu", "Test CPU, 4 cores")
 
@@ -212,10 +212,14 @@ def test_a_damaged_file_is_named(history, add_nights, tmp_path, damage, cause):
     assert cause in done.err
 
 
-def test_a_run_that_an_earlier_release_stored_is_written_with_the_same_text(tmp_path):
-    for path in stored_files(CHECKOUT / "tests/interface/released/0.1/history"):
-        add_entry(tmp_path, HistoryEntry(*read_file(path)))
-        assert (tmp_path / path.parent.name / path.name).read_text() == path.read_text()
+def test_a_row_is_written_as_earlier_releases_wrote_it(add_nights, tmp_path):
+    """Or a run that is added again after an upgrade would get a second file."""
+    add_nights({"unet": [2]}, metrics={"spilled_registers": 0, "compile_cpu_seconds": 1.0})
+    (path,) = stored_files(tmp_path / "h")
+    assert path.read_text().splitlines()[1] == (
+        '{"name":"unet","ms":2.0,"outcome":"passed","extent":"verified","dispatch_count":10,'
+        '"binary_bytes":1000,"metrics":{"spilled_registers":0,"compile_cpu_seconds":1.0}}'
+    )
 
 
 def test_an_absent_history_is_not_a_clean_one(history):

@@ -14,7 +14,7 @@ from mlassay.history import accepting
 from mlassay.history.findings import FindingStatus, analyse, findings_of
 from mlassay.history.importing import Imported, entry_of_new, read_csv, read_google_benchmark
 from mlassay.history.review import Review
-from mlassay.history.series import ERROR, load_history, tracked_metrics
+from mlassay.history.series import ERROR, gc_paused, load_history, tracked_metrics
 from mlassay.history.spellings import MS_PER_UNIT
 from mlassay.history.store import add_entry, entries_of
 from mlassay.metrics import TIME, Metric
@@ -142,6 +142,7 @@ def _read_import(path: Path, args: argparse.Namespace) -> Imported:
     return replace(imported, measurements=renamed)
 
 
+@gc_paused()
 def _check(args: argparse.Namespace) -> int:
     """Find steps and drift. The exit code is 1 while a regression is open."""
     history = load_history(args.history)

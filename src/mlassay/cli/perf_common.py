@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 
 from mlassay.bench.comparison import DEFAULT_THRESHOLD, Rules, RunComparison
-from mlassay.bench.sampling import SamplingBudget
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.errors import UnfitError
 from mlassay.options import full_path, seconds
@@ -49,6 +48,8 @@ def percentage(text: str) -> float:
 
 
 def add_budget(add: Callable[..., object], what: str) -> None:
+    from mlassay.bench.sampling import SamplingBudget  # It brings the whole pipeline with it.
+
     default = SamplingBudget.budget_seconds
     text = f"{what} (default: {default:g})"
     add("--budget", type=seconds, default=default, metavar="SECONDS", help=text)

@@ -41,6 +41,11 @@ _UNSETTLED_COST = 4.0
 _AGES = (3, 4, 8, 16)
 _DISCOUNTS = (3.0, 7.5, 7.5, 0.0)
 
+# A series is checked every night, so chance gets many tries. Its first nights, which tell little
+# about its noise, are allowed the smallest share of the false alarms.
+_LARGEST_P_VALUE = 2e-4
+_MATURE_NIGHTS = 60
+
 _CORRELATIONS = np.array([0, 0.3, 0.45, 0.6, 0.75, 0.85])
 """How much of one night's noise may last into the next."""
 _CORRELATION_CHANCES = np.array([0.85, 0.03, 0.03, 0.03, 0.03, 0.03])
@@ -101,7 +106,7 @@ class Fit:
     nightly_noise: Floats
     """As `noise`, for each night."""
     unconfirmed: Shift | None = None
-    """A worsening in the last nights that is far beyond the noise, but too young to be a level."""
+    """A worsening in the last nights that is far beyond the noise, but too young to count."""
 
 
 class Move(NamedTuple):
@@ -143,7 +148,8 @@ def fit_series(
     """Find the shifts of at least `threshold`, in a series of at least `SHORTEST_SERIES` times.
 
     Spikes are set aside and the rest is cut into levels. Successive cuts in one direction become
-    one drift if a ramp fits them better. A shift needs three nights at its new level.
+    one drift if a ramp fits them better. A shift needs three nights at its new level, and a
+    p-value small enough to allow for a check on every night.
     """
     logs = np.log(times)
     usable = usable_nights(logs)
@@ -151,17 +157,21 @@ def fit_series(
     every_night = np.arange(len(logs))
     levels = np.interp(every_night, usable.nights, best.levels)
     noise = np.interp(every_night, usable.nights, usable.noise_around(best.levels))
-    shifts = [
+    moves = [
         _among_all_nights(shift, usable.nights.tolist())
         for shift in _with_small_steps_joined(list(_shifts(usable, best, threshold)), threshold)
         if abs(shift.change) >= threshold
     ]
+    largest_p_value = _LARGEST_P_VALUE * min(len(logs) / _MATURE_NIGHTS, 1) ** 2
+    shifts = [move for move in moves if move.p_value <= largest_p_value]
     excess = logs - levels if worse is Direction.HIGHER else levels - logs
     limit = max(_UNCONFIRMED_SCORE * noise[-1], math.log1p(threshold))
     unconfirmed = None
     if young := _unusual_last_nights(excess[usable.latest_era_start :], limit):
         first, after = len(logs) - young, math.exp(logs[-young:].mean())
         unconfirmed = Shift(first, first, math.exp(levels[-1]), after, p_value=1.0)
+    elif moves and (latest := moves[-1]) not in shifts and latest.is_towards(worse):
+        unconfirmed = latest if abs(math.log1p(latest.change)) > limit else None
     spikes = np.delete(every_night, usable.nights).tolist()
     return Fit(shifts, np.exp(levels), float(noise[-1]), spikes, noise, unconfirmed)
 
@@ -199,7 +209,7 @@ def _best_segmentation(usable: Usable) -> Segmentation:
     values, noise = usable.values, usable.noise
     cuts = _proposed_cuts(values, noise)
     if not cuts:
-        level = np.full(len(values), np.average(values, weights=noise**-2))
+        level = np.full(len(values), _weighted_mean(values, noise))
         return Segmentation([], level, np.empty(0), 0.0)
     stages: list[Segmentation] = []
     while True:
@@ -347,7 +357,7 @@ def _settled_cuts(values: Floats, noise: Floats, cuts: Sequence[int]) -> list[in
 
 def _plausible_cuts(values: Floats, noise: Floats, cut: int) -> tuple[int, int]:
     """Return the first and last places that part two levels nearly as well as `cut` does."""
-    old, new = (np.average(values[s], weights=noise[s] ** -2) for s in np.s_[:cut, cut:])
+    old, new = (_weighted_mean(values[s], noise[s]) for s in np.s_[:cut, cut:])
     losses = np.cumsum(((values - old) ** 2 - (values - new) ** 2) / noise**2)[:-1]
     places = 1 + np.flatnonzero(losses <= losses[cut - 1] + _PLAUSIBLE_LOSS)
     return int(places[0]), int(places[-1])
@@ -358,12 +368,25 @@ def _best_ramp(values: Floats, noise: Floats) -> Ramp | None:
     count, weights = len(values), noise**-2
     if count <= _SHORTEST_RAMP:
         return None
-    centered = values - np.average(values, weights=weights)
+    centered = values - _weighted_mean(values, noise)
     # A ramp is the difference of two hinges, so their products give every ramp's fit at once.
-    knots = np.unique(np.linspace(0, count - 1, _RAMP_KNOTS).round().astype(int))
-    hinges = np.maximum(np.arange(count) - knots[:, None], 0.0)
-    hinges -= (hinges @ weights / weights.sum())[:, None]
-    products, overlaps = (hinges * weights) @ hinges.T, hinges @ (weights * centered)
+    knots = np.linspace(0, count - 1, min(_RAMP_KNOTS, count)).round().astype(int)
+    # Sums over the nights from each knot on give those products, without building the hinges.
+    nights = np.arange(count)
+    terms = np.array(
+        [
+            weights,
+            weights * nights,
+            weights * nights**2,
+            weights * centered,
+            weights * centered * nights,
+        ]
+    )
+    ones, firsts, seconds, sums, moments = terms[:, ::-1].cumsum(axis=1)[:, ::-1][:, knots]
+    totals, overlaps = firsts - knots * ones, moments - knots * sums
+    # This holds where the row's knot is not after the column's.
+    products = seconds - knots * firsts - np.outer(knots, totals)
+    products -= np.outer(totals, totals) / ones[0]
     feet, tops = np.nonzero(knots - knots[:, None] >= _SHORTEST_RAMP)
     norms = products[feet, feet] + products[tops, tops] - 2 * products[feet, tops]
     squares = weights @ centered**2 - (overlaps[feet] - overlaps[tops]) ** 2 / norms
@@ -371,6 +394,11 @@ def _best_ramp(values: Floats, noise: Floats) -> Ramp | None:
     onsets = 1 + knots[feet[squares <= squares[best] + _PLAUSIBLE_LOSS]]
     first, last = 1 + int(knots[feet[best]]), int(knots[tops[best]])
     return Ramp(first, last, float(squares[best]), (int(onsets.min()), int(onsets.max())))
+
+
+def _weighted_mean(values: Floats, noise: Floats) -> float:
+    weights = noise**-2
+    return float(values @ weights / weights.sum())
 
 
 def _cost_of(moves: Sequence[Move]) -> float:

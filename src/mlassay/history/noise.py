@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +59,7 @@ class Usable:
     @cached_property
     def noise(self) -> Floats:
         """For each night, the standard deviation from night to night in its era."""
-        eras = np.split(self.values, self.eras)
+        eras = _split(self.values, self.eras)
         penalty = _SHORT_ERA_PENALTY if self.eras else 0
         sizes = [night_to_night_noise(era) * (1 + penalty / len(era)) for era in eras]
         noise = np.repeat(sizes, [len(era) for era in eras])
@@ -70,7 +71,7 @@ class Usable:
 
     def noise_around(self, levels: Floats) -> Floats:
         """For each night, the standard deviation around these levels in its era."""
-        eras = np.split(self.values - levels, self.eras)
+        eras = _split(self.values - levels, self.eras)
         sizes = [max(math.sqrt(era @ era / (len(era) - 1)), LEAST_NOISE) for era in eras]
         return np.repeat(sizes, [len(era) for era in eras])
 
@@ -90,7 +91,7 @@ def usable_nights(values: Floats) -> Usable:
     """Set aside a second mode, then the spikes, which are judged by the noise of their own era."""
     nights = np.flatnonzero(~_second_mode(values))
     starts = _era_starts(np.abs(np.diff(values[nights])))
-    eras = np.split(values[nights], starts)
+    eras = _split(values[nights], starts)
     noise = np.repeat(list(map(night_to_night_noise, eras)), list(map(len, eras)))
     kept = np.flatnonzero(~_spikes(values[nights], noise))
     # Without its spikes an era may be too short to tell its noise, and then joins the one before.
@@ -99,13 +100,18 @@ def usable_nights(values: Floats) -> Usable:
     return Usable(nights[kept], values[nights[kept]], starts)
 
 
+def _split(values: Floats, starts: list[int]) -> list[Floats]:
+    """As `np.split`, whose checks take longer than the work on a series does."""
+    return [values[start:end] for start, end in pairwise([0, *starts, len(values)])]
+
+
 def night_to_night_noise(values: Floats, ordinary_share: float = 0.5) -> float:
     """Estimate the standard deviation from successive differences, ignoring the largest ones.
 
     Steps, drift and spikes hardly move it, so long as they leave `ordinary_share` of the
     differences alone. It is too low for noise that lasts several nights.
     """
-    jumps = np.sort(np.abs(np.diff(values)))
+    jumps = np.sort(abs(values[1:] - values[:-1]))
     # Rounded times often repeat, which says nothing about how far they move when they do.
     moves = jumps[jumps > 0]
     if len(moves) < SHORTEST_LEVEL:
@@ -113,7 +119,8 @@ def night_to_night_noise(values: Floats, ordinary_share: float = 0.5) -> float:
     # Drop the largest first, so that the median of the rest is that of ordinary nights.
     ordinary = moves[moves <= 10 * moves[int(len(moves) * ordinary_share)]]
     limit = _SPIKE_SCORE * _MAD_TO_SPREAD * ordinary[len(ordinary) // 2]
-    return max(math.sqrt(np.mean(jumps[jumps <= limit] ** 2) / 2), LEAST_NOISE)
+    usual = jumps[jumps <= limit]
+    return max(math.sqrt(usual @ usual / len(usual) / 2), LEAST_NOISE)
 
 
 def rounding_error(old: Floats, new: Floats) -> float:
@@ -145,10 +152,10 @@ def _era_starts(jumps: Floats) -> list[int]:
         return []
     # Rounded times often repeat. Such a jump is taken to be half of the smallest one.
     sizes = np.maximum(jumps, LEAST_NOISE / 2)
-    if np.sum(jumps == 0) >= SHORTEST_LEVEL and np.sum(jumps > 0) >= SHORTEST_LEVEL:
+    if SHORTEST_LEVEL <= np.count_nonzero(jumps) <= len(jumps) - SHORTEST_LEVEL:
         sizes = np.maximum(sizes, jumps[jumps > 0].min() / 2)
-    ratios = sizes / _JUMP_SCALES[:, None]
-    likelihoods = np.log(ratios * np.exp(-(ratios**2) / 2) + _OUTLIER_DENSITY)
+    ratios = (sizes / _JUMP_SCALES[:, None]).astype(np.float32)  # For speed.
+    likelihoods = np.log(ratios * np.exp(-np.minimum(ratios**2, 100) / 2) + _OUTLIER_DENSITY)
     sums = np.cumsum(likelihoods, axis=1)
     before, whole = sums[:, _SHORTEST_ERA - 1 : -_SHORTEST_ERA], sums[:, -1:]
     gains = before.max(axis=0) + (whole - before).max(axis=0) - whole.max()
@@ -161,16 +168,25 @@ def _era_starts(jumps: Floats) -> list[int]:
 
 def _spikes(values: Floats, noise: Floats) -> Mask:
     """Mark values that are far from the nights around them, unless three in a row are."""
-    from scipy.ndimage import median_filter
-
     limit = _SPIKE_SCORE * noise
-    distances = values - median_filter(values, _SURROUNDING_NIGHTS, mode="mirror")
-    high = (distances > limit) & (_heights(values, SHORTEST_LEVEL) > limit * 0.75)
-    low = (distances < -limit) & (_heights(-values, SHORTEST_LEVEL) > limit * 0.75)
+    high = _heights(values, SHORTEST_LEVEL) > limit * 0.75
+    low = _heights(-values, SHORTEST_LEVEL) > limit * 0.75
     spikes: Mask = high | low
+    (brief,) = spikes.nonzero()
+    distances = values[brief] - _medians_around(values, brief)
+    spikes[brief] = np.where(distances > 0, high[brief], low[brief]) & (
+        abs(distances) > limit[brief]
+    )
     if np.sum(~spikes) < SHORTEST_LEVEL:  # With no level to depart from, nothing is a spike.
         spikes[:] = False
     return spikes
+
+
+def _medians_around(values: Floats, nights: NDArray[np.intp]) -> Floats:
+    """At its ends, the series is mirrored."""
+    half, last = _SURROUNDING_NIGHTS // 2, len(values) - 1
+    places = (nights[:, None] + np.arange(-half, half + 1)) % (2 * last)
+    return np.sort(values[last - abs(places - last)])[:, half]
 
 
 def _second_mode(values: Floats) -> Mask:
@@ -197,7 +213,7 @@ def _upper_mode(values: Floats, noise: float) -> Mask | None:
     visits = brief[brief > _SPIKE_SCORE * noise]
     if len(visits) < _FEWEST_VISITS:
         return None
-    gap = float(np.median(visits))
+    gap = median(visits.tolist())
     share = float(np.mean(_near(_heights(values, _SURROUNDING_NIGHTS), gap)))
     if share**SHORTEST_LEVEL < _CHANCE_STAY or share > _COMMONEST_MODE:
         return None
@@ -222,8 +238,11 @@ def _heights(values: Floats, nights: int) -> Floats:
 
     This is the top-hat transform. A plateau of that length has no height.
     """
-    from scipy.ndimage import grey_opening
-
-    nights = min(nights, len(values))
-    heights: Floats = values - grey_opening(values, nights, mode="constant", cval=-np.inf)
-    return heights
+    steps = min(nights, len(values)) - 1
+    floors, beyond = values, np.full(steps, -np.inf)
+    for _ in range(steps):
+        floors = np.minimum(floors[1:], floors[:-1])
+    floors = np.concatenate([beyond, floors, beyond])
+    for _ in range(steps):
+        floors = np.maximum(floors[1:], floors[:-1])
+    return values - floors

@@ -6,6 +6,7 @@ A night is a UTC date. A test counts once in it, however many runs there were.
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Night:
     unfinished: list[str] = field(default_factory=list)
     """Why results are missing, if any are."""
 
-    @property
+    @cached_property
     def start(self) -> datetime:
         """Of its latest run."""
         return self.headers[-1].time

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -53,7 +54,7 @@ class StoredRun:
     header: Header
     path: Path
 
-    @property
+    @cached_property
     def night(self) -> str:
         return f"{self.time:%Y-%m-%d}"
 
@@ -143,7 +144,7 @@ def is_same_measurement(one: tuple[datetime, float], other: tuple[datetime, floa
 
 
 @contextmanager
-def _gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For building something large that lasts: each collection would walk all of it, to no gain."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -154,7 +155,7 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_gc_paused()
+@gc_paused()
 def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     files = stored_files(folder)
     if not files and not missing_ok:
@@ -266,10 +267,15 @@ class _FigureCollector:
 
 def _columns_of(rows: list[HistoryRow]) -> Iterator[tuple[str, Floats]]:
     """Yield each metric's name and its value in each row, which is NaN where it has none."""
-    for key in set().union(*rows).intersection(FIGURE_KEYS):
+    for key in FIGURE_KEYS:
         yield key, np.array([row.get(key, math.nan) for row in rows], float)
     others = [row.get("metrics", {}) for row in rows]
-    for name in set().union(*others):
+    names = list(set().union(*others))
+    if len(names) > 1 and all(len(figures) == len(names) for figures in others):  # As is usual.
+        values = np.fromiter(chain.from_iterable(map(itemgetter(*names), others)), float)
+        yield from zip(names, values.reshape(len(rows), -1).T, strict=True)
+        return
+    for name in names:
         yield name, np.array([figures.get(name, math.nan) for figures in others], float)
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Required
 
-from pydantic import AfterValidator, Field, RootModel, ValidationError, with_config
+from pydantic import AfterValidator, Field, RootModel, SerializeAsAny, ValidationError, with_config
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from mlassay.bench.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of, host_of
@@ -107,13 +107,13 @@ class HistoryRow(TypedDict, total=False):
     outcome: Outcome | None
     extent: Extent | None
     cause: str | None
-    """Why it failed, was expected to, needed a retry, or was skipped."""
+    """Why it failed, was expected to, needed a retry, was skipped or ran unchecked."""
     error: float | None
     """The largest relative L2 error of the outputs."""
     dispatch_count: int | None
     binary_bytes: int | None
-    metrics: dict[str, int | float]
-    """The figures that have no key of their own."""
+    metrics: SerializeAsAny[dict[str, float]]
+    """The figures that have no key of their own. A count is written as a whole number."""
     kernels: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None
     """The digest of a benchmark's `KernelList`."""
     kernels_ms: dict[str, float] | None
@@ -230,7 +230,7 @@ def _row_of(benchmark: Benchmark) -> HistoryRow:
 def _cause_of(record: Record) -> str | None:
     if failure := record.failure or next(iter(record.retried_failures), None):
         return f"{failure.stage}: {failure.cause}"
-    return record.reason or None
+    return record.reason or "; ".join(record.unchecked) or None
 
 
 def add_entry(folder: Path, entry: HistoryEntry) -> bool:
