@@ -92,6 +92,7 @@ def pytest_configure(config: pytest.Config) -> None:
         distribution = Distribution(config)
     except MlassayError as error:
         raise refuse(config, error) from error
+    patches.allow_brackets_in_paths(config)
     config.pluginmanager.register(Collection(state))
     config.pluginmanager.register(distribution)
     config.pluginmanager.register(fixture)

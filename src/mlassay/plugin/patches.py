@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -41,6 +42,26 @@ def make_terminal_a_log(config: pytest.Config) -> None:
         writer = config.get_terminal_writer()
         if _may_patch("pytest", writer, "_file", "escaping workflow commands"):
             writer._file = as_log(writer._file)
+
+
+def allow_brackets_in_paths(config: pytest.Config) -> None:
+    """pytest takes a `[` for the start of a test's parameters, even in a path that exists."""
+    if not any("[" in argument.partition("::")[0] for argument in config.args):
+        return
+    session = import_module(pytest.Session.__module__)
+    name = "resolve_collection_argument"
+    if not _may_patch("pytest", session, name, "a path with brackets"):
+        return
+    resolve = getattr(session, name)
+
+    def from_the_path(start: Path, argument: str, *more: Any, **options: Any) -> Any:
+        path, separator, test = argument.partition("::")
+        if (start / path).exists():
+            start, argument = start / path, f".{separator}{test}"
+        return resolve(start, argument, *more, **options)
+
+    setattr(session, name, from_the_path)
+    config.add_cleanup(lambda: setattr(session, name, resolve))
 
 
 def skip_at_item(reason: str) -> BaseException:
