@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from backends.onnx_support import IDS, X, embedding_case
 from support import CPU_FLAGS, write_case, write_config
 from triage.faults import (
     APPROXIMATE,
@@ -68,3 +69,15 @@ def test_with_nothing_to_explain_no_flag_is_blamed(mlassay, tmp_path):
     done = mlassay(*FLAGS)
     assert (done.code, done.output.splitlines()[-1]) == (1, "Both configs pass.")
     assert "two configs" in mlassay(*FLAGS[:-1]).output
+
+
+def test_a_flag_that_fails_the_case_in_a_smaller_way_is_not_blamed(mlassay, tmp_path):
+    case = embedding_case(
+        tmp_path / "case", tolerances={"f32": {"atol": 1e-5}, "int8": {"atol": 1e-5}}
+    )
+    np.savez(tmp_path / "loud.npz", x=X * 1e3, ids=IDS)
+    write_ort_config(tmp_path / "a.json")
+    write_ort_config(tmp_path / "b.json", int8={}, calibration={"files": "loud.npz"})
+    done = mlassay("bisect", "flags", case.folder, *FLAGS[3:])
+    assert "loud.npz" in " ".join(changes(done))
+    assert "wrong numbers, but with an error of 0.0" in done.output

@@ -18,7 +18,7 @@ from mlassay.triage.settings import (
     spell,
     with_settings,
 )
-from mlassay.triage.trials import NothingFoundError, Trials, same_failure
+from mlassay.triage.trials import NothingFoundError, Symptom, Trials, symptom_of
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,20 @@ class WorseningFlags:
 
 
 def bisect_flags(trials: Trials, configs: Sequence[Config]) -> DecidingFlags:
-    passing, failing, failure = _passing_and_failing(trials, configs)
+    passing, failing, symptom = _passing_and_failing(trials, configs)
+    failure = symptom.failure
     good, bad = (settings_of(config, trials.case) for config in (passing, failing))
     differences = differing_keys(bad, good)
     if failure.stage in (Stage.QUANTIZE, Stage.COMPILE):
         trials.compile_only()
 
     def fails(keys: tuple[SettingKey, ...]) -> bool:
-        found = _failure_with(trials, failing, _mixed(good, bad, keys))
-        trials.say(f"  with {len(keys)} of {len(differences)} differences: {_verdict(found)}")
-        return same_failure(found, failure)
+        found = _symptom_with(trials, failing, _mixed(good, bad, keys))
+        verdict, is_same = _verdict(found), symptom.is_like(found)
+        if found and found.error and not is_same:
+            verdict += f", but with an error of {found.error:.2g}"
+        trials.say(f"  with {len(keys)} of {len(differences)} differences: {verdict}")
+        return is_same
 
     # A failure that comes and goes, or one that these settings do not hold, must blame no flag.
     if not differences or fails(()):
@@ -126,32 +130,32 @@ def _check_pair(configs: Sequence[Config]) -> None:
 
 def _passing_and_failing(
     trials: Trials, configs: Sequence[Config]
-) -> tuple[Config, Config, Failure]:
-    """Return the one that passes, the one that fails, and its failure."""
+) -> tuple[Config, Config, Symptom]:
+    """Return the one that passes, the one that fails, and how it does."""
     _check_pair(configs)
     for config in configs:
         with suppress(UnfitError):  # A refusal is a failure to explain, and is met again below.
             trials.first_target(config)
-    failures = [_failure_with(trials, c, settings_of(c, trials.case)) for c in configs]
-    for config, failure in zip(configs, failures, strict=True):
-        trials.say(f"{config.name}: {_verdict(failure)}")
-    if failures.count(None) != 1:
-        raise NothingFoundError(f"Both configs {'fail' if all(failures) else 'pass'}.")
-    passed = failures.index(None)
-    return configs[passed], configs[1 - passed], next(filter(None, failures))
+    symptoms = [_symptom_with(trials, c, settings_of(c, trials.case)) for c in configs]
+    for config, symptom in zip(configs, symptoms, strict=True):
+        trials.say(f"{config.name}: {_verdict(symptom)}")
+    if symptoms.count(None) != 1:
+        raise NothingFoundError(f"Both configs {'fail' if all(symptoms) else 'pass'}.")
+    passed = symptoms.index(None)
+    return configs[passed], configs[1 - passed], next(filter(None, symptoms))
 
 
-def _failure_with(trials: Trials, config: Config, settings: FlatSettings) -> Failure | None:
+def _symptom_with(trials: Trials, config: Config, settings: FlatSettings) -> Symptom | None:
     try:
         target = trials.target(with_settings(config, settings))
     except (UnfitError, BadFileError) as error:
         stage = Stage.RUN if isinstance(error, NoDeviceError) else Stage.PREPARE
-        return Failure(stage=stage, kind=FailureKind.CASE, cause=error.gist(config.path))
-    return trials.test(target).failure
+        return Symptom(Failure(stage=stage, kind=FailureKind.CASE, cause=error.gist(config.path)))
+    return symptom_of(trials.test(target))
 
 
-def _verdict(failure: Failure | None) -> str:
-    return f"{failure.stage} failed: {failure.cause}" if failure else "passes"
+def _verdict(symptom: Symptom | None) -> str:
+    return f"{symptom.failure.stage} failed: {symptom.failure.cause}" if symptom else "passes"
 
 
 def _change(key: SettingKey, good: FlatSettings, bad: FlatSettings) -> str:

@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +25,8 @@ from mlassay.storage.files import write_atomically
 from mlassay.text import wording
 
 _JOURNAL_FORMAT = "mlassay_journal_v1"
+_LIKE_ERRORS = 10
+"""Errors that differ by more than this factor are taken to have different causes."""
 
 Note = TypeVar("Note", bound=BaseModel)
 
@@ -163,6 +165,31 @@ def same_failure(one: Failure | None, other: Failure) -> bool:
     if one is None or (one.stage, one.kind) != (other.stage, other.kind):
         return False
     return one.kind in (FailureKind.WRONG_OUTPUT, FailureKind.GOLDEN) or one.cause == other.cause
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """How a whole case fails, for telling whether it fails in the same way under other settings."""
+
+    failure: Failure
+    error: float | None = None
+    """Of wrong numbers: the worst output's relative L2 error. It is 1 at most, and for a NaN."""
+
+    def is_like(self, other: "Symptom | None") -> bool:
+        if other is None or not same_failure(other.failure, self.failure):
+            return False
+        if self.error and other.error:
+            return 1 / _LIKE_ERRORS <= self.error / other.error <= _LIKE_ERRORS
+        return True
+
+
+def symptom_of(record: Record) -> Symptom | None:
+    if record.failure is None:
+        return None
+    errors = [
+        min(1.0, output.relative_l2 or 1.0) for output in record.outputs if not output.matches
+    ]
+    return Symptom(record.failure, max(errors, default=None))
 
 
 def describe(record: Record) -> str:
