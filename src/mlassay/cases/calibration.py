@@ -4,9 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from zipfile import BadZipFile
 
-import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from mlassay.cases.case import FileFinder
@@ -15,6 +13,7 @@ from mlassay.cases.values import load_input
 from mlassay.config.reading import Document
 from mlassay.errors import BadFileError
 from mlassay.numerics.element_types import DTYPES, Tensor, describe
+from mlassay.numerics.tensor_files import as_declared, read_npz
 
 CASE_PLACEHOLDER = "{case}"
 
@@ -60,17 +59,13 @@ def calibration_samples(calibration: Calibration, files: FileFinder, base: Path)
 
 def read_sample(path: Path, inputs: Sequence[InputSpec]) -> Sample:
     """Read one .npz file. A quantizer would fill an absent input with whatever is in memory."""
-    try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
-            held = {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
-        raise BadFileError(f"the calibration sample {path} is not an .npz file: {error}") from error
+    held = read_npz(path)
     for item in inputs:
         if item.name not in held:
             raise BadFileError(
                 f"the calibration sample {path} lacks the input '{item.name}'; it has {list(held)}"
             )
-        value = held[item.name]
+        value = held[item.name] = as_declared(held[item.name], DTYPES[item.dtype])
         if (value.shape, value.dtype) != (item.shape, DTYPES[item.dtype]):
             raise BadFileError(
                 f"the calibration sample {path} holds {describe(value.shape, value.dtype)}, but "

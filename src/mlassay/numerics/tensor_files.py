@@ -69,6 +69,11 @@ def read_tensor(path: Path, name: str, shape: Shape, dtype: np.dtype[Any]) -> Te
         else:
             tensor = read_raw(file, path, shape, dtype)
         refuse_unread_bytes(path, file.tell())
-    if tensor.dtype == np.dtype("V1") and dtype.itemsize == 1:  # As numpy saves f8.
+    return as_declared(tensor, dtype)
+
+
+def as_declared(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """numpy saves f8 as bare bytes, which do not say which of its kinds they are."""
+    if tensor.dtype == np.dtype("V1") and dtype.itemsize == 1:
         return tensor.view(dtype)
     return tensor

@@ -57,16 +57,17 @@ def require_utf8(path: Path) -> None:
         raise BadFileError(f"{printable(path)}: the name is not UTF-8; rename it")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Write the file so that a reader, or a kill, finds either the old text or the new."""
+    content = text if isinstance(text, bytes) else text.encode()
     if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be replaced.
-        path.write_bytes(text.encode())
+        path.write_bytes(content)
         return
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        draft.write_bytes(text.encode())
+        draft.write_bytes(content)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

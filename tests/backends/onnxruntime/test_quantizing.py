@@ -3,6 +3,7 @@
 import json
 import re
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -72,6 +73,28 @@ def test_written_tables_agree_and_each_can_stand_in_for_calibration(ort, tmp_pat
     record = ort(int8={"table": "tables/{case}/calibration.flatbuffers"}).test(case)
     assert step_names(record, "quantize") == ["parse", "quantize to int8"]
     assert record.outputs == calibrated.outputs
+
+
+def test_a_table_is_replaced_unless_it_was_edited(ort, tmp_path):
+    case = embedding_case(tmp_path / "case")
+    table = tmp_path / "tables" / case.name / "calibration.cache"
+    ort(int8={}, write_tables_to="tables", calibration={"samples": 1}).test(case)
+    first, target = table.read_text(), ort(int8={}, write_tables_to="tables")
+    assert not target.test(case).warnings
+    assert table.read_text() != first
+    table.write_text("sum 1.25\ny 4\n")
+    (warning,) = target.test(case).warnings
+    assert "are kept" in warning
+    assert table.read_text() == "sum 1.25\ny 4\n"
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_a_sample_may_have_a_type_that_numpy_lacks(tmp_path, dtype):
+    nodes, values = [helper.make_node("Identity", ["a"], ["y"])], X.astype(dtype)
+    case = write_onnx_case(tmp_path / "case", nodes, {"a": values}, {"y": values})
+    np.savez(tmp_path / "sample.npz", a=values)
+    (sample,) = samples_of(case, files="*.npz")
+    assert (sample["a"].dtype, sample["a"].tobytes()) == (values.dtype, values.tobytes())
 
 
 def test_a_table_holds_the_magnitude_of_a_range_that_is_mostly_negative(ort, tmp_path):
@@ -214,10 +237,10 @@ def test_seeded_samples_differ_from_the_test_and_keep_fixed_inputs(tmp_path):
     ("write", "message"),
     [
         (lambda path: None, "no calibration sample matches"),
-        (lambda path: path.write_bytes(b"\x80\x04junk"), "is not an .npz file"),
+        (lambda path: path.write_bytes(b"\x80\x04junk"), "is not a whole .npz file"),
         (lambda path: np.savez(path, x=X), "lacks the input 'ids'"),
         (lambda path: np.savez(path, x=X, ids=IDS[:2]), "holds 2xi64, but the input 'ids' is 8"),
-        (lambda path: np.savez(path, x=X, ids=np.array([None])), "is not an .npz file"),
+        (lambda path: np.savez(path, x=X, ids=np.array([None])), "is not a whole .npy array"),
     ],
 )
 def test_a_bad_sample_is_named(tmp_path, write, message):

@@ -5,7 +5,6 @@ A calibration table holds, for each tensor, the largest magnitude that it takes.
 
 import json
 import math
-import shutil
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,10 +25,12 @@ from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_outline import Outline
 from mlassay.records import Stage
 from mlassay.storage.cache import CacheEntry, digest_of
-from mlassay.storage.files import read_bytes
+from mlassay.storage.files import read_bytes, read_text, write_atomically
 
 TABLE_FILES = ("calibration.flatbuffers", "calibration.cache", "calibration.json")
 """What ONNX Runtime writes. The MIGraphX provider reads the first."""
+_CHECKSUMS_FILE = "calibration.sha256"
+"""Tells the tables that may be replaced from those that the user has edited or put there."""
 _INT8_LIMIT = 127
 
 
@@ -176,9 +177,24 @@ class Int8Preparation:
     def _export_tables(self, job: Job, source: SessionSource) -> None:
         if self.options.write_tables_to and source.table:
             folder = self.base / self.options.write_tables_to / job.case.name.lstrip("/")
+            written = folder / _CHECKSUMS_FILE
+            ours = read_text(written).splitlines() if written.is_file() else []
+            new = _checksums(job, source.table.parent)
+            if set(_checksums(job, folder)) - {*ours, *new}:
+                job.warnings.append(
+                    f"the tables in {folder} are kept, since they are not as mlassay wrote them"
+                )
+                return
             folder.mkdir(parents=True, exist_ok=True)
             for name in TABLE_FILES:
-                shutil.copyfile(source.table.with_name(name), folder / name)
+                write_atomically(folder / name, source.table.with_name(name).read_bytes())
+            write_atomically(written, "\n".join([*new, ""]))
+
+
+def _checksums(job: Job, folder: Path) -> list[str]:
+    """Return a line for each table in the folder, as `sha256sum` prints it."""
+    present = [name for name in TABLE_FILES if (folder / name).exists()]
+    return [f"{job.cache.file_digest(folder / name)}  {name}" for name in present]
 
 
 def _store_ranges(job: Job, table: CalibrationTable) -> CacheEntry:
