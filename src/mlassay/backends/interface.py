@@ -162,6 +162,10 @@ class Backend(ABC):
     def accepts(self, case: Case) -> bool:
         """Tell whether the case has a form that this stack reads."""
 
+    def fit_checks(self, job: Job, invocation: Invocation) -> Invocation:
+        """Return the invocation with the tolerances that only the config's settings can decide."""
+        return invocation
+
     @abstractmethod
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         """Try the config on a trivial model, and with `run` its device; or raise `UnfitError`."""

@@ -24,11 +24,13 @@ from mlassay.backends.job import Job
 from mlassay.backends.workers.client import NonEmpty, WorkerOptions
 from mlassay.backends.workers.serving import Json
 from mlassay.cases.calibration import Calibration, Sample, calibration_samples
-from mlassay.cases.case import Case
+from mlassay.cases.case import Case, Invocation
+from mlassay.cases.config_checks import with_checks_at
 from mlassay.config.lists import names_path
 from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.records import FailureKind, Stage, Step
+from mlassay.references.tolerances import QUANTIZED
 
 _ANY_CASE = "*"
 _BY_CASE = ("float_nodes", "max_relative_l2")
@@ -52,6 +54,11 @@ class QuantizingOptions(WorkerOptions):
     @property
     def precision(self) -> str | None:
         """The precision to which the config lowers every model, if it does."""
+        raise NotImplementedError
+
+    @property
+    def float_precision(self) -> str | None:
+        """The precision to which it lowers what is not in int8, if it does."""
         raise NotImplementedError
 
     @property
@@ -124,7 +131,7 @@ def accepts(case: Case, precision: str | None, error_bound: float | None = None)
     """Tell whether the case has an ONNX form, and it or the config says how close it must be."""
     if case.onnx is None:
         return False
-    if precision is None or error_bound:
+    if precision is None or error_bound or case.precision == QUANTIZED:
         return True
     if (stated := case.has_tolerances(precision)) is not None:
         return stated
@@ -133,6 +140,28 @@ def accepts(case: Case, precision: str | None, error_bound: float | None = None)
         outline = read_outline(case.folder / case.onnx)
         return is_quantized(outline) or _has_work(outline, precision)
     return True
+
+
+def fit_checks(
+    job: Job, invocation: Invocation, options: QuantizingOptions, base: Path
+) -> Invocation:
+    """Derive the tolerances that a case cannot hold, since they depend on the config.
+
+    They are for a quantized model whose floats are lowered, and for int8 on the user's samples.
+    """
+    case, lower = job.case, options.float_precision
+    if (
+        case.precision == QUANTIZED
+        and lower
+        and case.precision_under(options.precision) == QUANTIZED
+    ):
+        return with_checks_at(lower, (), invocation, job.files)
+    calibrates_on_files = options.precision == "int8" and options.calibration.files
+    if calibrates_on_files and case.precision == "f32":
+        with suppress(BadFileError):  # Later stages report a bad sample or a bad model.
+            samples = calibration_samples(options.calibration, job.files, base)
+            return with_checks_at("int8", samples, invocation, job.files)
+    return invocation
 
 
 def is_quantized(outline: Outline) -> bool:

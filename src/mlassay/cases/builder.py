@@ -43,6 +43,7 @@ Inputs = Mapping[str, InputSpec | Tensor]
 
 # No JSON string holds a line break, so this leaves names such as "x[1,2]" alone.
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,\de\s]+\]")
+_DATA_FILE = re.compile(r"(in|out)put_\d+\.")
 _PARAMETER = re.compile(r'\{\s+"name": [^{}]+"spread": [^{}]+\}')
 
 
@@ -76,7 +77,7 @@ class CaseBuilder:
         return CaseFile.model_validate(self.keys)
 
     def set_inputs(self, inputs: Inputs) -> None:
-        self.keys["inputs"] = self._store_inputs(inputs, "")
+        self.keys["inputs"] = self._store_inputs(inputs, self._unused(""))
 
     def set_outputs(
         self, checks: Mapping[str, Checks], most_kept: int | None = None
@@ -85,7 +86,7 @@ class CaseBuilder:
 
         Of an output with more than `most_kept` elements, a sample is stored.
         """
-        outputs = self._store_outputs(store_checks(checks, "", most_kept))
+        outputs = self._store_outputs(store_checks(checks, self._unused(""), most_kept))
         self.keys["outputs"] = outputs
         return outputs
 
@@ -100,7 +101,7 @@ class CaseBuilder:
         is_only: bool = False,
     ) -> tuple[OutputSpec, ...]:
         """Its files begin with its name, unless it is the case's only data set."""
-        prefix = "" if is_only else f"{name}."
+        prefix = self._unused("" if is_only else f"{name}.")
         data_set = DataSet(
             name=name,
             batch_size=batch_size,
@@ -135,11 +136,6 @@ class CaseBuilder:
         `folder` is where the model's files already lie. Without it they are written to a scratch
         folder.
         """
-        from safetensors.numpy import load_file
-
-        from mlassay.graphs.onnx_graphs import read_graph
-        from mlassay.references.evaluator import Evaluator
-
         draft = self.copy(data_sets=())
         draft.set_inputs(inputs)
         with tempfile.TemporaryDirectory(prefix="mlassay-") as scratch:
@@ -147,22 +143,31 @@ class CaseBuilder:
                 folder = Path(scratch, "case")
                 _write_files(folder, self.files)
             files = FileFinder(draft.case(folder), Cache(Path(scratch, "cache")))
-            model = files.case.onnx_model(files)
-            graph = read_graph(model.bare_graph or model.path)
-            weights = load_file(str(model.weights.source)) if model.weights else {}
-            origin = files.locate(str(files.case.onnx))
-        arguments = input_values(inputs)
-        arguments += [weights[info.name] for info in graph.graph.input[len(inputs) :]]
-        return Evaluator(origin, graph, arguments)
+            return evaluator_of(files, input_values(inputs))
 
     def write(self, folder: Path) -> None:
         document = self.document
+        if CASE_FILE in self._model_files:
+            raise UnfitError(f"one of the model's files is named {CASE_FILE}; give it another name")
         _write_files(folder, {**self.files, CASE_FILE: to_json(document)})
         if document.weights:  # Only such a case can have had a pin, whose files are now stale.
             pinned = _data_files(document.weights.get("real_weights", WeightsSpec()))
             for path in folder.glob("real_weights.*.np[yz]"):
                 if path.name not in pinned:
                     path.unlink()
+
+    @property
+    def _model_files(self) -> list[str]:
+        """Those that the user named. A graph refers to its data by name, so they must keep it."""
+        copied = [name for name, content in self.files.items() if isinstance(content, Path)]
+        return [*copied, *self.keys.get("remote_files", ())]
+
+    def _unused(self, prefix: str) -> str:
+        """Lengthen a prefix until no input's or output's file can replace one of the model's."""
+        for name in self._model_files:
+            if name.startswith(prefix) and _DATA_FILE.match(name, len(prefix)):
+                return self._unused(f"{prefix}test.")
+        return prefix
 
     def _store_inputs(self, inputs: Inputs, prefix: str) -> tuple[InputSpec, ...]:
         specs = []
@@ -179,6 +184,20 @@ class CaseBuilder:
     def _store_outputs(self, outputs: Sequence[StoredOutput]) -> tuple[OutputSpec, ...]:
         self.files |= files_of(outputs)
         return tuple(output.spec for output in outputs)
+
+
+def evaluator_of(files: FileFinder, inputs: Sequence[Tensor]) -> "Evaluator":
+    """Load a case's ONNX model and its weights into memory."""
+    from safetensors.numpy import load_file
+
+    from mlassay.graphs.onnx_graphs import read_graph
+    from mlassay.references.evaluator import Evaluator
+
+    model = files.case.onnx_model(files)
+    graph = read_graph(model.bare_graph or model.path)
+    weights = load_file(str(model.weights.source)) if model.weights else {}
+    arguments = [*inputs, *(weights[info.name] for info in graph.graph.input[len(inputs) :])]
+    return Evaluator(files.locate(str(files.case.onnx)), graph, arguments)
 
 
 def seeded_input(

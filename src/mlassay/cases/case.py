@@ -18,6 +18,7 @@ from mlassay.errors import BadFileError, OptionalFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import LayerFacts
+from mlassay.references.tolerances import QUANTIZED
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download
 
@@ -141,6 +142,12 @@ class Case:
     def without_goldens(self) -> Self:
         """Return the case for a command that measures and judges it by rules of its own."""
         return replace(self, timing=None, goldens=())
+
+    def precision_under(self, lowered_to: str | None) -> str:
+        """Return the key of its tolerances under a config that lowers models to this precision."""
+        if not lowered_to or (self.precision == QUANTIZED and not self.has_tolerances(lowered_to)):
+            return self.precision
+        return lowered_to
 
     def has_tolerances(self, precision: str) -> bool | None:
         """Tell whether it says how close its outputs must be once lowered to this precision.

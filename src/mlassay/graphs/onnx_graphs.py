@@ -21,7 +21,10 @@ Dimension = int | str | None
 
 
 def read_graph(path: Path) -> ModelProto:
-    """Read the model. Inputs that only restate an initializer are dropped."""
+    """Read the model. Inputs that only restate an initializer are dropped.
+
+    A vendor's domain that it uses without importing it is imported, as ONNX Runtime does.
+    """
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
@@ -31,6 +34,9 @@ def read_graph(path: Path) -> ModelProto:
     constant = {tensor.name for tensor in model.graph.initializer}
     keep_only(model.graph.input, [info.name not in constant for info in model.graph.input])
     model.ir_version = max(model.ir_version, _INITIALIZERS_APART)
+    imported = {"", *(opset.domain for opset in model.opset_import)}
+    for domain in sorted({node.domain for node in nodes_in(model.graph)} - imported):
+        model.opset_import.add(domain=domain, version=opset_of(model) if domain == "ai.onnx" else 1)
     return model
 
 

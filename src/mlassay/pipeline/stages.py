@@ -185,10 +185,12 @@ class Attempt:
     def _load_invocation(self) -> Invocation:
         job, backend = self.job, self.backend
         bound = backend.config.settings.section.error_bound(job.case)
-        precision = None if bound else backend.precision
+        precision = None
+        if backend.precision and not bound:
+            precision = job.case.precision_under(backend.precision)
         invocation = job.case.load_invocation(job.files, backend.invocation_flags, precision)
         if bound is None:
-            return invocation
+            return backend.fit_checks(job, invocation)
         references = [
             with_error_bound(reference, bound) if reference else None
             for reference in invocation.references
@@ -203,7 +205,7 @@ class Attempt:
 
     def _run_and_compare(self, invocation: Invocation, runs: int, second_call: bool) -> None:
         """Compare each run with the references, and each later run with the first as well."""
-        precision = self.backend.precision or self.job.case.precision
+        precision = self.job.case.precision_under(self.backend.precision)
         unchecked = why_unchecked(invocation, self.backend.config.settings.backend, precision)
         assert self.program is not None
         with self._on_device(self._seconds_per_run):

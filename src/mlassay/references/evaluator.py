@@ -1,8 +1,8 @@
 """Evaluating an ONNX model in two independent engines, in its own types or in wider ones."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +14,11 @@ import onnx
 import onnx.inliner
 import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx.checker import ValidationError
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_gru, op_lstm, op_rnn
+from onnx.shape_inference import InferenceError
 from onnx.version_converter import ConvertError
 
 from mlassay.errors import BadFileError
@@ -59,6 +62,15 @@ class EvaluationError(BadFileError):
     """An engine cannot load or run a graph."""
 
 
+@contextmanager
+def refusing_invalid_graphs(origin: Path) -> Iterator[None]:
+    """ONNX's own tools, which infer types and inline functions, reject some graphs outright."""
+    try:
+        yield
+    except (InferenceError, ValidationError) as error:
+        raise EvaluationError(f"{origin} is not a valid ONNX model: {error}") from error
+
+
 @dataclass(frozen=True)
 class Engine:
     """One implementation of ONNX's operators."""
@@ -98,10 +110,39 @@ class RandomUniformLike(OpRun):
         return (values.astype(dtype),)
 
 
+def _refusing_what_it_ignores(name: str, operator: Any, gates: Sequence[str]) -> type[OpRun]:
+    """ONNX's recurrent operators take several settings, and compute as if they were not given.
+
+    `gates` are the activations that the operator always uses, if it reads none from the node.
+    """
+
+    def run(self: Any, x: Tensor, *inputs: Any, **attributes: Any) -> Any:
+        ignored = [key for key in ("clip", "input_forget") if attributes.get(key)]
+        lengths = inputs[3] if len(inputs) > 3 else None
+        if lengths is not None and (lengths != x.shape[attributes.get("layout") or 0]).any():
+            ignored.append("sequence_lens")
+        given = list(attributes.get("activations") or gates)
+        if gates and given not in ([*gates], [*gates, *gates]):
+            ignored.append("activations")
+        if ignored:
+            raise NotImplementedError(f"its {name} ignores {' and '.join(ignored)}")
+        return operator._run(self, x, *inputs, **attributes)
+
+    return type(name, (operator,), {"op_domain": "", "_run": run})
+
+
+_OWN_OPERATORS: list[type[OpRun]] = [
+    RandomUniformLike,
+    _refusing_what_it_ignores("LSTM", op_lstm.LSTM, ("Sigmoid", "Tanh", "Tanh")),
+    _refusing_what_it_ignores("GRU", op_gru.GRU, ("Sigmoid", "Tanh")),
+    _refusing_what_it_ignores("RNN", op_rnn.RNN_14, ()),
+]
+
+
 def _numpy_session(model: ModelProto) -> Any:
     if (count := element_count(model)) > _MOST_IN_NUMPY:
         raise MemoryError(f"its values have {count:,} elements, over {_MOST_IN_NUMPY:,}")
-    return ReferenceEvaluator(upgraded(model, _EVALUATORS_OPSET), new_ops=[RandomUniformLike])
+    return ReferenceEvaluator(upgraded(model, _EVALUATORS_OPSET), new_ops=_OWN_OPERATORS)
 
 
 ONNXRUNTIME = Engine("onnxruntime", "ONNX Runtime", onnxruntime.__version__, onnxruntime_session)

@@ -22,6 +22,7 @@ from mlassay.references.evaluator import (
     Evaluator,
     NamedTensors,
     element_count,
+    refusing_invalid_graphs,
     upgraded,
     widened,
 )
@@ -116,15 +117,16 @@ class Simulator:
     def __init__(self, evaluator: Evaluator, precision: str, most_runs: int = _MOST_RUNS) -> None:
         self._precision = precision
         self._names = list(evaluator.output_types)
-        self._unordered = model = deepcopy(upgraded(evaluator.graph, _OPSET_WITH_BF16))
-        self._rankings = ties.expose_scores(model)
-        if ties.has_open_order(model):
-            model = ties.with_order(model, reverse=False)
-        self._evaluator = replace(evaluator, graph=model)
-        self.plain = replace(evaluator, graph=widened(model, TO_F32))
-        affordable = _ELEMENTS_IN_ALL_RUNS // max(element_count(model), 1)
-        self._run_count = min(max(affordable, _FEWEST_RUNS), most_runs)
-        self.engine, self.exact, self._own_runs = self._first_runs()
+        with refusing_invalid_graphs(evaluator.origin):
+            self._unordered = model = deepcopy(upgraded(evaluator.graph, _OPSET_WITH_BF16))
+            self._rankings = ties.expose_scores(model)
+            if ties.has_open_order(model):
+                model = ties.with_order(model, reverse=False)
+            self._evaluator = replace(evaluator, graph=model)
+            self.plain = replace(evaluator, graph=widened(model, TO_F32))
+            affordable = _ELEMENTS_IN_ALL_RUNS // max(element_count(model), 1)
+            self._run_count = min(max(affordable, _FEWEST_RUNS), most_runs)
+            self.engine, self.exact, self._own_runs = self._first_runs()
 
     def own_checks(self) -> Checks:
         """For the model as it is written."""
@@ -143,14 +145,20 @@ class Simulator:
         found = {}
         for precision in precisions:
             try:
-                runs = self._lowered_runs(precision, samples)
-                checks = self._checks(runs, precision, _METHODS[precision])
-                _refuse_weak_checks(checks, precision)
+                found[precision] = self.checks_at(precision, samples)
             except (EvaluationError, UnstableError) as error:
                 report(f"no tolerance for {precision}: {error}")
-            else:
-                found[precision] = checks
         return found
+
+    def checks_at(self, precision: str, samples: Sequence[Sequence[Tensor]]) -> Checks:
+        """For one lower precision. Raises `UnstableError` if a check would miss a gross fault."""
+        runs, method = self._lowered_runs(precision, samples), _METHODS[precision]
+        if self._precision == QUANTIZED:  # Its own quantizers still make most of the error.
+            runs, precision = runs + self._own_runs, "int8"
+            method += f", or {self._own_method}"
+        checks = self._checks(runs, precision, method)
+        _refuse_weak_checks(checks, precision)
+        return checks
 
     def piece_checks(self, lowered_to: str | None) -> Checks:
         """For values within a model. One that rounding can overturn is left out."""

@@ -223,7 +223,7 @@ class _Int8Products(Int8Rewriter):
 
 
 def _is_sum(operator: str) -> bool:
-    return not any(operator in kind for kind in (_EXACT, _ARITHMETIC, _RELATIVE, _ABSOLUTE))
+    return operator not in _EXACT | _ARITHMETIC | _RELATIVE | _ABSOLUTE | _LOGISTIC
 
 
 def _simulates_int8(node: NodeProto) -> bool:

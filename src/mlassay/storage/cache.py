@@ -15,6 +15,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from mlassay.storage.redaction import hide_address
 
 REMOTE_CACHE_VARIABLE = "MLASSAY_REMOTE_CACHE"
 MANIFEST = ".manifest.json"
+_PACKAGE = Path(__file__).parents[1]
 _LAYOUT = "v1"
 _ALWAYS_HASHED = 32 * MIB
 _announced: dict[Path, tuple[Path, ExitStack]] = {}
@@ -88,6 +90,15 @@ def default_cache_root() -> Path:
 def digest_of(value: Any) -> str:
     """Hash anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@cache
+def code_digest(*packages: str) -> str:
+    """Hash some of mlassay's packages, so that a change to them does not find what they made."""
+    sources = []
+    for name in packages:
+        sources += [path.read_text() for path in sorted((_PACKAGE / name).glob("*.py"))]
+    return digest_of(sources)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from backends.onnx_support import (
     edit_case,
     embedding_case,
     quantized_case,
+    read_case,
     relu_case,
     step_names,
     write_onnx_case,
 )
+from mlassay.machine.facts import bundle_root
 from mlassay.text.wording import tally
 
 CALIBRATE = "calibrate and quantize to int8 (holds a compile of its own)"
@@ -101,3 +103,12 @@ def test_a_program_that_cannot_be_loaded_still_has_its_numbers_tested(ref, tmp_p
     else:
         assert "Operator not found" in record.failure.cause
         assert tally([record]) == "1 failed (1 with verified numbers)"
+
+
+@pytest.mark.slow
+def test_the_floats_of_a_quantized_model_are_lowered_and_checked(ref):
+    case = read_case(bundle_root() / "suites/quantization/qdq_matmul/int8_int8")
+    own, lowered = ref().test(case), ref(int8=True, fp16=True).test(case)
+    assert (own.outcome, lowered.outcome) == ("passed", "passed"), lowered.failure
+    assert step_names(lowered, "quantize") == ["none: quantized already", "convert to f16"]
+    assert lowered.outputs[0].relative_l2 > own.outputs[0].relative_l2

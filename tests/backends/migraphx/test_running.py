@@ -17,6 +17,7 @@ from backends.onnx_support import (
     step_names,
     write_onnx_case,
 )
+from mlassay.backends.migraphx.timing import fill_flags
 
 
 def test_a_case_is_verified_and_its_phases_are_timed_apart(ref, tmp_path):
@@ -112,11 +113,35 @@ def test_input_dims_compile_for_another_shape_which_the_case_cannot_run(ref, tmp
     assert "'x' for [2, 16], but the case gives [8, 16]" in record.failure.cause
 
 
-def test_the_driver_times_the_saved_program(ref, tmp_path):
+def test_the_saved_program_is_timed_and_the_driver_profiles_it_once(ref, tmp_path):
     target = ref()
     _, attempt = target.test_with_attempt(embedding_case(tmp_path / "case"))
     timing = target.backend.measure(attempt.job, attempt.program, attempt.invocation, 0.05)
-    assert timing.timer == "migraphx-driver perf"
+    assert timing.timer == "a clock around program.run"
     assert timing.latencies_ms[0] > 0
     assert "ref::dot" in timing.kernels_ms
-    assert "--fill1 ids" in attempt.job.last_command
+    assert fill_flags(attempt.invocation, attempt.program.parameters) == ["--fill1", "ids"]
+    assert not attempt.measure(0.01).kernels_ms
+
+
+def test_the_cases_own_inputs_are_timed(ref, tmp_path):
+    def branch(*nodes):
+        result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, X.shape)
+        return helper.make_graph(nodes, "branch", [], [result])
+
+    wide = np.eye(16, 512, dtype=np.float32)
+    products = [("x", "wide"), ("a", "narrow")]
+    costly = branch(*map(helper.make_node, ["MatMul"] * 2, products, [["a"], ["b"]]))
+    cheap = branch(helper.make_node("Identity", ["x"], ["c"]))
+    nodes = [
+        helper.make_node("Greater", ["guidance", "least"], ["on"]),
+        helper.make_node("If", ["on"], ["y"], then_branch=costly, else_branch=cheap),
+    ]
+    weights, times = {"wide": wide, "narrow": wide.T.copy(), "least": np.float32([2])}, []
+    for guidance in (7.5, 1):
+        inputs = {"x": X, "guidance": np.float32([guidance])}
+        case = write_onnx_case(tmp_path / str(guidance), nodes, inputs, {"y": X}, weights)
+        timing = ref().test_with_attempt(case)[1].measure(0.02)
+        assert not timing.kernels_ms
+        times.append(min(timing.latencies_ms))
+    assert times[0] > 5 * times[1]  # The first does a thousand times the work.

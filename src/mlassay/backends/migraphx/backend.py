@@ -15,13 +15,14 @@ from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
-from mlassay.backends.migraphx.timing import DriverTimer, fill_flags
+from mlassay.backends.migraphx.timing import fill_flags, kernel_times
 from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE, TYPE_NAMES
 from mlassay.backends.rocm import DEFAULT_FOLDER
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker, checked_inputs, store_samples, write_inputs
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
+from mlassay.cases.calibration import Sample
 from mlassay.cases.case import Case, Invocation, OnnxModel
 from mlassay.config.configs import Config
 from mlassay.errors import BadFileError, UnfitError
@@ -32,6 +33,8 @@ from mlassay.options import Option, full_path
 from mlassay.records import FailureKind, Stack, Stage, Step
 from mlassay.storage.cache import digest_of
 
+TIMER = "a clock around program.run"
+_CONTROL_FLOW = frozenset({"If", "Loop"})
 _MODULES = tuple(f"{__package__}.{name}" for name in ("worker", "bindings"))
 _ROOT = Option(
     "--migraphx-root", type=full_path, metavar="DIR", help="test this install of MIGraphX"
@@ -68,10 +71,13 @@ class MigraphxBackend(Backend):
         self.compiles_on_gpu = self._options.target == "gpu"
         self.gpu = "hip" if self.compiles_on_gpu else None
         self._description: Json | None = None
-        self._timers: dict[Path, DriverTimer] = {}
+        self._profiled: set[Path] = set()
 
     def accepts(self, case: Case) -> bool:
         return quantization.accepts(case, self.precision, self._options.error_bound(case))
+
+    def fit_checks(self, job: Job, invocation: Invocation) -> Invocation:
+        return quantization.fit_checks(job, invocation, self._options, self._base)
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         options, found = self._options, self._describe(job)
@@ -126,7 +132,7 @@ class MigraphxBackend(Backend):
                     f"'input_dims' compiles '{name}' for {list(dims)}, "
                     f"but the case gives {list(values[name].shape)}"
                 )
-        inputs = write_inputs(job, {name: _widened(value) for name, value in values.items()})
+        inputs = _write_inputs(job, values)
         for results in self._results(job, program, inputs, spare_seconds):
             if len(results) != len(outputs):
                 cause = f"the program gives {len(results)} of the model's {len(outputs)} outputs"
@@ -140,18 +146,24 @@ class MigraphxBackend(Backend):
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         assert isinstance(program, MigraphxProgram)
-        options, file = self._options, program.files[0]
-        if (driver := self._describe(job)["driver"]) is None:
-            raise UnfitError(f"migraphx-driver is neither in {self.installation.root} nor on PATH")
+        file = program.files[0]
+        inputs = _write_inputs(job, checked_inputs(job, invocation, program.outline))
+        request = {"program": str(file), "inputs": inputs, "seconds": seconds}
+        latencies = tuple(self.worker.call(job, "measure", request)["latencies_ms"])
+        driver = self._describe(job)["driver"]
+        # The driver makes up its inputs, with which a branch or a loop may do other work.
+        if not driver or file in self._profiled or program.outline.operators & _CONTROL_FLOW:
+            return Timing(TIMER, latencies)
+        self._profiled.add(file)
+        options, timed_by = self._options, job.last_command
         argv = [
             *(driver, "perf", str(file), "--migraphx", f"--{options.target}"),
             *(["--enable-offload-copy"] if options.offload_copy else []),
             *fill_flags(invocation, program.parameters),
         ]
-        command = self.worker.beside(argv, job.device)
-        timer = self._timers.setdefault(file, DriverTimer(command))
-        timer.command = command  # Each process may get another device.
-        return timer.measure(job, seconds)
+        kernels = kernel_times(job, self.worker.beside(argv, job.device), seconds, min(latencies))
+        job.last_command = timed_by
+        return Timing(TIMER, latencies, kernels)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         if job.deferred_failure:  # The last request ran the program without saving it.
@@ -268,9 +280,12 @@ class MigraphxBackend(Backend):
         )
 
 
-def _widened(value: Tensor) -> Tensor:
+def _write_inputs(job: Job, values: Sample) -> list[Json]:
     """MIGraphX holds each 4-bit integer in a byte."""
-    return value.astype(_WIDENED.get(type_name(value.dtype), value.dtype), copy=False)
+    widened = {}
+    for name, value in values.items():
+        widened[name] = value.astype(_WIDENED.get(type_name(value.dtype), value.dtype), copy=False)
+    return write_inputs(job, widened)
 
 
 def _read_result(result: Json, expected: Shape) -> Tensor:

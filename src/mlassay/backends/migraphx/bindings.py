@@ -140,6 +140,7 @@ class CArgument:
 class CProgram:
     def __init__(self, library: _Library, handle: c_void_p) -> None:
         self._library, self.handle = library, handle
+        self._results: c_void_p | None = None
 
     def get_parameter_shapes(self) -> dict[str, CShape]:
         library = self._library
@@ -165,8 +166,13 @@ class CProgram:
         library.call("program_compile", self.handle, t, options)
 
     def run(self, params: Mapping[str, CArgument]) -> list[CArgument]:
+        """The results last until the next run, since a benchmark makes thousands."""
         library = self._library
-        results = library.handle("program_run", self.handle, _parameters(library, params))
+        if self._results:
+            library.call("arguments_destroy", self._results)
+        given = _parameters(library, params)
+        self._results = results = library.handle("program_run", self.handle, given)
+        library.call("program_parameters_destroy", given)
         return [
             CArgument(library, library.handle("arguments_get", results, c_size_t(index)))
             for index in range(library.number("arguments_size", results))
@@ -189,7 +195,7 @@ class CProgram:
 class CBinding:
     """The calls of `import migraphx` that the worker uses, made over `libmigraphx_c`.
 
-    Names and arguments are the module's. No handle is ever freed: a worker does one thing and ends.
+    Names and arguments are the module's. Few handles are freed: a worker does one thing and ends.
     """
 
     def __init__(self, folders: Sequence[str]) -> None:

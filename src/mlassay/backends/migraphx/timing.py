@@ -1,18 +1,18 @@
-"""Timing a compiled program with `migraphx-driver perf`."""
+"""The times of a compiled program's kernels, from `migraphx-driver perf`."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
+from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Timing
 from mlassay.backends.job import Job
 from mlassay.backends.migraphx.diagnostics import cause_of
 from mlassay.cases.case import Invocation
 from mlassay.numerics.element_types import is_integer
 from mlassay.process.running import Command
-from mlassay.records import FailureKind
 
-TIMER = "migraphx-driver perf"
+PROFILER = "migraphx-driver perf"
 _NUMBER = r"\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 _TOTAL = re.compile(rf"^Total time: ({_NUMBER})ms(?:.*Median: ({_NUMBER})ms)?", re.MULTILINE)
 _KERNEL = re.compile(rf"^(\S.*?): ({_NUMBER})ms(?: / \d+ = \S+ms)?, \S+%\s*$", re.MULTILINE)
@@ -30,7 +30,7 @@ def parse_report(text: str) -> Timing | None:
     kernels = _KERNEL.findall(summary[: total.start()])
     # Parameters, literals and the return are listed too, with an @.
     times = {name: float(time) for name, time in kernels if not name.startswith("@")}
-    return Timing(TIMER, (float(total[2] or total[1]),), times)
+    return Timing(PROFILER, (float(total[2] or total[1]),), times)
 
 
 def fill_flags(invocation: Invocation, parameters: Collection[str]) -> list[str]:
@@ -43,30 +43,18 @@ def fill_flags(invocation: Invocation, parameters: Collection[str]) -> list[str]
     return flags
 
 
-@dataclass
-class DriverTimer:
-    """Times one program, and remembers how long it takes in order to fill the next budget."""
-
-    command: Command
-    last_ms: float | None = None
-
-    def measure(self, job: Job, seconds: float) -> Timing:
-        if self.last_ms is None:
-            pilot = self._perf(job, 1)
-            if self._iterations(seconds) == 1:
-                return pilot
-        return self._perf(job, self._iterations(seconds))
-
-    def _iterations(self, seconds: float) -> int:
-        assert self.last_ms is not None
-        fitting = int(1000 * seconds / (_RUNS_PER_ITERATION * self.last_ms))
-        return min(max(fitting, 1), _MOST_ITERATIONS)
-
-    def _perf(self, job: Job, iterations: int) -> Timing:
-        argv = [*self.command.argv, "--iterations", str(iterations)]
-        done = job.run_tool(TIMER, replace(self.command, argv=argv))
-        if done.exit_code or (timing := parse_report(done.stdout)) is None:
-            cause = f"{TIMER} reports no time: {cause_of(done.stderr, '')}"
-            raise job.fail(FailureKind.DIAGNOSTIC, cause, f"{done.stderr}\n{done.stdout}")
-        self.last_ms = timing.latencies_ms[0]
-        return timing
+def kernel_times(job: Job, perf: Command, seconds: float, latency_ms: float) -> Mapping[str, float]:
+    """Profile for about `seconds`. A failure is no verdict, since the inputs are not the case's."""
+    fitting = int(1000 * seconds / (_RUNS_PER_ITERATION * latency_ms))
+    iterations = min(max(fitting, 1), _MOST_ITERATIONS)
+    command = replace(perf, argv=[*perf.argv, "--iterations", str(iterations)])
+    try:
+        done = job.run_tool(PROFILER, command)
+    except StageError as error:
+        cause = error.failure.cause
+    else:
+        if not done.exit_code and (report := parse_report(done.stdout)):
+            return report.kernels_ms
+        cause = cause_of(done.stderr, "")
+    job.warnings.append(f"{PROFILER} gives no times of kernels: {cause}")
+    return {}

@@ -3,11 +3,12 @@
 import ctypes
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mlassay.backends.migraphx.bindings import describe, load_binding
-from mlassay.backends.workers.serving import Json, Log, make_calls, serve
+from mlassay.backends.workers.serving import WARM_UP_SHARE, Json, Log, clocked, make_calls, serve
 
 PROGRAM_FILE = "program.mxr"
 LOADING = "load"
@@ -57,23 +58,32 @@ def build(migraphx: Any, request: Json, log: Log) -> tuple[Any, list[Json]]:
 
 def evaluate(migraphx: Any, program: Any, request: Json) -> list[Json]:
     """Run the program, and write its results as they lie in memory."""
-    shapes = program.get_parameter_shapes()
-    arguments = _arguments(migraphx, shapes, request["inputs"], Path())
-    if request["target"] == "gpu" and not request["offload_copy"]:
-        # Such a program also takes the memory for its results as parameters.
-        on_gpu = {}
-        for name, shape in shapes.items():
-            if name in arguments:
-                on_gpu[name] = migraphx.to_gpu(arguments[name])
-            else:
-                on_gpu[name] = migraphx.allocate_gpu(shape)
-        results = program.run(on_gpu)
-        migraphx.gpu_sync()
+    results = _bound_call(migraphx, program, request)()
+    if _on_gpu(request) and not request["offload_copy"]:
         results = [migraphx.from_gpu(result) for result in results]
-    else:
-        results = program.run(arguments)
     folder = Path(request["folder"])
     return [_write(result, folder / f"result_{index}.bin") for index, result in enumerate(results)]
+
+
+def _bound_call(migraphx: Any, program: Any, request: Json) -> Callable[[], Any]:
+    """Put the inputs where the program reads them. Return a call that waits for its results."""
+    shapes = program.get_parameter_shapes()
+    arguments = _arguments(migraphx, shapes, request["inputs"], Path())
+    stays_on_gpu = _on_gpu(request) and not request["offload_copy"]
+    if stays_on_gpu:  # Such a program also takes the memory for its results as parameters.
+        for name, shape in shapes.items():
+            if name in arguments:
+                arguments[name] = migraphx.to_gpu(arguments[name])
+            else:
+                arguments[name] = migraphx.allocate_gpu(shape)
+
+    def call() -> Any:
+        results = program.run(arguments)
+        if stays_on_gpu:  # Otherwise the copy back to the host has waited.
+            migraphx.gpu_sync()
+        return results
+
+    return call
 
 
 def _compile(request: Json, log: Log) -> Json:
@@ -97,6 +107,16 @@ def _run(request: Json, log: Log) -> Json:
         return evaluate(migraphx, program, request | {"folder": folder})
 
     return make_calls(request, log, call, on_gpu=_on_gpu(request))
+
+
+def _measure(request: Json, log: Log) -> Json:
+    migraphx, on_gpu = load_binding(request), _on_gpu(request)
+    with log.phase("run", LOADING, on_gpu=on_gpu):
+        call = _bound_call(migraphx, migraphx.load(request["program"]), request)
+    with log.phase("run", "warm up", on_gpu=on_gpu):
+        clocked(call, WARM_UP_SHARE * request["seconds"])
+    with log.phase("run", "measure", on_gpu=on_gpu):
+        return {"latencies_ms": clocked(call, request["seconds"])}
 
 
 def _on_gpu(request: Json) -> bool:
@@ -160,7 +180,7 @@ def _write(result: Any, path: Path) -> Json:
 
 
 def main() -> None:
-    serve({"describe": describe, "compile": _compile, "run": _run})
+    serve({"describe": describe, "compile": _compile, "run": _run, "measure": _measure})
 
 
 if __name__ == "__main__":

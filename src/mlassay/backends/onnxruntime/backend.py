@@ -64,6 +64,9 @@ class OnnxRuntimeBackend(Backend):
     def accepts(self, case: Case) -> bool:
         return quantization.accepts(case, self.precision, self._options.error_bound(case))
 
+    def fit_checks(self, job: Job, invocation: Invocation) -> Invocation:
+        return quantization.fit_checks(job, invocation, self._options, self._base)
+
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:
         options = self._options
         providers.refuse_overrides(options, self._environment)

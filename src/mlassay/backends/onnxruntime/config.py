@@ -122,6 +122,10 @@ class OnnxRuntimeOptions(QuantizingOptions):
     def precision(self) -> str | None:
         if self.int8 or self.provider_quantizes:
             return "int8"
+        return self.float_precision
+
+    @property
+    def float_precision(self) -> str | None:
         if self._enables("fp16"):
             return "f16"
         return "bf16" if self._enables("bf16") else None

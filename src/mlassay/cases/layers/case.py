@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from mlassay.cases.case import Argument, Case, FileFinder, Flag, Invocation
@@ -18,14 +17,13 @@ from mlassay.config.reading import line_of, read_document, scan
 from mlassay.errors import BadFileError
 from mlassay.numerics.compare import Reference
 from mlassay.records import LayerFacts
-from mlassay.storage.cache import Cache, digest_of
+from mlassay.storage.cache import Cache, code_digest
 from mlassay.storage.files import read_text
 
 MOST_ELEMENTS = 2**29
 """Of any one tensor. The harness holds the inputs, the result and its reference in memory."""
 _ERRORS_SAMPLED = 100_000
 """A small result gets more runs, so that its largest error is no matter of chance."""
-_PACKAGE = Path(__file__).parents[2]
 
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
@@ -167,10 +165,5 @@ def _why_too_large(layer: Operation) -> str | None:
     return None
 
 
-@cache
 def _code_digest() -> str:
-    """A change to the code that makes programs and checks must not find the old ones."""
-    sources = []
-    for name in ("cases/layers", "references", "numerics"):
-        sources += [path.read_text() for path in sorted((_PACKAGE / name).glob("*.py"))]
-    return digest_of(sources)
+    return code_digest("cases/layers", "references", "numerics")
