@@ -84,7 +84,8 @@ class Scenario:
 
     def target(self, share: float, count: int) -> tuple[str, bool]:
         if self.levels is FLAT:
-            return f"at most {MOST_FALSE_ALARMS:.0%}", share <= _false_alarm_limit(count)
+            limit = _false_alarm_limit(count)
+            return f"at most {limit:.1%}", share <= limit
         return f"at least {LEAST_POWER:.0%}", share >= LEAST_POWER
 
 
@@ -105,8 +106,6 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=2)
     args = parser.parse_args()
     random = np.random.default_rng(args.seed)
-    if args.series < SERIES:
-        print(f"With so few series, {_false_alarm_limit(args.series):.1%} counts as 1%.\n")
     met = [_print_plain_noise(args.series, random), _print_odd_noises(args.series, random)]
     _print_harder_cases(args.series, random)
     return int(not all(met))
@@ -140,7 +139,7 @@ def _print_odd_noises(count: int, random: Random) -> bool:
             [name, f"{flat:.2%}", f"{found:.1%}", "met" if met else "MISSED", f"{ever:.1%}"]
         )
     header = ["Noise", "Flat, on night 60", "15% step, after 10 nights"]
-    header += ["At most 1%, and at least 80%", "Flat, on any night"]
+    header += [f"At most {_false_alarm_limit(count):.1%}, and at least 80%", "Flat, on any night"]
     print(Table(header, rows, (1, 2, 4)).markdown(), end="\n\n")
     return all_met
 
