@@ -62,3 +62,16 @@ def test_check_takes_a_cases_file_as_run_does(mlassay, tmp_path):
     case = write_case(tmp_path / "a")
     done = mlassay("check", case / "run_module_io_flags.txt")
     assert (done.code, done.output) == (0, "0 configs and 1 cases checked: 0 problems\n")
+
+
+@pytest.mark.slow
+def test_an_entry_for_a_python_test_is_not_stale_outside_pytest(command, mlassay, tmp_path):
+    write_case(tmp_path / "suite/a")
+    (tmp_path / "conftest.py").touch()
+    (tmp_path / "test_m.py").write_text("def test_mine(assay): ...")
+    (tmp_path / "test_other.py").write_text("def test_plain(): ...")
+    write_config(tmp_path / "configs/c.json", skip_run_tests=["test_m/test_mine", "test_plain"])
+    given = ["suite", "--config-files", "configs/c.json"]
+    assert "1 stale entry names no case: test_plain\n" in command("check", *given).out
+    done = mlassay("run", *given, "--strict-checks")
+    assert "1 stale entry names no case: test_plain\n" in done.output

@@ -29,6 +29,7 @@ from mlassay.config.lists import (
     names_path,
     parts_of,
 )
+from mlassay.config.python_tests import PythonTests
 from mlassay.errors import BadFileError
 from mlassay.storage.files import write_atomically
 
@@ -89,7 +90,12 @@ def _bundled_problems(config: Config) -> Iterator[str]:
             yield f"{listing.file}: '{listing.entry.case}' in {listing.list_name} has no reason"
 
 
-def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]) -> list[str]:
+def stale_entries(
+    config: Config,
+    cases: Iterable[Case],
+    suites: Collection[str],
+    python_tests: PythonTests | None = None,
+) -> list[str]:
     """Return one message for each file with such entries.
 
     `cases` is read only as far as needed. A suite's own lists are judged only if it is in `suites`.
@@ -110,9 +116,13 @@ def stale_entries(config: Config, cases: Iterable[Case], suites: Collection[str]
             break
 
     by_file = {config.path: sorted(patterns)}
+    python_tests = python_tests or PythonTests.around(config.path)
     for listing in judged:
-        if listing in unseen and not _exists_under(ancestors, listing.entry.case):
-            by_file.setdefault(listing.file, []).append(listing.entry.case)
+        name = listing.entry.case
+        if listing not in unseen or _exists_under(ancestors, name):
+            continue
+        if listing.suite or not python_tests.include(name):
+            by_file.setdefault(listing.file, []).append(name)
     return [f"{file}: {_describe(names)}" for file, names in by_file.items() if names]
 
 

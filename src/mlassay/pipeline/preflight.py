@@ -1,7 +1,6 @@
 """Refusing a bad config or an unfit machine once, before any test runs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlassay.cases.case import Case
@@ -9,7 +8,8 @@ from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
 from mlassay.config.checks import stale_entries
 from mlassay.config.configs import Config, own_config_of
-from mlassay.config.lists import ListIndex, ListName
+from mlassay.config.lists import ListName
+from mlassay.config.python_tests import PythonTests
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.target import Target
@@ -82,7 +82,7 @@ def check_lists(
     targets: Sequence[Target],
     cases: Sequence[Case],
     given: Sequence[Path],
-    names_python_test: Callable[[str], bool] = lambda _name: False,
+    python_tests: PythonTests | None = None,
 ) -> list[str]:
     """Return a warning for each file with stale entries. With strict checks, refuse the run."""
     workspace, finder = targets[0].workspace, SuiteFinder(given, Path.cwd())
@@ -102,10 +102,8 @@ def check_lists(
     for target in targets:
         if target.config.own is None:
             is_bundled = target.config.path.parent == bundle_root() / "configs"
-            listings = target.config.lists.listings
-            of_cases = [x for x in listings if x.suite or not names_python_test(x.entry.case)]
-            config = replace(target.config, lists=ListIndex(of_cases))
-            warnings += stale_entries(config, whole_suites(is_bundled or strict), names)
+            searched = whole_suites(is_bundled or strict)
+            warnings += stale_entries(target.config, searched, names, python_tests)
     if strict and warnings:
         raise UnfitError(
             "\n".join([*warnings, "Remove them, or allow them with --no-strict-checks."])

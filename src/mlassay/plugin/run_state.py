@@ -1,11 +1,9 @@
 """What one pytest process knows of the run: its configs, their probes and the suites asked for."""
 
 import os
-import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,10 @@ import pytest
 
 from mlassay.cases.case import Case
 from mlassay.cases.suite import SuiteFinder
-from mlassay.cases.walk import can_enter, cases_by_folder, scan_folder
+from mlassay.cases.walk import cases_by_folder
 from mlassay.ci.log_stream import as_log
 from mlassay.config.configs import load_configs
-from mlassay.config.lists import names_path, parts_of
+from mlassay.config.python_tests import PythonTests
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
@@ -41,7 +39,7 @@ class RunState:
         self._config = config
         self.warnings: list[str] = []
         self.refusal: str | None = None
-        """Why the run was stopped once its tests were selected."""
+        """Why the run was stopped after its session had begun."""
         self._own_targets: dict[tuple[Path, str], Target] = {}
         options = run_options(config)
         handed: dict[str, Any] = getattr(config, "workerinput", {}).get(_WORKER_KEY, {})
@@ -95,7 +93,10 @@ class RunState:
         if self.runs_here:
             probe_all(targets, cases)
         refuse_unfit(targets)
-        self.warnings += check_lists(targets, cases, self.finder.given, self._names_python_test)
+        python_tests = None
+        if is_guest(self._config):
+            python_tests = PythonTests(self._config.rootpath, self._config.getini("python_files"))
+        self.warnings += check_lists(targets, cases, self.finder.given, python_tests)
 
     def check_selected(self, tests: Iterable[tuple[Case, Target]]) -> None:
         """Try the configs that tests carry, which must wait until it is known which are selected.
@@ -126,41 +127,10 @@ class RunState:
             "controller": os.getpid(),
         }
 
-    def _names_python_test(self, entry: str) -> bool:
-        """Go by the project's sources: nothing is collected yet, and this run may be of a part."""
-        parts = parts_of(entry)
-        for end in filter(None, (len(parts), len(parts) - 1)):  # The last may be a variant.
-            *file, test = parts[:end]
-            words = test.split("-")[:2]  # A class may come first, and parameters follow.
-            words += [re.sub(r"_\d+$", "", word) for word in words]
-            for path, functions in self._python_tests:
-                in_file = not file or names_path("/".join(file), path.with_suffix("").parts)
-                if in_file and any(fnmatchcase(name, word) for name in functions for word in words):
-                    return True
-        return False
-
-    @cached_property
-    def _python_tests(self) -> list[tuple[Path, list[str]]]:
-        if not is_guest(self._config):
-            return []
-        found = []
-        for path in _python_files(self._config.rootpath):
-            if any(map(path.match, self._config.getini("python_files"))) and path.is_file():
-                found.append((path, re.findall(r"\bdef (\w+)", path.read_text("latin-1"))))
-        return found
-
     def _given_cases(self) -> list[Case]:
         """Return the cases that run under --config-files."""
         found = (case for cases in self.cases_by_folder.values() for case in cases)
         return [case for case in found if case.own_config is None]
-
-
-def _python_files(folder: Path) -> Iterator[Path]:
-    files, subfolders = scan_folder(folder)
-    yield from (folder / name for name in files if name.endswith(".py"))
-    for child in (folder / name for name in subfolders):
-        if can_enter(child) and not child.is_symlink():
-            yield from _python_files(child)
 
 
 STATE = pytest.StashKey[RunState]()
