@@ -74,12 +74,13 @@ def test_the_planted_layer_is_first_and_the_simulation_is_true(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("named", "node"), [(True, "layer2"), (False, "p2")])
-def test_the_written_config_verifies_a_case_that_was_skipped(sensitivity, tmp_path, named, node):
+def test_the_written_config_bounds_a_case_that_was_skipped(sensitivity, tmp_path, named, node):
     case = write_chain(tmp_path / "chain", named=named)
     for seed in range(8):
         np.savez(f"sample{seed}.npz", x=seeded_tensor(seed + 1, "x", X.shape, F32, 0, 1))
     section = ORT | {"calibration": {"files": "sample*.npz"}}
-    code, text = sensitivity("--target", "0.08", "--to", "else where/new.json", onnxruntime=section)
+    keys = {"onnxruntime": section, "environment": {"A_TOKEN": "made-up", "OMP_NUM_THREADS": "1"}}
+    code, text = sensitivity("--target", "0.08", "--to", "else where/new.json", **keys)
     assert code == 0
     assert f"leave 1 of 5 nodes in float:\n  {node}\n" in text
     assert "mlassay run chain --config-files 'else where/new.json'" in text
@@ -87,11 +88,12 @@ def test_the_written_config_verifies_a_case_that_was_skipped(sensitivity, tmp_pa
     assert (skipped.outcome, "mlassay sensitivity" in skipped.reason) == ("skipped", True)
     written = Path("else where/new.json")
     (record,) = run_cases(case.folder, written)
-    assert (record.outcome, record.extent) == ("passed", "verified")
+    assert (record.outcome, record.extent) == ("passed", "ran unchecked")
     assert 0.005 < record.outputs[0].relative_l2 < 0.08
     assert "max_relative_l2" in record.outputs[0].unchecked[0]
 
     document = json.loads(written.read_text())
+    assert document["environment"] == {"OMP_NUM_THREADS": "1"}
     del document["onnxruntime"]["float_nodes"]
     written.write_text(json.dumps(document))
     assert run_cases(case.folder, written)[0].failure.cause == "wrong numbers"

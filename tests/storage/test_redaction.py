@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlassay.ci.jobs import WorkflowVerdict
+from mlassay.ci.jobs import PROPOSALS_FOLDER, WorkflowVerdict
+from mlassay.ci.judging import CheckResult, propose_lists
 from mlassay.ci.posts import body_of
+from mlassay.report.verdicts import Status
 from mlassay.storage.redaction import hide_variables, redact, redact_environment
 from support import UNCOMPILABLE, WRONG, write_case, write_config, write_faulty_tools
 from triage.faults import write_linears, write_ort_config
@@ -126,3 +128,17 @@ def test_a_model_from_a_signed_address_is_copied_into_its_case(command, tmp_path
     assert (done.code, MARK in done.out + done.err) == (0, False)
     assert (tmp_path / "case/m.onnx").read_bytes() == model.read_bytes()
     assert leaks(tmp_path / "case") == []
+
+
+@pytest.mark.slow
+def test_ci_copies_no_config_that_holds_a_secret(mlassay, tmp_path, monkeypatch):
+    write_case(tmp_path / "broken", source=UNCOMPILABLE)
+    write_config(tmp_path / "plain.json", config_name="plain")
+    keys = json.loads(write_config(path := tmp_path / "c.json").read_text())
+    # One line, so that the diff holds the secret, and cuts it short.
+    path.write_text(json.dumps({"environment": {"PROXY": f"http://ci:{MARK * 40}@host"}} | keys))
+    results = mlassay("run", "broken", "--config-files", "c.json", "plain.json").results
+    monkeypatch.chdir(tmp_path)
+    said = "\n".join(propose_lists([CheckResult("job", "check", Status.RED, "", results)]))
+    assert (MARK in said, "No copy is made of c.json" in said) == (False, True)
+    assert [copy.name for copy in PROPOSALS_FOLDER.iterdir()] == ["plain.json"]

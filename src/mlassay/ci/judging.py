@@ -13,15 +13,17 @@ from typing import Literal
 from mlassay.bench.results import read_run
 from mlassay.ci.jobs import PROPOSALS_FOLDER, Part, Receipt
 from mlassay.ci.plan import Kind, PlannedJob, WorkflowPlan
+from mlassay.config.reading import parse_json5
 from mlassay.errors import BadFileError, MlassayError
 from mlassay.records import Results, read_results, read_stored
 from mlassay.report.merging import merge_results
 from mlassay.report.summary import render_summary, verdict_of
 from mlassay.report.verdicts import ReportFile, Status, Verdict
 from mlassay.storage.files import write_atomically
+from mlassay.storage.redaction import redact, without_secrets
 from mlassay.text import markdown as md
 from mlassay.text.wording import counted
-from mlassay.xfails.updates import plan_update
+from mlassay.xfails.updates import FileEdit, plan_update
 
 JobEnding = Literal["success", "failure", "cancelled", "skipped"]
 """How GitHub says that a job ended."""
@@ -185,14 +187,30 @@ def propose_lists(results: Sequence[CheckResult]) -> list[str]:
         return [md.text(f"No XFAIL update can be suggested: {error}"[:1000])]
     if not edits:
         return []
-    lines = []
+    lines, notes, withheld = [], [], []
     for edit in edits:
-        write_atomically(PROPOSALS_FOLDER / edit.path.relative_to(Path.cwd()), edit.after)
-        lines += [line[:_LINE_LENGTH] for line in edit.diff().splitlines()]
+        name = edit.path.relative_to(Path.cwd())
+        if _holds_secrets(edit):  # A copy without them would wipe them out once it is unpacked.
+            withheld.append(str(name))
+        else:
+            write_atomically(PROPOSALS_FOLDER / name, edit.after)
+        # Redacted first, since a credential that is cut short is not recognised.
+        lines += [line[:_LINE_LENGTH] for line in redact(edit.diff()).splitlines()]
+    if len(withheld) < len(edits):
+        notes.append(
+            "The artifact `proposed-lists` holds the configs with updated XFAIL lists. Unpack it "
+            "over the checkout, unless a failure is a regression."
+        )
+    if withheld:
+        notes.append(
+            f"No copy is made of {md.text(', '.join(withheld))}, whose `environment` holds "
+            "credentials. Run `mlassay update-xfails` on the results."
+        )
     if len(lines) > _DIFF_LINES:
         lines[_DIFF_LINES:] = [f"and {len(lines) - _DIFF_LINES:,} more lines"]
-    return [
-        "The artifact `proposed-lists` holds the configs with updated XFAIL lists. Unpack it over "
-        "the checkout, unless a failure is a regression.",
-        md.folded("Suggested XFAIL update", md.code_block("\n".join(lines), "diff")),
-    ]
+    return [*notes, md.folded("Suggested XFAIL update", md.code_block("\n".join(lines), "diff"))]
+
+
+def _holds_secrets(edit: FileEdit) -> bool:
+    environment = parse_json5(edit.after.removeprefix("\ufeff"), edit.path).get("environment", {})
+    return bool(without_secrets(environment) != environment)

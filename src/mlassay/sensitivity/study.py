@@ -26,6 +26,7 @@ from mlassay.sensitivity.findings import (
 )
 from mlassay.sensitivity.simulation import FloatModel, Simulation
 from mlassay.storage.files import portable, write_atomically
+from mlassay.storage.redaction import without_secrets
 
 # The error differs a little between CPUs, and a config that only just meets its bound would flake.
 _HEADROOM = 0.9
@@ -161,6 +162,8 @@ class Study:
         moved = section.moved(self._config.path.parent, file.parent)
         description = f"{self._config.name}, as mlassay sensitivity fitted it to {self._case.name}."
         document = self._document(moved, file.stem, description=description)
+        if environment := self._config.settings.environment:
+            document["environment"] = without_secrets(environment)
         write_atomically(file, json.dumps(document, indent=2) + "\n")
 
     def _document(self, section: QuantizingOptions, name: str, **more: str) -> dict[str, object]:
