@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from gpu_host import write_kfd_nodes
+from mlassay.errors import UnfitError
 from mlassay.machine.gpus import Gpu, usable_gpus
 from mlassay.machine.leases import Leases
 from mlassay.storage.files import is_held
@@ -124,3 +125,24 @@ def test_leases_go_on_after_their_folder_is_wiped(tmp_path, monkeypatch):
         shutil.rmtree(folder)
         with leases.device(lambda: [Gpu("x")]):
             assert is_held(folder / "device-x")
+
+
+def test_a_time_or_a_failure_under_a_wiped_lease_is_the_machines(tmp_path, monkeypatch):
+    leases = leases_with_private_tmp(monkeypatch, tmp_path / "host", "tmp")
+    with leases.host(alone=True):
+        shutil.rmtree(tmp_path / "host/tmp")
+        assert leases.is_taken_for_benchmark()  # By its other file.
+        leases.confirm_alone()
+        shutil.rmtree(tmp_path / "host")
+        with pytest.raises(UnfitError, match="was wiped"):
+            leases.confirm_alone()
+
+    def fail_on_the_device(wipe):
+        with leases.device(lambda: [Gpu("x")]):
+            wipe(tmp_path / "host")
+            raise ValueError("out of memory")
+
+    with pytest.raises(ValueError, match="out of memory"):
+        fail_on_the_device(os.listdir)
+    with pytest.raises(UnfitError, match="was wiped"):
+        fail_on_the_device(shutil.rmtree)

@@ -23,6 +23,8 @@ _DEFAULT_FOLDERS = ("/tmp/mlassay-leases", "/dev/shm/mlassay-leases")
 _HOLDER_BYTES = 400
 _FIRST_POLL_SECONDS = 0.001  # A test in a resident holds its lease for a few of these.
 _POLL_SECONDS = 0.02
+_Files = set[tuple[int, int]]
+"""A lease's files, by device and inode, which no other file can get while it is held."""
 
 
 class Leases:
@@ -34,8 +36,8 @@ class Leases:
     - `device-NAME` is held by the one test that uses that device, which `device-NAME.holder` names.
     """
 
-    _has_whole_host = False
-    """Kept for the process, whose own shared leases would otherwise wait for it."""
+    _whole_host: _Files | None = None
+    """The lease, if this process has the host alone. Its own shared leases must not wait for it."""
 
     @cached_property
     def folders(self) -> list[Path]:
@@ -62,10 +64,25 @@ class Leases:
                 held.enter_context(locked(folder / name, shared=shared, wait=wait))
             yield
 
+    def _files_of(self, name: str) -> _Files:
+        files = set()
+        for folder in self.folders:
+            with suppress(OSError):
+                status = (folder / name).stat()
+                files.add((status.st_dev, status.st_ino))
+        return files
+
+    def _refuse_if_wiped(self, name: str, held: _Files) -> None:
+        """With all of a lease's files gone, others could take it while its holder was at work."""
+        if not held & self._files_of(name):
+            raise UnfitError(
+                f"the lease folder {self.folders[0]} was wiped, so other jobs were not kept away"
+            )
+
     @contextmanager
     def host(self, *, alone: bool = False) -> Iterator[None]:
         """Compiles and runs share the host. A benchmark waits until it is alone on it."""
-        if Leases._has_whole_host:
+        if Leases._whole_host is not None:
             yield
             return
         with ExitStack() as held:
@@ -75,11 +92,16 @@ class Leases:
             if alone:  # Residents see that the host is taken, and close their devices.
                 with self._locked("open-devices"):
                     pass
-            Leases._has_whole_host = alone
+                Leases._whole_host = self._files_of("host")
             try:
                 yield
             finally:
-                Leases._has_whole_host = False
+                Leases._whole_host = None
+
+    def confirm_alone(self) -> None:
+        """Raise if this process took the whole host for a benchmark, and has lost that lease."""
+        if Leases._whole_host is not None:
+            self._refuse_if_wiped("host", Leases._whole_host)
 
     def is_taken_for_benchmark(self) -> bool:
         try:
@@ -114,7 +136,12 @@ class Leases:
                 pause = min(1.5 * pause, _POLL_SECONDS)
             for folder in self.folders:
                 _write_holder(folder / f"{file_name(gpu)}.holder", holder)
-            yield gpu
+            files = self._files_of(file_name(gpu))
+            try:
+                yield gpu
+            except Exception:  # A second user of the device may be the cause.
+                self._refuse_if_wiped(file_name(gpu), files)
+                raise
 
     def _holder_of(self, gpu: Gpu) -> str:
         for folder in self.folders:

@@ -1,7 +1,7 @@
 """Lending a config's devices to its tests, and retiring one that a fault has left dead."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from mlassay.backends.faults import StageError
@@ -42,9 +42,12 @@ class DevicePool:
     @contextmanager
     def lease(self, job: Job) -> Iterator[None]:
         """Hold a device, and have the job's tools see that one alone."""
-        if not self._gpus:
+        with self._lease_gpu(job) if self._gpus else nullcontext():
             yield
-            return
+        self._leases.confirm_alone()
+
+    @contextmanager
+    def _lease_gpu(self, job: Job) -> Iterator[None]:
         job.progress.update("waiting for a device")
         holder = " in ".join(filter(None, [job.label, this_runner().job_url]))
         with self._leases.device(self.working, holder, job.progress.update) as gpu:
