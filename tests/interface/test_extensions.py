@@ -121,3 +121,15 @@ def test_a_back_ends_option_may_have_the_value_0(tmp_path, monkeypatch):
     assert options.toolchains.options == {"--level": 0}
     config = load_config(write_config(tmp_path / "c.json"))
     assert command_for("repro", "case", config, options).endswith(" --level 0")
+
+
+@pytest.mark.slow
+def test_a_back_end_that_raises_in_the_probe_ends_the_run_in_its_own_name(tmp_path, mlassay):
+    write_case(tmp_path / "case")
+    (tmp_path / "raising.py").write_text(
+        "from mlassay.backends.iree.backend import IreeBackend\n"
+        "IreeBackend.probe = lambda *_, **__: 1 / 0\n"
+    )
+    done = mlassay("run", "case", "-p", "raising", env={"PYTHONPATH": str(tmp_path)})
+    assert (done.code, done.results.records) == (4, [])
+    assert "a plug-in failed before the tests: ZeroDivisionError" in done.results.incomplete

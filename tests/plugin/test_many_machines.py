@@ -117,3 +117,23 @@ def test_a_lost_remote_worker_leaves_no_test_without_a_record(mlassay, tmp_path,
         done = mlassay(*RUN, "--iree-bin-dir=bin", "-d", *options)
     assert (done.code, done.results.incomplete) == (1, None), done.output
     assert sorted(done.outcomes.values()) == ["error"] * (6 - passed) + ["passed"] * passed
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_worker_that_is_lost_while_it_collects_leaves_no_test_out(mlassay, tmp_path, restarts):
+    for name in "ab":
+        write_case(tmp_path / "suite" / name)
+    write_config(tmp_path / "c.json")
+    (tmp_path / "dying.py").write_text(
+        "import os\n"
+        "def pytest_collection_modifyitems():\n"
+        "    if os.environ['PYTEST_XDIST_WORKER'] == 'gw0':\n"
+        "        os._exit(1)\n"
+    )
+    options = ["-p", "dying", "-n1", f"--max-worker-restart={restarts}"]
+    done = mlassay(*RUN, *options, env={"PYTHONPATH": str(tmp_path)})
+    if restarts:
+        assert (done.code, done.outcomes) == (0, {"a": "passed", "b": "passed"}), done.output
+    else:
+        assert done.code == 1, done.output
+        assert "worker" in done.results.incomplete

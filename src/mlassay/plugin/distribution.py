@@ -14,6 +14,7 @@ import pytest
 from mlassay.cases.case import Case
 from mlassay.plugin import patches
 from mlassay.plugin.collection import CaseItem, subject_of
+from mlassay.plugin.run_state import STATE
 from mlassay.records import Shard, Stage, read_results
 from mlassay.storage.cache import digest_of
 
@@ -94,7 +95,7 @@ class LostWorkers:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._collected: Sequence[str] = ()
+        self._collected: Sequence[str] | None = None
         self._ended: set[str] = set()
         self._any_lost = False
 
@@ -119,6 +120,10 @@ class LostWorkers:
         patches.go_on_without_lost_workers(self._config)
         result = yield
         if self._any_lost:
+            if self._collected is None:  # pytest would say that there are no tests.
+                why = "A worker was lost before it had collected the tests, and none was left."
+                self._config.stash[STATE].refusal = why
+                raise pytest.Session.Failed(why)
             for test in self._collected:
                 if test not in self._ended:
                     self._report_not_run(test)
