@@ -65,3 +65,9 @@ def test_an_input_is_never_set_aside_and_a_verdict_leaves_no_copy(command, tmp_p
     (tmp_path / "s.md").write_text("Of an earlier run.")
     assert command("summary", "r.json", "--results-file=r.json", "--summary-file=s.md").code == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.json", "s.md"]
+
+
+def test_a_config_behind_a_flag_that_is_cut_too_short_is_not_set_aside(tmp_path):
+    (old := tmp_path / "old.json").write_text("{}")
+    assert run_module(tmp_path, ["mlassay", "bench", "case", "--against", "old.json"])[0] == 4
+    assert old.read_text() == "{}"

@@ -68,10 +68,11 @@ def _split(arguments: Sequence[str]) -> tuple[list[tuple[str, Path]], list[str]]
     while words:
         word = words.pop(0)
         name, _, value = word.partition("=")
-        if command == "run":  # pytest takes no abbreviations.
+        # pytest takes no abbreviations, and a bare --against may be meant for the old config.
+        if command == "run" or "--against-".startswith(name):
             meant = [flag for flag in flags if flag == name]
         else:
-            meant = [flag for flag in flags if len(name) > 2 and flag.startswith(name)]
+            meant = [flag for flag in flags if flag.startswith(name)]
         if len(meant) != 1:
             others += [word, value]
             continue
