@@ -6,6 +6,7 @@ from backends.onnx_support import embedding_case, write_section
 from mlassay.backends.onnxruntime.int8 import read_table
 from mlassay.backends.onnxruntime.providers import session_settings
 from mlassay.backends.onnxruntime.sessions import provider_settings
+from mlassay.cases.case import Invocation
 from mlassay.config.configs import load_config
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs.onnx_outline import read_outline
@@ -77,6 +78,14 @@ def test_the_provider_gets_a_table_since_without_one_it_does_not_quantize(ort, t
     assert read_table(source.table).limits["sum"] == pytest.approx(2, abs=0.3)
     given = session_settings(target.config.settings.onnxruntime, source.table)["providers"]
     assert given[MIGRAPHX]["migraphx_int8_calibration_table_name"] == str(source.table)
+
+
+def test_what_the_provider_quantizes_by_itself_runs_unchecked(ort, tmp_path):
+    target = ort(**migraphx(migraphx_int8_enable=True))
+    with target.job(embedding_case(tmp_path / "case")) as job:
+        (why,) = target.backend.fit_checks(job, Invocation()).unchecked
+        assert "whether it lowered any operator" in why
+        assert ort(**migraphx()).backend.fit_checks(job, Invocation()).unchecked == ()
 
 
 def test_a_users_table_must_be_of_the_kind_that_the_provider_is_told(ort, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import Stack, Stage
+from mlassay.references.tolerances import QUANTIZED
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around InferenceSession.run"
@@ -65,6 +66,10 @@ class OnnxRuntimeBackend(Backend):
         return quantization.accepts(case, self.precision, self._options.error_bound(case))
 
     def fit_checks(self, job: Job, invocation: Invocation) -> Invocation:
+        # A model that stays in float meets an int8 tolerance with ease.
+        if self._options.provider_quantizes and job.case.precision != QUANTIZED:
+            why = "the provider does not show whether it lowered any operator to int8"
+            invocation = replace(invocation, unchecked=(*invocation.unchecked, why))
         return quantization.fit_checks(job, invocation, self._options, self._base)
 
     def probe(self, job: Job, cases: Sequence[Case], *, run: bool) -> Stack:

@@ -72,8 +72,6 @@ class Int8Preparation:
         if quantization.is_quantized(outline):
             quantization.note_already_quantized(job)
             return SessionSource(model, outline.data_files)
-        if options.provider_quantizes:
-            job.warnings.append("the provider quantizes out of sight, so that is not checked")
         float_nodes = options.float_nodes_of(job.case)
         if options.table is None:
             samples = quantization.int8_samples(job, options.calibration, self.base)
