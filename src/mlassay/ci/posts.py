@@ -183,6 +183,12 @@ class RunEvent(Stored):
     workflow_run: WorkflowRun
 
 
+def finished_run() -> WorkflowRun:
+    if not (event := os.environ.get("GITHUB_EVENT_PATH")):
+        raise UnfitError("set GITHUB_EVENT_PATH to the payload of a workflow_run event")
+    return read_stored(Path(event), RunEvent).workflow_run
+
+
 def post_comment(
     repository: Repository, run: WorkflowRun, verdict: WorkflowVerdict, author: str
 ) -> Iterator[str]:

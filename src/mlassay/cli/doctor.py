@@ -5,6 +5,7 @@ Each config's flags and device are tried on a trivial model. With --config-files
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from mlassay.cli import common
@@ -13,6 +14,8 @@ from mlassay.errors import MlassayError, NoDeviceError
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
+from mlassay.process.progress import Progress
+from mlassay.text.markdown import Table
 
 _FOR_TESTS_ONLY = (
     *("--config-files", "--skip-all-runs", "--ignore-xfails", "--skip-tests-missing-files"),
@@ -27,17 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     paths = list(map(find_config, args.config_files)) if args.config_files else bundled_configs()
-    workspace = Workspace(run_options(args))
+    workspace = Workspace(run_options(args), Progress(sys.stderr, whole_lines=True))
     workspace.check_writable()
-    width = max(len(path.stem) for path in paths)
-    print(f"{'config':{width}}  compile  run")
-    all_run = True
+    rows, all_run = [], True
     for path in paths:
         compiles, runs, note = _probe(path, workspace)
         all_run &= runs
-        marks = f"{'yes' if compiles else 'no':7}  {'yes' if runs else 'no':3}"
-        print(f"{path.stem:{width}}  {marks}  {note}", flush=True)
+        rows.append([path.stem, "yes" if compiles else "no", "yes" if runs else "no", note])
     workspace.close(keep=False)
+    print(Table(["config", "compile", "run", ""], rows).aligned())
     return 0 if all_run or not args.config_files else 4
 
 

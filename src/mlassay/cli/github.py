@@ -4,7 +4,6 @@
 """
 
 import argparse
-import os
 import re
 import shutil
 import sys
@@ -27,7 +26,7 @@ from mlassay.ci.plan import PLAN_FILE, WorkflowPlan
 from mlassay.ci.posts import (
     VERDICT_LIMIT,
     Repository,
-    RunEvent,
+    finished_run,
     post_comment,
     read_verdict,
     track_issue,
@@ -42,7 +41,7 @@ from mlassay.errors import BadFileError, UnfitError
 from mlassay.history.store import entries_of
 from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions
-from mlassay.records import Stored, parse_stored, read_results, read_stored, write_stored
+from mlassay.records import Stored, parse_stored, read_results, write_stored
 from mlassay.text.wording import counted
 
 
@@ -152,9 +151,7 @@ def _history(args: argparse.Namespace) -> int:
 
 def _comment(args: argparse.Namespace) -> int:
     """Write or update the comment on the pull request that a finished run tested."""
-    if not (event := os.environ.get("GITHUB_EVENT_PATH")):
-        raise UnfitError("set GITHUB_EVENT_PATH to the payload of a workflow_run event")
-    finished = read_stored(Path(event), RunEvent).workflow_run
+    finished = finished_run()
     for line in post_comment(Repository(), finished, read_verdict(args.verdict), args.author):
         print(line)
     return 0

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         say(*describe_remedy(remedy, found), sep="\n")
         if remedy.config_file:
             words = ["mlassay", "run", portable(case.folder), "--config-files", remedy.config_file]
-            say(f"\nWrote {remedy.config_file}. To verify it:\n  {shlex.join(words)}")
+            say(f"\nWrote {remedy.config_file}. To test it:\n  {shlex.join(words)}")
     return NOTHING_FOUND if remedy and remedy.obstacle else 0
 
 

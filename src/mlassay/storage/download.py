@@ -100,7 +100,8 @@ def _version_on_server(url: str) -> str:
                 return digest.hexdigest()
     except requests.RequestException as error:
         raise UnfitError(
-            f"cannot reach {url} to see whether it has changed ({type(error).__name__})"
+            f"cannot reach {url} to see whether it has changed ({type(error).__name__}); "
+            "to work offline, pin its sha256 or put the file in the case's folder"
         ) from error
 
 
