@@ -6,6 +6,12 @@ from mlassay.metrics import kernel_figures
 GFX90A = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
 # With 154 rows, this takes a matmul off the matrix cores and makes it spill.
 SPILLING = "--iree-codegen-llvmgpu-use-tile-and-fuse-matmul=false"
+SQUARES = """
+func.func @main(%x: tensor<4096xf32>) -> tensor<4096xf32> {
+  %y = arith.mulf %x, %x : tensor<4096xf32>
+  return %y : tensor<4096xf32>
+}
+"""
 
 
 def matmuls(*types, rows=64, columns=64, depth=64):

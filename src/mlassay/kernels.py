@@ -49,6 +49,17 @@ class Kernel(BaseModel):
     code_bytes: int | None = None
     matrix_instructions: dict[str, int] | None = None
     """How many the code holds, by the type of their inputs, such as `f16` or `i8`."""
+    code_hash: str | None = None
+    """Of its machine code and of how that is launched, but not of its name or place."""
+
+    pipeline: str | None = None
+    """This and the rest are the compiler's choices, from which it generated the code."""
+    tile_sizes: dict[str, tuple[int, ...]] | None = None
+    """Of the main operation, by level, such as `workgroup` or `reduction`."""
+    workgroup_size: tuple[int, ...] | None = None
+    intrinsics: tuple[str, ...] | None = None
+    tuned: bool | None = None
+    """Whether a tuning spec made those choices. None if there was no spec."""
 
     @model_serializer(mode="wrap")
     def _without_unknowns(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -83,7 +94,17 @@ class KernelPair:
 
     @property
     def changed(self) -> bool:
-        return self.old is None or self.new is None or self.old.facts != self.new.facts
+        """Whether they are known to differ. A fact that only one side has does not tell."""
+        if self.old is None or self.new is None:
+            return True
+        both = zip(self.old.facts.values(), self.new.facts.values(), strict=True)
+        return any(old != new for old, new in both if old is not None and new is not None)
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether they are known to be the same code, which takes a hash of each."""
+        hashed = self.old and self.old.code_hash and self.new and self.new.code_hash
+        return bool(hashed) and not self.changed
 
 
 def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPair]:
@@ -94,6 +115,8 @@ def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPa
     """
     criteria: list[Callable[[Kernel], Hashable]] = [
         lambda kernel: repr(kernel.facts),
+        # Kernels that an earlier release stored have neither a hash nor choices.
+        lambda kernel: (_computation(kernel), _resources(kernel), kernel.launches),
         # Of two equal kernels, one that already spilled must not seem to have begun spilling.
         lambda kernel: (_computation(kernel), _defects(kernel), kernel.launches),
         lambda kernel: (_computation(kernel), _defects(kernel)),
@@ -117,6 +140,10 @@ def match_kernels(old: Sequence[Kernel], new: Sequence[Kernel]) -> list[KernelPa
 
 def _computation(kernel: Kernel) -> Hashable:
     return kernel.operation, kernel.shape, kernel.types
+
+
+def _resources(kernel: Kernel) -> Hashable:
+    return _defects(kernel), kernel.vector_registers, kernel.lds_bytes, kernel.code_bytes
 
 
 def _defects(kernel: Kernel) -> Hashable:

@@ -46,6 +46,10 @@ class Metric:
     """One kernel's part in it, by which a report names the kernels behind a change."""
     per_kernel: bool = False
     """It is the sum of its kernels' parts, and a kernel that gets worse is a regression itself."""
+    tradable: bool = False
+    """A compiler may give some of it for a gain in another metric. That is no regression."""
+    proves_gain: bool = True
+    """A better figure alone shows a better program. Code that got smaller may well be slower."""
 
     @property
     def title(self) -> str:
@@ -54,7 +58,11 @@ class Metric:
 
 TIME = Metric("ms", "time", Unit.MILLISECONDS, slack=0.03, sampled=True)
 DISPATCHES = Metric(
-    "dispatch_count", "dispatches", Unit.COUNT, of_kernel=lambda kernel: kernel.launches
+    "dispatch_count",
+    "dispatches",
+    Unit.COUNT,
+    of_kernel=lambda kernel: kernel.launches,
+    tradable=True,
 )
 # A binary holds names and padding, which move a little with every release.
 SIZE = Metric(
@@ -64,9 +72,19 @@ SIZE = Metric(
     slack=0.02,
     heading="Binary size",
     of_kernel=lambda kernel: kernel.code_bytes,
+    tradable=True,
+    proves_gain=False,
 )
 # Some stacks keep the weights in the binary and some beside it. This one is alike for all.
-SIZE_WITH_WEIGHTS = Metric("bytes_with_weights", "size-with-weights", Unit.BYTES, slack=0.02)
+SIZE_WITH_WEIGHTS = Metric(
+    "bytes_with_weights",
+    "size-with-weights",
+    Unit.BYTES,
+    slack=0.02,
+    tradable=True,
+    proves_gain=False,
+)
+PLANNED_MEMORY = Metric("planned_bytes", "planned-memory", Unit.BYTES, slack=0.1, floor=1 << 20)
 SPILLS = Metric(
     "spilled_registers",
     "spills",
@@ -80,6 +98,15 @@ WITHOUT_MATRIX_CORES = Metric(
     Unit.COUNT,
     of_kernel=lambda kernel: kernel.lacks_matrix_cores,
     per_kernel=True,
+)
+TUNED = Metric(
+    "tuned_kernels",
+    "tuned-kernels",
+    Unit.COUNT,
+    worse=Direction.LOWER,
+    of_kernel=lambda kernel: kernel.tuned,
+    per_kernel=True,
+    proves_gain=False,
 )
 COMPILE_TIME = Metric(
     "compile_cpu_seconds",
@@ -98,14 +125,18 @@ COMPILE_MEMORY = Metric(
     compile_cost=True,
     floor=32 << 20,
 )
+RUN_MEMORY = Metric("run_peak_bytes", "run-memory", Unit.BYTES, slack=0.25, floor=64 << 20)
+"""A benchmark measures it, not a test. So it is in no record, and no row of `METRICS`."""
 
 METRICS = [
     TIME,
     DISPATCHES,
     SIZE,
     SIZE_WITH_WEIGHTS,
+    PLANNED_MEMORY,
     SPILLS,
     WITHOUT_MATRIX_CORES,
+    TUNED,
     COMPILE_TIME,
     COMPILE_MEMORY,
 ]
@@ -149,3 +180,8 @@ class MetricChange:
     @property
     def is_regression(self) -> bool:
         return self.worsened and self.exceeds(self.metric.slack)
+
+    @property
+    def is_gain(self) -> bool:
+        """Whether the way back would be a regression."""
+        return MetricChange(self.metric, self.new, self.old).is_regression

@@ -90,7 +90,7 @@ def test_a_case_without_a_reference_is_labelled_unchecked(bench, tmp_path):
 def test_counts_are_gated_without_a_device(bench, tmp_path):
     write_config(tmp_path / "cpu.json", iree_run_module_flags=["--device=absent"])
     assert bench("--skip-all-runs", "--update-baseline")[0].code == 0
-    assert "1 within baseline" in bench("--skip-all-runs")[0].out
+    assert "1 unchanged" in bench("--skip-all-runs")[0].out
     path = tmp_path / "baselines/cpu/compile-only.json"
     path.write_text(path.read_text().replace('"dispatch_count": 1', '"dispatch_count": 0'))
     done, _ = bench("--skip-all-runs")
@@ -124,7 +124,7 @@ def test_the_same_binary_under_another_config_is_no_regression(bench, tmp_path):
     write_config(tmp_path / "twin.json", config_name="twin")
     done, _ = bench("--against-config", "twin.json")
     assert done.code == 0
-    assert "No regression: 1 identical binary" in done.out
+    assert "Unchanged: 1 identical binary" in done.out
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,10 @@ def compare(command, tmp_path):
         (newer(10), 0, "✅ No regression: 1 no change"),
         (newer(10.15), 0, "✅ No regression: 1 no change"),
         (newer(10.5), 1, "❌ Regression: 1 slower"),
-        (newer(9), 0, "✅ No regression: 1 faster"),
+        (newer(9), 0, "✅ Improved: 1 faster"),
         (newer(11, noise=0.4), 0, "⚠️ Inconclusive: 1 too noisy to tell"),
         (benchmark(times=[20, 20], version="2"), 0, "⚠️ Inconclusive: 1 too noisy to tell"),
-        (newer(12, version="1.0"), 0, "✅ No regression: 1 identical binary"),
+        (newer(12, version="1.0"), 0, "✅ Unchanged: 1 identical binary"),
         (newer(12, version="1.0", run_flags=["--other"]), 1, "❌ Regression: 1 slower"),
         (newer(20, cpu="Other CPU"), 4, "⚪ Nothing was compared: 1 other hardware"),
         (benchmark(**WRONG_OUTPUT), 1, "❌ Failure: 1 failed"),
@@ -49,10 +49,25 @@ def test_the_table_has_rates_commits_and_the_kernels_that_changed_most(compare, 
     done = compare([old], [new], "--summary-file", "summary.md")
     assert "| Test | Batch | Rate new | Rate old | Diff | 95% interval | Compare |" in done.out
     assert "| unet | 1 | 80.00 | 100.0 | -20.0% | -20.0% to -20.0% | 🔴 slower |" in done.out
-    assert "| new | commit2.0 | iree 2.0 |" in done.out
-    assert "| old | commit1.0 | iree 1.0 |" in done.out
+    assert "| new | iree 2.0 | commit2.0 |" in done.out
+    assert "| old | iree 1.0 | commit1.0 |" in done.out
     assert done.out.index("| conv | 6.500 ms | 4.000 ms | +2.500 ms |") < done.out.index("| steady")
     assert (tmp_path / "summary.md").read_text() == done.out
+
+
+def test_our_own_commit_is_not_shown_as_the_one_tested(compare):
+    run = newer(10)
+    run.record.stack.compiler_commit = "a1" * 20
+    run.record.runner.tested_commit, run.record.runner.harness_commit = None, "c3" * 20
+    out = compare([run], [run]).out
+    assert "| new | iree 2.0 (a1a1a1a1a1) | cpu |" in out
+    assert "c3c3" not in out
+
+
+def test_a_larger_binary_that_is_measured_to_be_faster_is_a_trade(compare):
+    done = compare([OLD], [newer(9, binary_bytes=1100)])
+    assert (done.code, done.out.splitlines()[0]) == (0, "## ⚪ Mixed: 1 faster; 1 mixed")
+    assert compare([OLD], [newer(10, binary_bytes=1100)]).code == 1
 
 
 def test_the_rules_can_be_changed(compare):

@@ -1,8 +1,10 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kernel_samples import kernel
 from mlassay.bench.baselines import Baselines, check_all
 from mlassay.bench.comparison import Rules
 from mlassay.errors import BadFileError
@@ -28,7 +30,7 @@ def gate(folder, new):
         (newer(), False, "✅ 1 benchmark: 1 within baseline"),
         (newer(10.5), True, "❌ slower: +"),
         (newer(dispatch_count=11), True, "❌ dispatches +1 since 1.0"),
-        (newer(dispatch_count=9), False, "| dispatches -1 since 1.0"),
+        (newer(dispatch_count=9), False, "| 🔆 improved: dispatches -1 since 1.0"),
         (newer(binary_bytes=1010), False, "| size +1.0% since 1.0"),
         (newer(binary_bytes=1100), True, "❌ size +10.0% since 1.0"),
         (newer(20, cpu="Other CPU"), False, "⚪ 1 benchmark: 1 no baseline"),
@@ -41,6 +43,30 @@ def test_a_run_against_its_baseline(tmp_path, new, red, said):
     is_it_red, summary = gate(tmp_path, new)
     assert is_it_red == red
     assert said in summary
+
+
+def test_a_baseline_without_hashes_gates_but_never_says_unchanged(tmp_path):
+    compiled = benchmark(metrics={"spilled_registers": 0})
+    compiled.record.kernels = [kernel(1, code_hash="a", pipeline="TileAndFuse")]
+    (path,) = Baselines(tmp_path).update([compiled])
+    assert "✅ 1 benchmark: 1 unchanged" in gate(tmp_path, compiled)[1]
+    path.write_text(
+        re.sub(r',\s*"(binary_sha256|code_hash|pipeline)": "[^"]*"', "", path.read_text())
+    )
+    red, summary = gate(tmp_path, compiled)
+    assert (red, "unchanged" in summary) == (False, False)
+    assert "same figures as with 1.0; the code may differ" in summary
+    assert gate(tmp_path, benchmark(metrics={"spilled_registers": 1}))[0]
+
+
+def test_a_run_that_needs_far_more_memory_is_red_though_the_binary_is_the_same(tmp_path):
+    def needing(mib):
+        return BASE.model_copy(update={"peak_memory_bytes": mib << 20})
+
+    Baselines(tmp_path).update([needing(400)])
+    assert not gate(tmp_path, needing(480))[0]
+    red, summary = gate(tmp_path, needing(600))
+    assert (red, "❌ run-memory +50.0%" in summary) == (True, True)
 
 
 def test_counts_made_without_a_device_gate_a_run_on_one_but_not_its_time(tmp_path):
@@ -86,7 +112,8 @@ def test_two_configs_never_share_a_baseline(tmp_path):
         runs.append(run := benchmark(config=name, dispatch_count=count))
         (tmp_path / file).touch()
         run.record.config_file = str(tmp_path / file)
-        assert dispatches_in_baseline(tmp_path / "apart", run) is None
+        # Until it has its own, the last is held against that of its namesake.
+        assert dispatches_in_baseline(tmp_path / "apart", run) == (2 if file == "d" else None)
         Baselines(tmp_path / "apart").update([run])
     Baselines(tmp_path / "together").update(runs)
     runs[0].record.config_file = str((tmp_path / "a").rename(tmp_path / "moved"))

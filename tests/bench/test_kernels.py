@@ -1,16 +1,46 @@
 """Kernels from the real compiler, through `kernels`, the gate, `compare`, bundles and `bisect`."""
 
 import json
+import shutil
+import subprocess
 
 import pytest
 
-from kernel_samples import GFX90A, SPILLING, matmuls
+from kernel_samples import GFX90A, SPILLING, SQUARES, matmuls
+from mlassay.backends.iree.tools import find_tool, runtime_build
 from mlassay.bench.results import read_run
+from mlassay.storage.cache import Cache
 from support import CHECKOUT, write_case, write_config, write_faulty_tools
 
 NAME = "main_dispatch_0_matmul_154x1280x256_f16xf16xf32"
 HIP = {"config_name": "gfx90a", "iree_run_module_flags": ["--device=hip"]}
 BENCH = ("bench", "case", "--skip-all-runs", "--baselines", "baselines")
+
+# It sets the workgroups of each operation that is named MATCH to SIZE threads.
+SPEC = """
+module @spec attributes {transform.with_named_sequence} {
+  transform.named_sequence @match(%op: !transform.any_op {transform.readonly})
+      -> !transform.any_op {
+    transform.match.operation_name %op ["MATCH"] : !transform.any_op
+    transform.yield %op : !transform.any_op
+  }
+  transform.named_sequence @set(%op: !transform.any_op {transform.readonly}) {
+    %info = transform.param.constant #iree_codegen.compilation_info<
+      lowering_config = #iree_gpu.lowering_config<{workgroup = [SIZE], thread = [1]}>,
+      translation_info = #iree_codegen.translation_info<
+        pipeline = #iree_gpu.pipeline<TileAndFuse> workgroup_size = [SIZE, 1, 1] subgroup_size = 64>
+    > -> !transform.any_param
+    transform.annotate %op "compilation_info" = %info : !transform.any_op, !transform.any_param
+    transform.yield
+  }
+  transform.named_sequence @tune(%root: !transform.any_op {transform.consumed})
+      -> !transform.any_op attributes {iree_codegen.tuning_spec_entrypoint} {
+    %tuned = transform.foreach_match in %root @match -> @set
+      : (!transform.any_op) -> !transform.any_op
+    transform.yield %tuned : !transform.any_op
+  }
+}
+"""
 
 
 @pytest.fixture
@@ -50,9 +80,63 @@ def test_the_gate_and_a_comparison_name_the_kernel_that_got_worse(command, amd, 
         assert "Without matrix cores: 1, and 0 before." in done.out
         assert NAME in done.out.partition("Spills: ")[2]
     assert command(*BENCH, "--config-files", "new.json", "--against-config", "old.json").code == 1
-    assert "No regression: 1 compiled only" in command("compare", "a.json", "a.json").out
+    assert "Unchanged: 1 compiled only" in command("compare", "a.json", "a.json").out
     lines = (tmp_path / "baselines/gfx90a/compile-only.json").read_text().splitlines()
     assert [NAME in line for line in lines if "vector_spills" in line] == [True]
+
+
+@pytest.mark.slow
+def test_what_a_tuning_spec_sets_is_seen_and_gated(command, tmp_path):
+    write_case(tmp_path / "case", "", SQUARES)
+    write_config(tmp_path / "c.json", iree_compile_flags=GFX90A, tuning_spec="spec.mlir", **HIP)
+
+    def gate(match, size, *options):
+        (tmp_path / "spec.mlir").write_text(SPEC.replace("MATCH", match).replace("SIZE", size))
+        return command(*BENCH, "--config-files", "c.json", "--summary-file", "s.md", *options)
+
+    gate("linalg.generic", "128", "--update-baseline")
+    assert "1 benchmark: 1 unchanged" in gate("linalg.generic", "128").out
+    wider = gate("linalg.generic", "256")
+    assert "1 changed, not yet timed" in wider.out
+    assert "Workgroup 128x1x1 → 256x1x1; Hash " in wider.out
+    assert "matches none" not in (tmp_path / "s.md").read_text()
+    missed = gate("linalg.matmul", "128")
+    assert (missed.code, "Tuned kernels: 0, and 1 before." in missed.out) == (1, True)
+    assert "the tuning spec matches none of its kernels" in (tmp_path / "s.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_iree_dumped_has_the_models_kernel(command, amd, tmp_path):
+    dump = "--iree-hal-dump-executable-benchmarks-to=dump"
+    argv = [find_tool("iree-compile", None), "case/model.mlir", *GFX90A, dump, "-o", "module"]
+    subprocess.run(argv, cwd=tmp_path, check=True)
+    (file,) = (tmp_path / "dump").iterdir()
+    dumped, whole = (
+        json.loads(command("kernels", source, "--config-files", "old.json", "--json").out)
+        for source in (file, "case")
+    )
+    assert dumped["kernels"] == whole["kernels"]
+    assert dumped["kernels"][0]["code_hash"]
+
+
+def test_a_compiler_that_lacks_our_pass_still_compiles(command, cpu, tmp_path):
+    rename = 'for a; do shift; set -- "$@" "$(echo "$a" | sed s/iree-hal-configure/gone/)"; done'
+    tools = write_faulty_tools(tmp_path / "tools", compiler=rename)
+    listing = ("kernels", "case", "--config-files", "cpu.json")
+    assert "Pipeline" in command(*listing).out
+    done = command(*listing, "--iree-bin-dir", tools)
+    assert (done.code, "Pipeline" in done.out) == (0, False)
+
+
+def test_a_runtime_is_known_by_the_libraries_that_it_loads_too(tmp_path):
+    with open("/proc/self/maps") as maps:  # noqa: PTH123
+        library = next(line.split()[-1] for line in maps if "/libm.so" in line)
+    preloading = {"LD_PRELOAD": str(copy := shutil.copy(library, tmp_path / "libiree.so"))}
+    tool, cache = find_tool("iree-run-module", None), Cache(tmp_path / "cache")
+    before = runtime_build(tool, cache, preloading)
+    assert runtime_build(tool, cache, preloading) == before
+    copy.write_bytes(copy.read_bytes() + b"rebuilt")
+    assert runtime_build(tool, cache, preloading).digests != before.digests
 
 
 @pytest.mark.slow

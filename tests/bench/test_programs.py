@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from kernel_samples import kernel, with_kernels
 from mlassay.bench.baselines import Baselines, check_all
-from mlassay.bench.comparison import Rules, compare_runs
+from mlassay.bench.comparison import Assessment, Rules, compare_runs
 from mlassay.kernels import match_kernels
 from mlassay.records import Outcome, Stage, Step
 from mlassay.report.benchmarks import is_red, render_benchmarks
 from mlassay.report.comparison import render_comparison
+from mlassay.text.kernels import change_word
 from perf_samples import benchmark, run_of
 
 CONV = "conv_2x8x8x64x3x3x32_f16xf16xf32"
@@ -25,6 +26,14 @@ def costing(seconds, memory=1 << 30, passes=None, **more):
     steps = [Step(stage=Stage.COMPILE, name="compiler", seconds=seconds, passes=passes or {})]
     metrics = {"compile_cpu_seconds": seconds, "compile_peak_bytes": memory}
     return {"metrics": metrics, "steps": steps, **more}
+
+
+def planning(mib):
+    return {"metrics": {"planned_bytes": mib << 20}}
+
+
+def tuned(*each):
+    return with_kernels(*(kernel(number, tuned=one) for number, one in enumerate(each)))
 
 
 def compiled_only(kernels=(), **fields):
@@ -63,6 +72,42 @@ def test_renumbering_and_reordering_change_nothing(old, random):
     assert not any(pair.changed for pair in match_kernels(old, new))
 
 
+@given(
+    st.lists(st.tuples(st.integers(9, 11), st.integers(970, 1030), KERNELS), min_size=2, max_size=2)
+)
+def test_only_a_loss_that_cannot_be_traded_is_red_in_both_directions(sides):
+    runs = []
+    for dispatches, size, kernels in sides:
+        fields = with_kernels(kernel(99, "fill_8_f32"), *kernels)
+        runs.append(run_of(compiled_only(dispatch_count=dispatches, binary_bytes=size, **fields)))
+    (there,), (back,) = (compare_runs(*order, Rules()).rows for order in (runs, runs[::-1]))
+    assert there.program.gains == [loss.change.metric for loss in back.program.losses]
+    assert there.program.same_code == back.program.same_code
+    if there.assessment is Assessment.IMPROVED:
+        assert back.assessment is Assessment.REGRESSED
+    if there.program.red and back.program.red:
+        assert not any(loss.change.metric.tradable for loss in there.program.regressions)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "word"),
+    [("a", "a", "unchanged"), ("a", "b", "changed"), (None, "b", "with no hash to compare")],
+)
+def test_only_equal_hashes_make_a_kernel_unchanged(old, new, word):
+    (pair,) = match_kernels([kernel(1, code_hash=old)], [kernel(2, code_hash=new)])
+    assert change_word(pair) == word
+
+
+def test_the_kernels_that_went_are_named_with_those_that_came_or_changed(judged):
+    old = with_kernels(kernel(1, CONV), kernel(2, tile_sizes={"workgroup": (64, 64)}))
+    new = with_kernels(kernel(1, "fill_8_f32"), kernel(2, tile_sizes={"workgroup": (16, 16)}))
+    red, summary = judged(old, new)
+    assert not red
+    assert f"| removed | main_dispatch_1_{CONV} |" in summary
+    assert "| added | main_dispatch_1_fill_8_f32 |" in summary
+    assert "| Tiles workgroup 64x64 → workgroup 16x16 |" in summary
+
+
 def test_an_operation_is_matched_through_a_change_of_layout():
     old = [kernel(1, "conv_2x64x8x8x32x3x3_f16xf16xf32"), kernel(2, "elementwise_8_f32")]
     new = [kernel(1, "transpose_8_f32"), kernel(5, CONV)]
@@ -95,14 +140,22 @@ def test_more_dispatches_name_the_kernels_that_are_launched_more(judged):
 @pytest.mark.parametrize(
     ("old", "new", "red", "said"),
     [
-        (costing(10), costing(12), False, "same"),
-        (costing(0.2), costing(0.4), False, "same"),
+        (costing(10), costing(12), False, "| unchanged"),
+        (costing(0.2), costing(0.4), False, "| unchanged"),
         (costing(10), costing(15), True, "❌ compile-time +50.0%"),
         (costing(10), costing(10, 2 << 30), True, "❌ compile-memory +100.0%"),
         (costing(10), costing(99, cpu="Other"), False, "not judged (other hardware)"),
         (costing(10), {"steps": [CACHED]}, False, "not judged (from the cache)"),
         ({}, with_kernels(kernel(1)), False, "lacks spills, without-matrix-cores"),
         (with_kernels(kernel(1)), {}, True, "no figure for spills, without-matrix-cores"),
+        ({}, {"version": "2"}, False, "1 changed, not yet timed"),
+        ({}, {"binary_bytes": 500}, False, "⚪ changed, not yet timed: size -50.0%"),
+        ({}, {"binary_bytes": 1100, "dispatch_count": 9}, False, "🔀 mixed: dispatches -1, size +"),
+        ({}, {"binary_bytes": 900, "dispatch_count": 11}, False, "🔀 mixed: dispatches +1, size -"),
+        (planning(100), planning(109), False, "planned-memory +9.0%"),
+        (planning(100), planning(120) | {"dispatch_count": 9}, True, "planned-memory +20.0%"),
+        (tuned(True, True), tuned(True, False), True, "| not set by it | set by the tuning spec |"),
+        (tuned(True, False), tuned(True, True), False, "not yet timed: tuned-kernels +1"),
         ({}, {"dispatch_count": None}, True, "no figure for dispatches"),
     ],
 )

@@ -8,6 +8,7 @@ instruction's length and the matrix opcodes. The compiler could write its assemb
 generates all the code a second time for that. The encodings are from AMD's instruction set manuals.
 """
 
+import hashlib
 import io
 import math
 import re
@@ -29,6 +30,9 @@ _SIMDS = 4
 """That share one LDS: those of a compute unit, or on RDNA of a workgroup processor."""
 _SCALAR_REGISTERS = 800
 """Of a CDNA SIMD. On RDNA every wave has its own."""
+
+_ENTRY_OFFSET = slice(16, 24)
+"""Where a kernel's descriptor holds the distance to its code, which other kernels shift."""
 
 _LITERAL = 255
 """As an operand: the value follows the instruction."""
@@ -58,6 +62,7 @@ def _kernels(elf: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         symbols.update({symbol.name: symbol for symbol in table.iter_symbols()})
     for kernel in metadata["amdhsa.kernels"]:
         code = _code_of(elf, symbols[kernel[".name"]])
+        descriptor = _code_of(elf, symbols[kernel[".symbol"]])
         yield (
             kernel[".name"],
             {
@@ -77,8 +82,17 @@ def _kernels(elf: Any) -> Iterator[tuple[str, dict[str, Any]]]:
                 ),
                 "code_bytes": len(code),
                 "matrix_instructions": matrix_instructions(chip, code),
+                "code_hash": _code_hash(chip, kernel, code, descriptor),
             },
         )
+
+
+def _code_hash(chip: str, kernel: dict[str, Any], code: bytes, descriptor: bytes) -> str:
+    """The same instructions are another kernel with another workgroup size or rounding mode."""
+    settings = bytearray(descriptor)
+    del settings[_ENTRY_OFFSET]
+    launch = [chip, kernel[".max_flat_workgroup_size"], kernel.get(".reqd_workgroup_size")]
+    return hashlib.sha256(repr(launch).encode() + settings + code).hexdigest()[:16]
 
 
 def _metadata(elf: Any) -> Any:
@@ -197,6 +211,11 @@ def _by_opcode(**opcodes: Iterable[int]) -> dict[int, str]:
     return input_types
 
 
+# Of 8-bit floats, f8 has four exponent bits and bf8 five. The two inputs may differ.
+_FORMAT_FIELDS = "by its fields"
+_FORMATS = ("f8", "bf8", "f6", "bf6", "f4")
+"""What the fields CBSZ and BLGP of an F8F6F4 instruction say of its first and second input."""
+
 _MFMA = _by_opcode(
     f32=(0x40, 0x41, 0x42, 0x44, 0x45),
     f16=(0x48, 0x49, 0x4A, 0x4C, 0x4D),
@@ -209,21 +228,31 @@ _CDNA3 = _MFMA | _by_opcode(
     f16=(0x62, 0x64),
     bf16=(*range(0x5D, 0x62), 0x66, 0x68),
     i8=(0x56, 0x57, 0x6A, 0x6C),
-    f8=range(0x70, 0x80),
+    bf8=range(0x70, 0x80, 4),
+    bf8xf8=range(0x71, 0x80, 4),
+    f8xbf8=range(0x72, 0x80, 4),
+    f8=range(0x73, 0x80, 4),
 )
 _CDNA4 = _CDNA3 | _by_opcode(
     f16=(0x54, 0x55, 0x5A, 0x5B),
     bf16=(0x35, 0x37, 0x39, 0x46),
     i8=(0x36, 0x38, 0x3A, 0x47),
-    f8=(0x2D, 0x2E, 0x3B, 0x3C, 0x3D, 0x43, 0x4B, 0x4E, 0x4F, 0x53),
+    bf8=(0x3B, 0x4B),
+    bf8xf8=(0x3C, 0x4E),
+    f8xbf8=(0x3D, 0x4F),
+    f8=(0x43, 0x53),
 )
+_CDNA4 |= dict.fromkeys((0x2D, 0x2E), _FORMAT_FIELDS)
 _RDNA3 = _by_opcode(f16=(0x40, 0x42), bf16=(0x41, 0x43), i8=(0x44,), i4=(0x45,))
 _RDNA4 = _RDNA3 | _by_opcode(
     f16=(0x50, 0x52),
     bf16=(0x51, 0x53),
     i8=(0x54,),
     i4=(0x4A, 0x55, 0x56),
-    f8=(*range(0x46, 0x4A), *range(0x57, 0x5B)),
+    f8=(0x46, 0x57),
+    f8xbf8=(0x47, 0x58),
+    bf8xf8=(0x48, 0x59),
+    bf8=(0x49, 0x5A),
 )
 
 
@@ -257,6 +286,9 @@ def matrix_instructions(chip: str, code: bytes) -> dict[str, int] | None:
     while at < len(words):
         word = words[at]
         if word >> 23 == known.vop3p and (found := known.input_types.get(_bits(word, 22, 16))):
+            if found == _FORMAT_FIELDS:
+                formats = _FORMATS[_bits(word, 10, 8)], _FORMATS[_bits(words[at + 1], 31, 29)]
+                found = "x".join(dict.fromkeys(formats))
             counts[found] += 1
         at += known.length(words, at)
     return dict(sorted(counts.items()))

@@ -14,13 +14,16 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from mlassay.bench.comparison import (
+    Assessment,
     Change,
     Judgement,
     Rules,
     Times,
+    assess,
     fingerprint_of,
     judge,
     times_of,
+    with_time,
 )
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.results import Benchmark, Milliseconds, hardware_of
@@ -43,7 +46,9 @@ class Baseline(Measured):
     dispatch_count: int | None = None
     binary_bytes: int | None = None
     metrics: dict[str, int | float] = {}
+    binary_sha256: str | None = None
     fingerprint: str | None = None
+    peak_memory_bytes: int | None = None
     batch_size: PositiveInt = 1
     process_medians_ms: list[Milliseconds] = []
     compile_host: str | None = None
@@ -51,9 +56,16 @@ class Baseline(Measured):
     pass_seconds: dict[str, float] = {}
     kernels: list[Kernel] = []
 
-    @property
-    def program(self) -> ProgramFacts:
-        return ProgramFacts(self.figures, self.kernels, self.pass_seconds, self.compile_host)
+    def program(self, hardware: str | None) -> ProgramFacts:
+        return ProgramFacts(
+            self.figures,
+            self.kernels,
+            self.pass_seconds,
+            self.compile_host,
+            sha256=self.binary_sha256,
+            run_memory=self.peak_memory_bytes,
+            hardware=hardware,
+        )
 
 
 class BaselineFile(Stored):
@@ -78,9 +90,15 @@ class Baselines:
         self._files: dict[Path, BaselineFile] = {}
 
     def find(self, record: Record) -> Baseline | None:
-        """Return this hardware's baseline, or else the one that needs no device."""
+        """Return this hardware's baseline, or else the one that needs no device.
+
+        A config without a file of its own takes its namesake's, so a copy cannot escape the gate.
+        """
         for hardware in (hardware_of(record), None):
-            _, file = self._open(_empty_file(record, hardware))
+            owner = _empty_file(record, hardware)
+            _, file = self._open(owner)
+            if file is owner:
+                _, file = self._open(owner.model_copy(update={"config_file": None}))
             if found := file.cases.get(_key(record, hardware)):
                 return found
         return None
@@ -164,6 +182,8 @@ def _baseline_of(benchmark: Benchmark) -> Baseline:
         recorded=record.started.date(),
         compiler_version=stack.compiler_version if stack else None,
         compiler_commit=stack.compiler_commit if stack else None,
+        binary_sha256=record.binary_sha256,
+        peak_memory_bytes=benchmark.peak_memory_bytes,
         fingerprint=fingerprint_of(record) if benchmark.samples_ms else None,
         batch_size=benchmark.batch_size,
         process_medians_ms=[float(f"{time:.6g}") for time in benchmark.process_medians],
@@ -197,12 +217,17 @@ class Check:
     def program(self) -> ProgramComparison:
         if self.baseline is None:
             return ProgramComparison()
-        return compare_programs(self.baseline.program, ProgramFacts.of(self.benchmark.record))
+        new = ProgramFacts.of_benchmark(self.benchmark)
+        # Only the baseline of this very hardware has figures of a run.
+        return with_time(compare_programs(self.baseline.program(new.hardware), new), self._change)
 
     @property
-    def regressed(self) -> bool:
-        slower = self.time is not None and self.time.change is Change.SLOWER
-        return slower or bool(self.program.regressions)
+    def assessment(self) -> Assessment:
+        return assess(self.program, self._change)
+
+    @property
+    def _change(self) -> Change | None:
+        return self.time.change if self.time else None
 
     @property
     def lacks_baseline(self) -> bool:

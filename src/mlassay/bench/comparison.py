@@ -1,10 +1,11 @@
 """Comparing two benchmark runs: `compare_runs` joins their rows, and `judge` judges the times.
 
+`assess` makes one verdict of a row's time and its program.
 Baselines and bisection call `judge` too, so one set of rules decides what "slower" means.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -35,6 +36,18 @@ class Change(StrEnum):
     SAME = "no change"
     IDENTICAL = "identical binary"
     OTHER_HARDWARE = "other hardware"
+
+
+class Assessment(StrEnum):
+    """What the new side is to the old, all metrics taken together. The gravest comes first."""
+
+    REGRESSED = "regressed"
+    MIXED = "mixed"
+    UNTIMED = "changed, not yet timed"
+    IMPROVED = "improved"
+    NO_WORSE = "no regression"
+    """Other code that is as fast, or the same figures without a hash to tell more."""
+    UNCHANGED = "unchanged"
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,27 @@ def judge(pairs: Sequence[tuple[Times, Times]], rules: Rules) -> list[Judgement]
         change = excuses[row] or _change(effect, significant.get(row, False), rules.threshold)
         judgements.append(Judgement(change, effect, _compared_times(*pairs[row])))
     return judgements
+
+
+def with_time(program: ProgramComparison, time: Change | None) -> ProgramComparison:
+    """A measured gain in time makes up for a larger binary, as any other gain does."""
+    return replace(program, gains=[*program.gains, TIME]) if time is Change.FASTER else program
+
+
+def assess(program: ProgramComparison, time: Change | None) -> Assessment:
+    if program.red or time is Change.SLOWER:
+        return Assessment.REGRESSED
+    if program.losses:
+        return Assessment.MIXED
+    if time is Change.FASTER:
+        return Assessment.IMPROVED
+    if program.same_code or time is Change.IDENTICAL:
+        return Assessment.UNCHANGED
+    is_timed = time is Change.SAME
+    gains = [m for m in program.gains if is_timed or (m.proves_gain and not m.compile_cost)]
+    if gains:
+        return Assessment.IMPROVED
+    return Assessment.NO_WORSE if is_timed or program.same_code is None else Assessment.UNTIMED
 
 
 def overall(rows: Iterable[tuple[Judgement | None, bool]]) -> Overall | None:
@@ -183,7 +217,21 @@ class ComparedBenchmark:
 
     @cached_property
     def program(self) -> ProgramComparison | None:
-        return programs_of(self.old, self.new) if self.old and self.new else None
+        program = programs_of(self.old, self.new) if self.old and self.new else None
+        return program and with_time(program, self._time)
+
+    @property
+    def assessment(self) -> Assessment | None:
+        """None if there is neither a program nor a time to compare."""
+        if self.verdict is Gap.FAILED:
+            return Assessment.REGRESSED
+        if self.program is None and self._time is None:
+            return None
+        return assess(self.program or ProgramComparison(), self._time)
+
+    @property
+    def _time(self) -> Change | None:
+        return self.judgement.change if self.judgement else None
 
     def kernel_changes(self) -> list[KernelChange]:
         """Return the largest changes in time first. A kernel goes by its new name."""
@@ -259,7 +307,7 @@ def programs_of(old: Benchmark, new: Benchmark) -> ProgramComparison | None:
     backends = {record.stack.backend for record in records if record.stack}
     if len(backends) > 1 or any(record.binary_bytes is None for record in records):
         return None
-    found = compare_programs(*map(ProgramFacts.of, records))
+    found = compare_programs(*map(ProgramFacts.of_benchmark, (old, new)))
     if old.record.config != new.record.config:  # Another target may simply give fewer figures.
         found.lost = []
     return found

@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
     # A baseline that came out too high by chance would hide every later rise.
-    in_doubt = _cost_measured if args.update_baseline else partial(_cost_regressed, baselines)
+    in_doubt = _cost_measured if args.update_baseline else partial(_cost_in_doubt, baselines)
     runs = benchmark_all(sides, cases, budget, announce, in_doubt)
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
 
@@ -118,12 +118,13 @@ def _cost_measured(benchmarks: Sequence[Benchmark]) -> bool:
     return any(COMPILE_TIME.name in benchmark.record.figures for benchmark in benchmarks)
 
 
-def _cost_regressed(baselines: Baselines, benchmarks: Sequence[Benchmark]) -> bool:
+def _cost_in_doubt(baselines: Baselines, benchmarks: Sequence[Benchmark]) -> bool:
     """`benchmarks` are one case's: the old and the new side's, or one for the baseline to judge."""
     if len(benchmarks) == 1:
         return check_all(benchmarks, baselines, Rules())[0].program.cost_regressed
     program = programs_of(*benchmarks)
-    return program is not None and program.cost_regressed
+    # A gain that is only noise could excuse a real loss.
+    return program is not None and any(change.metric.compile_cost for change in program.changes)
 
 
 def _default_baselines() -> Path:
@@ -163,7 +164,8 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     parts += report.terminal_text(checks)
     for check in checks:
         label = check.benchmark.record.label
-        parts += [f"{label}: {text}" for text in programs.regressions_text(check.program)]
+        texts = programs.regressions_text(check.program) + programs.kernels_text(check.program)
+        parts += [f"{label}: {text}" for text in texts]
     if TIME_KERNELS.value_in(args):
         for benchmark in run.benchmarks:
             parts += report.kernel_times_text(benchmark)

@@ -7,7 +7,6 @@ The exit code is 1 if the case fails.
 
 import argparse
 import sys
-from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
@@ -111,14 +110,13 @@ def _as_text(benchmarks: list[Benchmark], pairs: list[KernelPair] | None) -> str
     ]
     parts = ["\n".join(overviews)]
     if pairs is not None:
-        counts = Counter(map(report.change_word, pairs))
-        words = ("added", "removed", "changed", "unchanged")
-        parts.append(", ".join(f"{counts[word]:,} {word}" for word in words))
-        table = report.changes_table(pairs)
+        same = benchmarks[0].record.binary_sha256 == new.record.binary_sha256
+        parts.append(report.change_counts(pairs, same_binary=same))
+        tables = report.changes_table(pairs), report.choices_table(report.changed_pairs(pairs))
     else:
-        table = report.kernel_table(new.record.kernels)
-    if table.rows:
-        parts.append(table.aligned())
+        alone = [KernelPair(None, kernel) for kernel in new.record.kernels]
+        tables = report.kernel_table(new.record.kernels), report.choices_table(alone)
+    parts += [table.aligned() for table in tables if table.rows]
     if new.kernels_ms:
         parts += [programs.times_table(new).aligned(), programs.times_overview(new)]
     return "\n\n".join(filter(None, parts))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlassay.bench.baselines import Check, can_be_baseline
-from mlassay.bench.comparison import Change, Overall, overall
+from mlassay.bench.comparison import Assessment, Change, Overall, overall
 from mlassay.bench.layers import LayerResult, layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.records import Outcome, Record, SkipKind
@@ -19,18 +19,23 @@ from mlassay.text.markdown import Table
 FEW = 25
 """Up to this many rows or sections fit on a screen, and are not folded."""
 NOTABLE_SHOWN = 6
+CHANGES_SHOWN = 5
+"""Up to this many programs that changed without a regression have a section that is not folded."""
 _KERNELS_SHOWN = 10
 _WITHIN_BASELINE = "within baseline"
 _UNSUITED = "not for this config"
 _LOST = "with a figure missing"
 _RED = ("failed", _LOST, "regressed")
+_GOOD = (Assessment.IMPROVED, _WITHIN_BASELINE, Assessment.UNCHANGED)
 _RESULTS = (
     *_RED,
     Change.NOISY,
+    Assessment.MIXED,
+    Assessment.UNTIMED,
     "no baseline",
     "not timed",
     "unchecked",
-    _WITHIN_BASELINE,
+    *_GOOD,
     _UNSUITED,
 )
 
@@ -52,7 +57,7 @@ def verdict_of(run: BenchmarkRun, checks: Sequence[Check]) -> Verdict:
     status = Status.INCONCLUSIVE
     if is_red(run, checks):
         status = Status.RED
-    elif set(map(_result, checks)) - {_UNSUITED} == {_WITHIN_BASELINE}:
+    elif (results := set(map(_result, checks)) - {_UNSUITED}) and results.issubset(_GOOD):
         status = Status.GREEN
     return Verdict(status=status, line=verdict_line(run, checks))
 
@@ -66,15 +71,19 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     yield from layers.render_layers(_layer_results(checks))
     for things, table, listed in _tables(checks):
         yield from notable_first(table, [_result(check) in _RED for check in listed], things)
-    regressions, failures = [], []
+    regressions: list[str] = []
+    changes: list[str] = []
+    failures = []
     for check in checks:
         record = check.benchmark.record
-        if parts := programs.regressions_markdown(check.program):
-            regressions.append("\n\n".join([f"### {md.text(record.label)}", *parts]))
+        if parts := programs.details_markdown(check.program):
+            sections = regressions if check.assessment is Assessment.REGRESSED else changes
+            sections.append("\n\n".join([f"### {md.text(record.label)}", *parts]))
         if not record.outcome.green:
             failures.append(folded_failure(record.label, record))
     yield from md.shortened(regressions, FEW, "code regressions")
     yield from md.shortened(failures, FEW, "failures")
+    yield from md.shortened(changes, CHANGES_SHOWN, "other changed programs")
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
     if reasons := wording.unchecked_reasons(run.as_test_results().records):
@@ -167,7 +176,7 @@ def _result(check: Check) -> str:
         return _UNSUITED
     if check.program.lost:
         return _LOST
-    if check.regressed:
+    if check.assessment is Assessment.REGRESSED:
         return "regressed"
     if not can_be_baseline(check.benchmark):
         return "not timed"
@@ -175,7 +184,9 @@ def _result(check: Check) -> str:
         return "no baseline"
     if check.time and check.time.change is Change.NOISY:
         return Change.NOISY
-    return "unchecked" if check.benchmark.unchecked else _WITHIN_BASELINE
+    if check.benchmark.unchecked and check.assessment is not Assessment.MIXED:
+        return "unchecked"
+    return _WITHIN_BASELINE if check.assessment is Assessment.NO_WORSE else check.assessment
 
 
 def _time_row(check: Check) -> list[str]:
@@ -220,8 +231,8 @@ def _program_verdict(check: Check) -> str:
     if check.baseline is None:
         return "no baseline" if can_be_baseline(check.benchmark) else "not compared"
     compiler = wording.build_text(check.baseline.compiler_version, check.baseline.compiler_commit)
-    changes = programs.changes_text(check.program)
-    verdict = f"{changes} since {compiler}" if changes else f"same as with {compiler}"
+    changes = programs.changes_text(check.program, check.assessment)
+    verdict = f"{changes} since {compiler}" if changes else f"same figures as with {compiler}"
     return "; ".join([verdict, *programs.caveats(check.program, "the baseline")])
 
 

@@ -4,12 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from mlassay.bench.comparison import Change, ComparedBenchmark, Gap, RunComparison
+from mlassay.bench.comparison import Assessment, Change, ComparedBenchmark, Gap, RunComparison
 from mlassay.bench.layers import layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
 from mlassay.metrics import TIME
 from mlassay.report import layers, programs
-from mlassay.report.benchmarks import FEW, folded_failure, notable_first, overall_text
+from mlassay.report.benchmarks import (
+    CHANGES_SHOWN,
+    FEW,
+    folded_failure,
+    notable_first,
+    overall_text,
+)
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -32,10 +38,12 @@ _MARKS: dict[Change | Gap, str] = {
     Gap.COMPILED: "⚙️",
 }
 _INCONCLUSIVE = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
+_UNSETTLED = (Assessment.MIXED, Assessment.UNTIMED)
 
 
 def verdict_of(comparison: RunComparison) -> Verdict:
     counts = Counter(row.verdict for row in comparison.rows)
+    assessed = {row.assessment for row in comparison.rows}
     if comparison.new.incomplete:
         status, start = Status.RED, "The new run is unfinished"
     elif comparison.red:
@@ -49,8 +57,15 @@ def verdict_of(comparison: RunComparison) -> Verdict:
     elif any(counts[verdict] for verdict in _INCONCLUSIVE) or comparison.lost_old_times:
         status, start = Status.DOUBTFUL, "Inconclusive"
     else:
-        status, start = Status.GREEN, "No regression"
+        gravest = next(word for word in Assessment if word in assessed)
+        status = Status.INCONCLUSIVE if gravest in _UNSETTLED else Status.GREEN
+        start = "No regression" if _is_other_stack(comparison) else gravest.capitalize()
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in _MARKS if counts[verdict]]
+    for word in (*_UNSETTLED, Assessment.IMPROVED):
+        # A row's time may have said as much already.
+        rows = [row for row in comparison.rows if row.assessment is word]
+        if any(word is Assessment.MIXED or not row.judgement for row in rows):
+            parts[-1] += f"; {len(rows):,} {word}"
     if worse := comparison.worse_programs:
         parts[-1] += f"; {len(worse):,} of {len(comparison.rows):,} with a code regression"
     if lost := comparison.lost_old_times:
@@ -76,8 +91,8 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
         worse = [row.program is not None and row.program.red for row in compiled]
         yield from notable_first(_programs(compiled), worse, "programs")
     runs = [_side("new", comparison.new), _side("old", comparison.old)]
-    header = ["Run", "Commit", "Compiler", "Config", "Hardware", "Runner", "Started"]
-    yield Table(header, runs).markdown()
+    header = ["Run", "Compiler", "Commit tested", "Config", "Hardware", "Runner", "Started"]
+    yield Table(header, runs).without_empty_columns().markdown()
     if (new := _runners(comparison.new)) != (old := _runners(comparison.old)):
         yield md.text(
             f"The new run was on {new}, and the old on {old}. Two runners can differ in speed "
@@ -89,8 +104,10 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
             failures.append(folded_failure(row.name, row.new.record))
     if failures:
         yield from ["### Accuracy and other failures", *md.shortened(failures, FEW, "failures")]
-    causes = list(filter(None, map(_causes, rows)))
-    yield from md.shortened(causes, FEW, "red rows, with their kernels and passes")
+    red = [_causes(row) for row in rows if row.assessment is Assessment.REGRESSED]
+    yield from md.shortened([*filter(None, red)], FEW, "red rows, with their kernels and passes")
+    others = [_causes(row) for row in rows if row.assessment is not Assessment.REGRESSED]
+    yield from md.shortened([*filter(None, others)], CHANGES_SHOWN, "other changed programs")
 
 
 def _names_of_sides(comparison: RunComparison) -> tuple[str, str]:
@@ -173,10 +190,11 @@ def _program_row(row: ComparedBenchmark, columns: programs.FigureColumns) -> lis
     assert row.program
     assert row.new
     assert row.old
+    assert row.assessment
     cells = [row.name]
     for new, old in zip(columns.cells(row.new.record), columns.cells(row.old.record), strict=True):
         cells.append(f"{new}, was {old}" if new and old and new != old else new)
-    changes = programs.changes_text(row.program) or "same"
+    changes = programs.changes_text(row.program, row.assessment) or "same figures"
     return [*cells, "; ".join([changes, *programs.caveats(row.program, "old run")])]
 
 
@@ -197,10 +215,10 @@ def _method(comparison: RunComparison) -> str:
 
 def _side(name: str, run: BenchmarkRun) -> list[str]:
     records = [benchmark.record for benchmark in run.benchmarks]
-    commits = [r.runner.tested_commit or r.runner.harness_commit for r in records if r.runner]
+    commits = [record.runner.tested_commit for record in records if record.runner]
     columns = [
-        [commit[:10] for commit in commits if commit],
         [wording.compiler_text(record) for record in records],
+        [commit[:10] for commit in commits if commit],
         [record.config for record in records],
         list(filter(None, (hardware_of(record) or host_of(record) for record in records))),
         [_runners(run)],
@@ -216,8 +234,8 @@ def _runners(run: BenchmarkRun) -> str:
 
 
 def _causes(row: ComparedBenchmark) -> str:
-    """Name the kernels and passes behind a red row."""
-    parts = programs.regressions_markdown(row.program) if row.program else []
+    """Name the kernels and passes behind a row's verdict."""
+    parts = programs.details_markdown(row.program) if row.program else []
     if row.verdict is Change.SLOWER and (changes := row.kernel_changes()[:_KERNELS_SHOWN]):
         cells = []
         for change in changes:

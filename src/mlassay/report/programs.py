@@ -1,16 +1,39 @@
 """What reports say about compiled programs: their figures, changes and kernel times."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlassay.bench.programs import KernelRise, ProgramComparison, Regression
+from mlassay.bench.comparison import Assessment
+from mlassay.bench.programs import KernelRise, Loss, ProgramComparison
 from mlassay.bench.results import Benchmark
-from mlassay.metrics import SIZE, SIZE_WITH_WEIGHTS, WITHOUT_MATRIX_CORES, Metric, program_metrics
+from mlassay.metrics import (
+    SIZE,
+    SIZE_WITH_WEIGHTS,
+    TUNED,
+    WITHOUT_MATRIX_CORES,
+    Metric,
+    program_metrics,
+)
 from mlassay.records import Record, Stage, Step
+from mlassay.text import kernels as kernel_text
 from mlassay.text import markdown as md
 from mlassay.text import wording
 from mlassay.text.markdown import Table
 
 _MOST_NAMED = 10
+_MOST_LISTED = 30
+"""Of each kind of change to a kernel. A pull request's comment has little room."""
+_MARKS = {
+    Assessment.REGRESSED: "❌",
+    Assessment.MIXED: "🔀",
+    Assessment.UNTIMED: "⚪",
+    Assessment.IMPROVED: "🔆",
+}
+_PARTS_IN_WORDS = {
+    WITHOUT_MATRIX_CORES: ("on matrix cores", "no matrix instructions"),
+    TUNED: ("set by the tuning spec", "not set by it"),
+}
+"""What a kernel was and is, when its part in a metric got worse."""
 
 
 class FigureColumns:
@@ -44,8 +67,8 @@ def _steps(record: Record, stage: Stage) -> list[Step]:
     return [step for step in record.steps if step.stage is stage]
 
 
-def changes_text(comparison: ProgramComparison) -> str:
-    """Say in a line what changed, or return "" if nothing did."""
+def changes_text(comparison: ProgramComparison, assessment: Assessment) -> str:
+    """Give the verdict, and say in a line what changed. Return "" if nothing is known to have."""
     moved = {change.metric: change for change in comparison.changes}
     if SIZE in moved:  # Otherwise the same change would be listed twice.
         moved.pop(SIZE_WITH_WEIGHTS, None)
@@ -53,10 +76,20 @@ def changes_text(comparison: ProgramComparison) -> str:
     if comparison.lost:
         parts.append(f"no figure for {_labels(comparison.lost)}")
     parts += map(wording.change_text, moved.values())
-    hidden = [r.change.metric for r in comparison.regressions if not r.change.worsened]
+    hidden = [loss.change.metric for loss in comparison.losses if not loss.change.worsened]
     parts += [f"a kernel newly counts in {metric.label}" for metric in hidden]
+    if differing := sum(pair.changed for pair in comparison.pairs):
+        parts.append(f"{wording.counted(differing, 'kernel')} changed")
+    elif comparison.same_code is False and not parts:
+        parts.append("other code with the same figures")
     line = ", ".join(parts)
-    return f"❌ {line}" if comparison.red else line
+    if comparison.red:
+        return f"❌ {line}"
+    if assessment is Assessment.UNCHANGED:
+        return f"unchanged code, {line}" if line else "unchanged"
+    if line and assessment in _MARKS and assessment is not Assessment.REGRESSED:
+        return f"{_MARKS[assessment]} {assessment}: {line}"
+    return line
 
 
 def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
@@ -64,13 +97,15 @@ def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
     notes = []
     if comparison.cost_unjudged:
         notes.append(f"compile cost not judged ({comparison.cost_unjudged})")
+    if comparison.same_code is None:
+        notes.append("the code may differ: one side has no hash")
     if comparison.lacking:
         notes.append(f"{old_side} lacks {_labels(comparison.lacking)}")
     return notes
 
 
-def regressions_markdown(comparison: ProgramComparison) -> list[str]:
-    """Show the first regression's table, and fold the others."""
+def details_markdown(comparison: ProgramComparison) -> list[str]:
+    """Show the first loss's table. Fold the others, and the list of all kernels that differ."""
     parts: list[str] = []
     for sentence, table in _regression_details(comparison):
         if table is None:
@@ -79,7 +114,30 @@ def regressions_markdown(comparison: ProgramComparison) -> list[str]:
             parts.append(md.folded(sentence, table.markdown()))
         else:
             parts += [md.text(sentence), table.markdown()]
+    if listing := _kernel_changes(comparison):
+        parts.append(md.folded(listing[0], listing[1].markdown()))
     return parts
+
+
+def kernels_text(comparison: ProgramComparison) -> list[str]:
+    listing = _kernel_changes(comparison)
+    return [f"{listing[0]}\n{listing[1].aligned()}"] if listing else []
+
+
+def _kernel_changes(comparison: ProgramComparison) -> tuple[str, Table] | None:
+    """List the kernels that came, went or changed, under a line that counts them."""
+    rows, counts = [], Counter[str]()
+    for pair in kernel_text.changed_pairs(comparison.pairs):
+        word = kernel_text.change_word(pair)
+        counts[word] += 1
+        if counts[word] <= _MOST_LISTED:
+            rows.append([word, pair.kernel.name, "; ".join(kernel_text.changed_facts(pair))])
+    if not rows:
+        return None
+    line = f"Kernels: {kernel_text.change_counts(comparison.pairs)}."
+    if len(rows) < counts.total():
+        line += f" These are the first {_MOST_LISTED} of each kind."
+    return line, Table(["Change", "Kernel", "What differs"], rows).without_empty_columns()
 
 
 def regressions_text(comparison: ProgramComparison) -> list[str]:
@@ -90,34 +148,34 @@ def regressions_text(comparison: ProgramComparison) -> list[str]:
 
 
 def _regression_details(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
-    """For each regression, yield a sentence, and a table of the kernels or passes behind it.
+    """For each loss, yield a sentence, and a table of the kernels or passes behind it.
 
     Spills and the like come first: they are often the cause of a change in size.
     """
-    for regression in sorted(comparison.regressions, key=lambda r: not r.change.metric.per_kernel):
-        change = regression.change
+    for loss in sorted(comparison.losses, key=lambda loss: not loss.change.metric.per_kernel):
+        change = loss.change
         old, new = (wording.figure_text(change.metric, x) for x in (change.old, change.new))
         sentence = f"{change.metric.title}: {new}, and {old} before."
-        if (count := len(regression.kernels or regression.passes)) > _MOST_NAMED:
+        if (count := len(loss.kernels or loss.passes)) > _MOST_NAMED:
             sentence += f" These are the {_MOST_NAMED} largest of {count:,} rises."
-        yield sentence, _cause_table(regression)
+        yield sentence, _cause_table(loss)
 
 
 def kernel_rise_table(metric: Metric, rises: Sequence[KernelRise]) -> Table:
     def cells(rise: KernelRise) -> list[str]:
         old, new = (wording.figure_text(metric, part) for part in (rise.old, rise.new))
-        if metric is WITHOUT_MATRIX_CORES:
-            old, new = "on matrix cores", "no matrix instructions"
-        return [rise.pair.kernel.name, new, old if rise.pair.old else "no such kernel"]
+        old, new = _PARTS_IN_WORDS.get(metric, (old, new))
+        sides = (rise.pair.new, new), (rise.pair.old, old)
+        return [rise.pair.kernel.name, *(text if has else "no such kernel" for has, text in sides)]
 
     return Table(["Kernel", "New", "Old"], list(map(cells, rises[:_MOST_NAMED])), (1, 2))
 
 
-def _cause_table(regression: Regression) -> Table | None:
-    if regression.kernels:
-        return kernel_rise_table(regression.change.metric, regression.kernels)
+def _cause_table(loss: Loss) -> Table | None:
+    if loss.kernels:
+        return kernel_rise_table(loss.change.metric, loss.kernels)
     rows = []
-    for rise in regression.passes[:_MOST_NAMED]:
+    for rise in loss.passes[:_MOST_NAMED]:
         times = [wording.seconds_text(s) if s else "" for s in (rise.new_seconds, rise.old_seconds)]
         rows.append([rise.name, *times])
     return Table(["Pass that grew", "New", "Old"], rows, (1, 2)) if rows else None

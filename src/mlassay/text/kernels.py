@@ -1,5 +1,6 @@
 """Tables of a program's kernels, and of what changed between two programs."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from mlassay.kernels import Kernel, KernelPair
@@ -18,6 +19,14 @@ def _matrix_instructions(kernel: Kernel) -> str:
     return ", ".join(f"{count:,} {input_type}" for input_type, count in counts.items())
 
 
+def _extents(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _tiles(kernel: Kernel) -> str:
+    return ", ".join(f"{level} {_extents(x)}" for level, x in (kernel.tile_sizes or {}).items())
+
+
 _COLUMNS: dict[str, Callable[[Kernel], str]] = {
     "Launches": lambda kernel: _count(kernel.launches),
     "Spills": lambda kernel: _count(kernel.vector_spills),
@@ -29,6 +38,16 @@ _COLUMNS: dict[str, Callable[[Kernel], str]] = {
     "Occupancy": lambda kernel: _count(kernel.occupancy),
     "Code": lambda kernel: _count(kernel.code_bytes),
 }
+_CHOICES: dict[str, Callable[[Kernel], str]] = {
+    "Tuned": lambda kernel: {True: "yes", False: "no", None: ""}[kernel.tuned],
+    "Pipeline": lambda kernel: kernel.pipeline or "",
+    "Tiles": _tiles,
+    "Workgroup": lambda kernel: _extents(kernel.workgroup_size or ()),
+    "Intrinsic": lambda kernel: ", ".join(kernel.intrinsics or ()),
+    "Hash": lambda kernel: (kernel.code_hash or "")[:8],
+}
+_CHANGE_WORDS = ("added", "removed", "changed", "unchanged")
+_UNKNOWN = "with no hash to compare"
 
 
 def overview(kernels: Sequence[Kernel]) -> str:
@@ -39,6 +58,8 @@ def overview(kernels: Sequence[Kernel]) -> str:
     if any(kernel.lacks_matrix_cores is not None for kernel in kernels):
         lacking = sum(bool(kernel.lacks_matrix_cores) for kernel in kernels)
         parts.append(f"{lacking:,} without matrix cores")
+    if any(kernel.tuned is not None for kernel in kernels):
+        parts.append(f"{sum(bool(kernel.tuned) for kernel in kernels):,} set by the tuning spec")
     return ", ".join(parts)
 
 
@@ -55,20 +76,44 @@ def kernel_table(kernels: Sequence[Kernel]) -> Table:
     return Table(["Kernel", *_COLUMNS], rows, range(1, len(_COLUMNS) + 1)).without_empty_columns()
 
 
+def choices_table(pairs: Sequence[KernelPair]) -> Table:
+    """Show how each kernel was generated, with "old -> new" where that differs."""
+    rows = []
+    for pair in sorted(pairs, key=_place):
+        cells = [" -> ".join(_values(pair, cell)) for cell in _CHOICES.values()]
+        if any(cells):
+            rows.append([pair.kernel.name, *cells])
+    return Table(["Kernel", *_CHOICES], rows).without_empty_columns()
+
+
 def change_word(pair: KernelPair) -> str:
     if pair.old is None:
         return "added"
     if pair.new is None:
         return "removed"
-    return "changed" if pair.changed else "unchanged"
+    if pair.changed:
+        return "changed"
+    return "unchanged" if pair.unchanged else _UNKNOWN
+
+
+def change_counts(pairs: Sequence[KernelPair], *, same_binary: bool = False) -> str:
+    counts = Counter({"unchanged": len(pairs)} if same_binary else map(change_word, pairs))
+    words = [*_CHANGE_WORDS, _UNKNOWN] if counts[_UNKNOWN] else _CHANGE_WORDS
+    return ", ".join(f"{counts[word]:,} {word}" for word in words)
+
+
+def changed_pairs(pairs: Sequence[KernelPair]) -> list[KernelPair]:
+    return sorted((pair for pair in pairs if pair.changed), key=_place)
+
+
+def _place(pair: KernelPair) -> tuple[bool, tuple[int, bool, int]]:
+    return pair.new is None, concern(pair.kernel)
 
 
 def changes_table(pairs: Sequence[KernelPair]) -> Table:
     """Show each fact that differs as "old -> new". Removed kernels come last."""
-    changed = [pair for pair in pairs if pair.changed]
-    changed.sort(key=lambda pair: (pair.new is None, concern(pair.kernel)))
     rows = []
-    for pair in changed:
+    for pair in changed_pairs(pairs):
         cells = [" -> ".join(_values(pair, cell)) for cell in _COLUMNS.values()]
         rows.append([change_word(pair), pair.kernel.name, *cells])
     header = ["Change", "Kernel", *_COLUMNS]
@@ -78,8 +123,9 @@ def changes_table(pairs: Sequence[KernelPair]) -> Table:
 def changed_facts(pair: KernelPair) -> list[str]:
     """Describe each fact that differs between the two sides, as in "Spills 0 → 12"."""
     facts = []
-    for title, cell in _COLUMNS.items():
-        if len(values := _values(pair, cell)) > 1:
+    for title, cell in (_COLUMNS | _CHOICES).items():
+        values = _values(pair, cell)
+        if len(values) > 1 and not (title in _CHOICES and "-" in values):
             facts.append(f"{title} {' → '.join(values)}")
     return facts
 

@@ -76,7 +76,7 @@ class Measure:
     def regressions(self, old: Record, new: Record) -> ProgramComparison:
         """Find the kernels or passes that make the new record's figure worse."""
         found = compare_programs(ProgramFacts.of(old), ProgramFacts.of(new))
-        found.regressions = [r for r in found.regressions if r.change.metric is self.metric]
+        found.losses = [loss for loss in found.losses if loss.change.metric is self.metric]
         return found
 
     def compare(self, trials: Trials, old: Trial, new: Trial) -> Difference:

@@ -1,6 +1,7 @@
 """Kernel facts, held against the assembly that the real compiler writes for the same code."""
 
 import re
+import struct
 import subprocess
 from collections import Counter
 
@@ -8,10 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernel_samples import matmuls
-from mlassay.backends.amdgpu import kernel_facts, occupancy
+from kernel_samples import SQUARES, matmuls
+from mlassay.backends.amdgpu import kernel_facts, matrix_instructions, occupancy
 from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, split_pass_times
-from mlassay.backends.iree.kernels import kernel_named, read_statistics, statistics_flags
+from mlassay.backends.iree.kernels import (
+    choice_flags,
+    kernel_named,
+    read_statistics,
+    statistics_flags,
+    with_choices,
+)
 from mlassay.backends.iree.tools import find_tool
 
 HALF, BRAIN, BYTE, SINGLE = ("f16", "f32"), ("bf16", "f32"), ("i8", "i32"), ("f32", "f32")
@@ -56,12 +63,45 @@ def test_the_facts_are_those_of_the_compilers_own_assembly(tmp_path, chip, types
 def test_collecting_facts_changes_neither_the_module_nor_the_messages(tmp_path):
     (tmp_path / "model.mlir").write_text(matmuls(HALF))
     plain, messages = compile_for("gfx90a", tmp_path)
-    module, stderr = compile_for("gfx90a", tmp_path, *statistics_flags("s.csv"), *PASS_TIME_FLAGS)
+    flags = [*statistics_flags("s.csv"), *choice_flags("ir", has_spec=True), *PASS_TIME_FLAGS]
+    module, stderr = compile_for("gfx90a", tmp_path, *flags)
     rest, passes = split_pass_times(stderr, 100)
     assert (module, rest) == (plain, messages)
     assert not [name for name in passes if "Pipeline" in name or name == "Total"]
     facts = read_statistics((tmp_path / "s.csv").read_text())
     assert (facts.dispatch_count, [k.name for k in facts.kernels]) == (1, [*kernel_facts(module)])
+    assert facts.planned_bytes == 64 * 64 * 4
+    (kernel,) = with_choices(facts.kernels, tmp_path / "ir")
+    assert (kernel.pipeline, kernel.tuned) == ("TileAndFuse", False)
+    assert list(kernel.tile_sizes) == ["reduction", "subgroup", "workgroup"]
+    assert kernel.workgroup_size[0] % 64 == 0
+    assert re.fullmatch(r"MFMA_F32_\w+_F16", *kernel.intrinsics)
+
+
+@pytest.mark.slow
+def test_a_hash_depends_on_neither_a_kernels_name_nor_its_place(tmp_path):
+    hashes = []
+    alone, other = SQUARES, matmuls(BYTE).replace("@main", "@first")
+    for source in (alone, f"{other}\n{alone.replace('@main', '@second')}"):
+        (tmp_path / "model.mlir").write_text(source)
+        facts = kernel_facts(compile_for("gfx90a", tmp_path)[0])
+        hashes.append([facts[name]["code_hash"] for name in sorted(facts)])
+    assert hashes[0][0] == hashes[1][1] != hashes[1][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chip", "suffix"), [("gfx942", "FNUZ"), ("gfx950", ""), ("gfx1201", "")])
+def test_the_two_kinds_of_8_bit_floats_are_told_apart(tmp_path, chip, suffix):
+    types = (f"f8E4M3{suffix or 'FN'}", "f32"), (f"f8E5M2{suffix}", "f32")
+    (tmp_path / "model.mlir").write_text(matmuls(*types, depth=256))
+    facts = kernel_facts(compile_for(chip, tmp_path)[0])
+    assert [list(facts[name]["matrix_instructions"]) for name in sorted(facts)] == [["f8"], ["bf8"]]
+
+
+@pytest.mark.parametrize(("first", "second", "name"), [(4, 4, "f4"), (0, 4, "f8xf4"), (2, 2, "f6")])
+def test_an_instruction_for_several_formats_is_named_by_its_fields(first, second, name):
+    code = struct.pack("<2I", 0xD3AD8000 | first << 8, second << 29)  # v_mfma_f32_16x16x128_f8f6f4
+    assert matrix_instructions("gfx950", code) == {name: 1}
 
 
 def test_passes_that_a_busy_host_stretched_are_scaled_to_the_cpu_time():

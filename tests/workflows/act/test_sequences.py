@@ -67,7 +67,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     assert f"For {sha}," in comment["body"]
     assert "## ✅ 10 checks passed" in comment["body"]
     assert "| MI250 - Models | bundle | ✅ 6 passed (6 verified) |" in comment["body"]
-    assert "| tuned-against-base | ✅ No regression: 2 identical binary |" in comment["body"]
+    assert "| tuned-against-base | ✅ Unchanged: 2 identical binary |" in comment["body"]
 
 
 def test_a_night_grows_the_history_and_tracks_a_regression_until_it_is_accepted(hub, tmp_path):

@@ -222,9 +222,9 @@ class IreeBackend(Backend):
         )
         stack.details["compiler_sha256"] = index.compiler_sha256
         if run:
-            runtime = tools.runtime_build(self.tool(tools.RUNTIME), cache)
+            runtime = tools.runtime_build(self.tool(tools.RUNTIME), cache, self._run_environment)
             stack.runtime_version, stack.runtime_commit = runtime.version, runtime.commit
-            stack.details["runtime_sha256"] = runtime.digests[0]
+            stack.details["runtime_sha256"] = digest_of([runtime.digests, runtime.system_digests])
             if self._bundle and version and runtime.version not in (None, version):
                 raise UnfitError(
                     f"the bundle was compiled by IREE {version}, but the runtime here is "

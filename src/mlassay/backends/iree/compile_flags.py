@@ -52,6 +52,10 @@ class ResolvedFlags:
         on_host = any(re.search(r"=(.*,)?(host|native)\b", flag) for flag in self.flags)
         return cpu_identity() if on_host else None
 
+    @property
+    def has_tuning_spec(self) -> bool:
+        return any(_name_of(flag).endswith("-tuning-spec-path") for flag in self.flags)
+
     def key(self, cache: Cache) -> list[str]:
         """Return the flags with each file's content in place of its path."""
         flags = self.flags

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,19 +11,25 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from mlassay.backends.faults import StageError
 from mlassay.backends.iree.compile_flags import ResolvedFlags
 from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, compiler_errors, split_pass_times
 from mlassay.backends.iree.kernels import (
+    IR_PRINTING,
     ModuleFacts,
     benchmark_dump_flags,
+    choice_flags,
+    exported_kernels,
     merge_benchmarks,
     read_statistics,
     statistics_flags,
+    with_choices,
     with_code_facts,
 )
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
 from mlassay.errors import UnfitError
+from mlassay.metrics import PLANNED_MEMORY
 from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stage
 from mlassay.storage.cache import CacheEntry
@@ -31,8 +38,9 @@ MODULE_FILE = "module.vmfb"
 DUMPS_FOLDER = "dumps"
 """Beside a module: what flags with a relative path had the compiler write."""
 ERROR_WITH_EXIT_0 = "iree-compile printed an error but exited with 0"
-_FACTS_FILE = "facts.v1.json"
+_FACTS_FILE = "facts.v2.json"
 """Part of the cache key. Raise its number when the facts are read differently."""
+_PRINTING_REFUSED = re.compile(rf"(for the |argument ')--{IR_PRINTING}")
 _NO_THREADS = "--mlir-disable-threading"
 _LARGEST_UNTHREADED = 16 * 1024
 
@@ -69,22 +77,26 @@ class Compiler:
         time_kernels: bool = False,
     ) -> Program:
         """With `time_kernels`, also compile a benchmark of each kernel."""
-        entries, counts, kernels = [], [], []
+        entries, counts, planned, kernels = [], [], [], []
         benchmarks: dict[Path, str] = {}
         for source, flags in zip(sources, each_flags, strict=True):
             entries.append(self._compile_module(job, source, flags))
             facts = ModuleFacts.model_validate_json((entries[-1].folder / _FACTS_FILE).read_bytes())
             counts.append(facts.dispatch_count)
+            planned.append(facts.planned_bytes)
             # Each module numbers its kernels from 0.
             prefix = f"{source.parent.name}/{source.stem}:" if len(sources) > 1 else ""
             kernels += [k.model_copy(update={"name": prefix + k.name}) for k in facts.kernels]
             if time_kernels:
                 built = self._compile_benchmarks(job, source, flags, facts)
                 benchmarks |= dict.fromkeys(sorted(built.folder.glob("*.vmfb")), prefix)
+        if {kernel.tuned for kernel in kernels} - {None} == {False}:
+            job.warnings.append("the tuning spec matches none of its kernels")
         return Program(
             tuple(entry.folder / MODULE_FILE for entry in entries),
             tuple(entry.digests[MODULE_FILE] for entry in entries),
             None if None in counts else sum(filter(None, counts)),
+            {} if None in planned else {PLANNED_MEMORY.name: sum(filter(None, planned))},
             kernels=tuple(kernels),
             kernel_benchmarks=benchmarks,
         )
@@ -93,14 +105,36 @@ class Compiler:
         def build(folder: Path) -> None:
             module, statistics = folder / MODULE_FILE, folder / "statistics.csv"
             reports = [*statistics_flags(statistics), *PASS_TIME_FLAGS]
-            self._run(job, source, flags, module, reports)
-            (folder / _FACTS_FILE).write_text(
-                _read_facts(job, module, statistics).model_dump_json()
-            )
+            printed = folder / "printed"
+            self._run_printing_choices(job, source, flags, module, reports, printed)
+            facts = _read_facts(job, source, module, statistics)
+            facts.kernels = with_choices(facts.kernels, printed)
+            (folder / _FACTS_FILE).write_text(facts.model_dump_json())
             statistics.unlink(missing_ok=True)
+            shutil.rmtree(printed, ignore_errors=True)
 
         shown = self._command(source, flags, "-o", os.devnull)
         return job.compile_once([_FACTS_FILE, *self._key(job, source, flags)], build, shown)
+
+    def _run_printing_choices(
+        self,
+        job: Job,
+        source: Path,
+        flags: ResolvedFlags,
+        module: Path,
+        reports: list[str],
+        folder: Path,
+    ) -> None:
+        """Do without them if the config prints IR itself, or this build lacks one of the passes."""
+        if not any(IR_PRINTING in flag for flag in flags.flags):
+            printing = choice_flags(folder, has_spec=flags.has_tuning_spec)
+            try:
+                return self._run(job, source, flags, module, [*reports, *printing])
+            except StageError as error:
+                if not _PRINTING_REFUSED.search(error.failure.details):
+                    raise
+                job.steps.pop()
+        return self._run(job, source, flags, module, reports)
 
     def _compile_benchmarks(
         self, job: Job, source: Path, flags: ResolvedFlags, facts: ModuleFacts
@@ -160,11 +194,13 @@ def _threading(source: Path, flags: ResolvedFlags) -> list[str]:
     return [_NO_THREADS] if small and not chosen else []
 
 
-def _read_facts(job: Job, module: Path, statistics: Path) -> ModuleFacts:
+def _read_facts(job: Job, source: Path, module: Path, statistics: Path) -> ModuleFacts:
     """Leave out what cannot be read. A baseline that has the figure then makes it an error."""
     facts = ModuleFacts()
     with suppress(OSError, ValueError, IndexError):
         facts = read_statistics(statistics.read_text())
+    if facts.dispatch_count == 0 and (exported := exported_kernels(source)):
+        facts = ModuleFacts(dispatch_count=len(exported), kernels=exported)
     try:
         facts.kernels = with_code_facts(facts.kernels, module)
     except ValueError as error:

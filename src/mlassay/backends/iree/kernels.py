@@ -1,6 +1,7 @@
 """A module's kernels: what is known of them, and the benchmarks that launch each one alone.
 
-Names and launches come from the compiler's statistics, and the rest from the machine code.
+Names and launches come from the compiler's statistics, its choices from the IR that it prints, and
+the rest from the machine code.
 """
 
 import csv
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -29,6 +31,17 @@ _MATRIX_OPERATIONS = {
     MatrixOperation.ATTENTION: re.compile(r"attention"),
 }
 
+IR_PRINTING = "mlir-print-ir"
+"""Is in the name of each flag that makes the compiler print IR."""
+_AFTER_SPEC = "iree-codegen-materialize-user-configs"
+_AFTER_CHOOSING = "iree-hal-configure-target-executable-variants"
+_FUNCTION = re.compile(r'^ *func\.func @"?([^\s"(]+)', re.MULTILINE)
+_PIPELINE = re.compile(r"\.translation_info<(?:pipeline = )?(?:#[\w.]+<)?(\w+)")
+_WORKGROUP_SIZE = re.compile(r"\.translation_info<.*?\bworkgroup_size = \[([\d, ]+)\]")
+_LOWERING_CONFIG = re.compile(r"\.lowering_config<((?:[^<>]|<[^<>]*>)*)>")
+_TILES = re.compile(r"\b(?!promote)(\w+) = \[([\d, ]+)\]")
+_INTRINSIC = re.compile(r"mma_layout<(?:intrinsic = +)?(\w+)")
+
 _MEMORY_LIMIT = 4 << 30
 """For the buffers of one merged module, which are all allocated as it loads."""
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([^\s"]+)')
@@ -40,6 +53,8 @@ class ModuleFacts(BaseModel):
     """Kept in the cache, beside the module."""
 
     dispatch_count: int | None = None
+    planned_bytes: int | None = None
+    """Of the device's memory, for the results and all that lies between two dispatches."""
     kernels: list[Kernel] = []
 
 
@@ -52,17 +67,64 @@ def statistics_flags(file: Path) -> list[str]:
 
 def read_statistics(text: str) -> ModuleFacts:
     """The text is CSV tables under comments: the totals, then one for each run of commands."""
-    dispatch_count, in_initializer = None, False
+    facts, in_initializer = ModuleFacts(), False
     launches: Counter[str] = Counter()
     for above, row in pairwise(filter(None, csv.reader(text.splitlines()))):
         if row[0].startswith(";"):
             in_initializer = "util.initializer" in row[0]
         elif "Dispatches" in above:
-            dispatch_count = int(row[above.index("Dispatches")])
+            totals = dict(zip(above, map(int, row), strict=True))
+            facts.dispatch_count = totals["Dispatches"]
+            facts.planned_bytes = totals.get("Transient Size")
         elif row[1:2] == ["dispatch"]:
             launches[row[2].rpartition("::@")[2].strip('"')] += not in_initializer
-    kernels = [kernel_named(name, count) for name, count in launches.items()]
-    return ModuleFacts(dispatch_count=dispatch_count, kernels=kernels)
+    facts.kernels = [kernel_named(name, count) for name, count in launches.items()]
+    return facts
+
+
+def exported_kernels(source: Path) -> list[Kernel]:
+    """Return those of a dumped benchmark. It launches them itself, so no statistics list them."""
+    names = _EXPORT.findall(source.read_text(errors="replace")) if source.suffix == ".mlir" else []
+    return [kernel_named(name, launches=1) for name in dict.fromkeys(names)]
+
+
+def choice_flags(folder: Path, *, has_spec: bool) -> list[str]:
+    """IREE's own flag for dumping configurations would put the folder's name into the module."""
+    passes = [_AFTER_SPEC, _AFTER_CHOOSING] if has_spec else [_AFTER_CHOOSING]
+    return [f"--{IR_PRINTING}-after={','.join(passes)}", f"--{IR_PRINTING}-tree-dir={folder}"]
+
+
+def with_choices(kernels: list[Kernel], folder: Path) -> list[Kernel]:
+    """Add what the IR that `choice_flags` had printed says."""
+    choices: dict[str, dict[str, Any]] = {}
+    for name, function in _functions_after(_AFTER_CHOOSING, folder):
+        choices[name] = _choices_in(function)
+    # Until the compiler chooses for itself, only a kernel that the spec matched has a pipeline.
+    for name, function in _functions_after(_AFTER_SPEC, folder):
+        choices.setdefault(name, {})["tuned"] = bool(_PIPELINE.search(function))
+    return [kernel.model_copy(update=choices.get(kernel.name)) for kernel in kernels]
+
+
+def _functions_after(pass_name: str, folder: Path) -> Iterator[tuple[str, str]]:
+    for path in sorted(folder.rglob(f"*{pass_name}.mlir")):
+        _, *parts = _FUNCTION.split(path.read_text(errors="replace"))
+        yield from zip(parts[::2], parts[1::2], strict=True)
+
+
+def _choices_in(function: str) -> dict[str, Any]:
+    def numbers(text: str) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", text)))
+
+    choices: dict[str, Any] = {}
+    if pipeline := _PIPELINE.search(function):
+        choices["pipeline"] = pipeline[1]
+        choices["intrinsics"] = tuple(dict.fromkeys(_INTRINSIC.findall(function)))
+    if size := _WORKGROUP_SIZE.search(function):
+        choices["workgroup_size"] = numbers(size[1])
+    # What is fused into the main operation is tiled at fewer levels.
+    if tiles := max(map(_TILES.findall, _LOWERING_CONFIG.findall(function)), key=len, default=None):
+        choices["tile_sizes"] = {level: numbers(sizes) for level, sizes in tiles}
+    return choices
 
 
 def with_code_facts(kernels: list[Kernel], module: Path) -> list[Kernel]:

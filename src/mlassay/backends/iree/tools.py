@@ -26,7 +26,8 @@ _COMPILER_PARTS = (
     "iree-lld",
     "iree_platform_libs/*/*",
 )
-# glibc's loader prints these with LD_DEBUG=libs, also for the processes that a wrapper starts.
+_TRACING = {"LD_DEBUG": "libs"}
+# glibc's loader then prints these, also for the processes that a wrapper starts.
 _LOADED_FILE = re.compile(r"^\s*\d+:\s+(?:calling init|initialize program): (/.+)$", re.MULTILINE)
 _SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/bin", "/usr/bin")
 
@@ -70,7 +71,7 @@ def compiler_build(
     compiler: Path, store: Cache, environment: Mapping[str, str] | None = None
 ) -> Build:
     """Identify the compiler by the content of all that it loads: two builds of a commit differ."""
-    tracing = {**(environment or {}), "LD_DEBUG": "libs"}
+    tracing = {**(environment or {}), **_TRACING}
     done = run_tool(Command([str(compiler), "--version"], None, tracing), timeout=60)
     if done.timed_out or done.signal_name in OUTSIDE_SIGNALS:
         raise UnfitError(f"{compiler} --version was stopped before it could answer")
@@ -79,31 +80,36 @@ def compiler_build(
     own = [compiler]
     for pattern in _COMPILER_PARTS:
         own += sorted(folder.glob(pattern))
-    loaded = {Path(name).resolve() for name in _LOADED_FILE.findall(done.stderr)}
+    version, commit = found.groups() if found else (None, None)
+    return Build(version, commit, *_digests(own, done.stderr, store))
+
+
+def runtime_build(runtime: Path, store: Cache, environment: Mapping[str, str]) -> Build:
+    """The runtime's tools have no --version, so only a wheel's version is known.
+
+    In a build with shared libraries the tools are mere launchers, so all that they load counts.
+    """
+    notes = runtime.with_name("version.py")
+    text = notes.read_text() if notes.exists() else ""
+    version, commit = (re.search(rf'{key} "(.+?)"', text) for key in ("VERSION =", '"IREE":'))
+    done = run_tool(Command([str(runtime), "--help"], None, {**environment, **_TRACING}), 60)
+    return Build(
+        version[1] if version else None,
+        commit[1] if commit else None,
+        *_digests([runtime], done.stderr, store),
+    )
+
+
+def _digests(own: list[Path], trace: str, store: Cache) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return those of a build's files, and of the machine's, given what the loader printed."""
+    loaded = {Path(name).resolve() for name in _LOADED_FILE.findall(trace)}
     others = loaded - {path.resolve() for path in own}
     system = {path for path in others if any(map(path.is_relative_to, _SYSTEM_FOLDERS))}
 
     def digests(paths: Iterable[Path]) -> list[str]:
         return [store.file_digest(path) for path in paths if path.is_file()]
 
-    return Build(
-        found[1] if found else None,
-        found[2] if found else None,
-        (*digests(own), *sorted(digests(others - system))),
-        tuple(sorted(digests(system))),
-    )
-
-
-def runtime_build(runtime: Path, store: Cache) -> Build:
-    """The runtime's tools have no --version, so only a wheel's version is known."""
-    notes = runtime.with_name("version.py")
-    text = notes.read_text() if notes.exists() else ""
-    version, commit = (re.search(rf'{key} "(.+?)"', text) for key in ("VERSION =", '"IREE":'))
-    return Build(
-        version[1] if version else None,
-        commit[1] if commit else None,
-        (store.file_digest(runtime),),
-    )
+    return (*digests(own), *sorted(digests(others - system))), tuple(sorted(digests(system)))
 
 
 def device_uri(flags: Sequence[str]) -> str:
