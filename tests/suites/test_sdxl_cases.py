@@ -230,3 +230,19 @@ def test_the_loop_and_the_pipeline_link_the_one_unet(group: str, unet: str) -> N
 def test_the_suite_is_small_and_its_graphs_name_no_source_file() -> None:
     assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 25_000_000
     assert not [path for path in SUITE.rglob("*.mlir") if b".py" in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_zeroing_any_tile_of_the_full_image_is_red_even_between_the_samples(tmp_path):
+    reference = load("full/vae_decoder-seeded-image", tmp_path)
+    right, step = right_answer(reference), reference.sample_step
+    for top, left in np.random.default_rng(0).integers(0, 1024 - 31, (100, 2)):
+        answer = right.copy()
+        answer[0, left % 3, top : top + 32, left : left + 32] = 0
+        assert not compare(answer, reference).matches
+        if top % 10 == 0:
+            answer.flat[::step] = right.flat[::step]
+            row = re.search(
+                r"worst blocks:\n  \[0, \d, (\d+), ", compare(answer, reference).details
+            )
+            assert top - 1 <= int(row[1]) < top + 32
