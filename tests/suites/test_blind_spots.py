@@ -9,7 +9,7 @@ from mlassay.cases.values import load_reference
 from mlassay.cases.walk import walk_folders
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, is_integer
-from mlassay.references.tolerances import proven
+from mlassay.references.tolerances import accepted_faults, proven
 from mlassay.storage.cache import Cache
 from support import CHECKOUT, right_answer
 
@@ -23,12 +23,23 @@ CHECKS = {
     if not is_integer(DTYPES[output.dtype])
 }
 
+# In these, int8's noise is as large as some of the values.
+TOO_NOISY = {
+    "models/bert_base/int8--last_hidden_state-quantized",
+    "models/distilgpt2/int8--centered_logits-quantized",
+    "models/resnet50/f32-batch_1-logits-int8",
+    "models/resnet50/f32-batch_4-logits-int8",
+}
+
 
 @pytest.mark.parametrize("key", CHECKS)
 def test_a_check_sees_each_part_or_says_that_it_does_not(key, tmp_path):
     case, output, precision = CHECKS[key]
     check = load_reference(output, precision, FileFinder(case, Cache(tmp_path)))
     stated = check.tolerance.unchecked
+    assert bool(check.unchecked) == (key in TOO_NOISY)
+    if key not in TOO_NOISY and case.name != "models/resnet50/int8":
+        assert not accepted_faults(check, "f32")  # So a 5% scale is caught in int8 too.
     assert set(proven(check, precision).tolerance.unchecked) <= set(stated)
 
     # The proof reckons with the bounds. These faults go through the comparison itself.

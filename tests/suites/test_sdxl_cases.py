@@ -74,11 +74,7 @@ def test_the_check_accepts_the_right_answer(reference: Reference) -> None:
 
 @pytest.mark.parametrize("spoil", WRONG_ANSWERS.values(), ids=WRONG_ANSWERS)
 def test_the_check_rejects(reference: Reference, spoil: Callable[[Tensor], Tensor]) -> None:
-    right = right_answer(reference)
-    answer = spoil(right.copy())
-    if "int8" in reference.tolerance.basis and not reference.tolerance.gains:
-        answer = right + 4 * (answer - right)
-    problem = compare(answer, reference).problem
+    problem = compare(spoil(right_answer(reference)), reference).problem
     assert problem in ("wrong numbers", "NaN or infinity")
 
 

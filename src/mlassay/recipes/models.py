@@ -33,7 +33,8 @@ from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, hub_download
 
 _CHECKPOINT = "model.safetensors"
-_MOST_KEPT = 50_000
+_MOST_KEPT = 52_000
+"""Enough for the sample of DistilGPT-2's logits to meet every word of its vocabulary."""
 
 
 @dataclass(frozen=True)
