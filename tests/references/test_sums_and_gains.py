@@ -15,7 +15,7 @@ from mlassay.errors import BadFileError
 from mlassay.numerics.block_sums import signs_at
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import allowed_errors, derive_check, proven, sampled
+from mlassay.references.tolerances import derive_check, proven, sampled
 from mlassay.storage.cache import Cache
 from mlassay.triage.repro import _add_checks
 
@@ -87,11 +87,10 @@ def test_one_wrong_element_between_samples_is_red_and_is_located(stored, verdict
     assert "[1, 20, 3] to [1, 20, 9]: got" in details
 
 
-def test_errors_that_all_point_one_way_pass_the_sums(verdict):
-    whole = check_of(IMAGE, 1e-3)
-    biased = IMAGE + allowed_errors(whole).reshape(IMAGE.shape) / 5
-    check = sampled(replace(whole, tolerance=Tolerance(atol=whole.tolerance.atol)), 101)
-    assert verdict(biased, check).matches
+def test_errors_within_the_bound_of_each_element_pass_the_sums(verdict):
+    check = sampled(Reference("y", IMAGE.shape, F32, IMAGE, Tolerance(atol=0.01)), 31)
+    worst = 0.0099 * signs_at(np.arange(IMAGE.size)).reshape(IMAGE.shape)
+    assert verdict(IMAGE + worst, check).matches
 
 
 @pytest.mark.parametrize("mask", [np.nan, np.inf, -np.inf, -1e9])
@@ -112,7 +111,9 @@ def test_a_sampled_reference_may_hold_masks(stored, verdict, mask):
 def test_the_proof_notes_sums_that_are_too_loose():
     values = IMAGE * np.array([1, 1e-4, 1], F32)[:, None, None]
     check = sampled(Reference("y", values.shape, F32, values, Tolerance(atol=0.01)), 7)
-    assert any("stretches between samples" in note for note in proven(check, "f32").unchecked)
+    assert any("stretches of elements" in note for note in proven(check, "f32").unchecked)
+    loose = replace(check, blocks=replace(check.blocks, bounds=check.blocks.bounds + 100))
+    assert any("between the samples" in note for note in proven(loose, "f32").unchecked)
 
 
 def test_sums_of_another_output_are_refused(stored):

@@ -1,8 +1,8 @@
 """Figures that every element of a large output feeds, for a reference that keeps only a sample.
 
 The flattened output is cut into blocks, one from each sampled element to the next. Each element
-gets a sign from a hash of its position, and each block is summed. With such signs a block's errors
-add up as independent ones do, even if a stack rounds them all one way, and moved elements show.
+gets a sign from a hash of its position, and each block is summed. The signs reveal elements
+that have moved within a block, which a plain sum would not.
 """
 
 from dataclasses import dataclass

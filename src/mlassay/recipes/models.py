@@ -33,8 +33,7 @@ from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, hub_download
 
 _CHECKPOINT = "model.safetensors"
-_MOST_KEPT = 52_000
-"""Enough for the sample of DistilGPT-2's logits to meet every word of its vocabulary."""
+_MOST_KEPT = 50_000
 
 
 @dataclass(frozen=True)
@@ -165,6 +164,8 @@ class _Form:
     float_type: str = "f32"
     quantize: Callable[[ModelProto, Ranges], ModelProto] | None = None
     batch_sizes: tuple[int, ...] = (1,)
+    most_kept: int = _MOST_KEPT
+    """A sample of logits must be large enough to meet every word of the vocabulary."""
 
 
 _STATIC = "with static int8 products in QDQ form"
@@ -173,11 +174,13 @@ _FORMS = {
     "resnet50/int8": _Form(RESNET, _STATIC, quantize=static_int8),
     "bert_base/f16": _Form(BERT, "in f16", "f16"),
     "bert_base/int8": _Form(BERT, _STATIC, quantize=static_int8),
-    "distilgpt2/f32": _Form(DISTILGPT2),
-    "distilgpt2/int8": _Form(DISTILGPT2, "with dynamic int8 products", quantize=dynamic_int8),
+    "distilgpt2/f32": _Form(DISTILGPT2, most_kept=52_000),
+    "distilgpt2/int8": _Form(
+        DISTILGPT2, "with dynamic int8 products", quantize=dynamic_int8, most_kept=52_000
+    ),
     "minilm/f32": _Form(MINILM, batch_sizes=(1, 4)),
     "whisper_tiny/encoder": _Form(WHISPER_ENCODER),
-    "whisper_tiny/decoder": _Form(WHISPER_DECODER),
+    "whisper_tiny/decoder": _Form(WHISPER_DECODER, most_kept=64_000),
 }
 
 
@@ -212,10 +215,10 @@ def _onnx_case(form: _Form, cache: Cache, report: Report) -> CaseBuilder:
         inputs = by_name(model.inputs(size))
         checks = {key: found[key] for key in found if key in precisions}
         if dynamic:
-            case.add_data_set(f"batch_{size}", size, inputs, checks, _MOST_KEPT)
+            case.add_data_set(f"batch_{size}", size, inputs, checks, form.most_kept)
         else:
             case.set_inputs(inputs)
-            case.set_outputs(checks, _MOST_KEPT)
+            case.set_outputs(checks, form.most_kept)
     return case
 
 

@@ -329,8 +329,11 @@ def _blind_spots(check: Reference, precision: str) -> dict[str, str]:
     by_gain = len(fitted.get(gains.SMALLEST, ())) > 0
     if not by_gain and not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
         spots[gains.SMALLEST] = f"the smallest 10% of the values (up to {largest_small:.2g})"
-    if check.blocks and (starts := _stretches_missed(check.blocks, check.sample_step)).size:
-        spots["blocks"] = f"{starts.size:,} stretches between samples (from {_listed(starts)})"
+    if check.blocks:
+        if (starts := _stretches_missed(check, check.blocks)).size:
+            spots["stretches"] = f"{starts.size:,} stretches of elements (from {_listed(starts)})"
+        if _accepts_samples_alone(check, check.blocks):
+            spots["unsampled"] = "the elements between the samples"
     return spots
 
 
@@ -366,15 +369,23 @@ def _slices_in_sums(
     return np.unique(slice_of), np.unique(slice_of[changes > blocks.bounds[block_of]])
 
 
-def _stretches_missed(blocks: BlockSums, length: int) -> Tensor:
-    """Return the first flat position of each stretch that the sums alone would let be zeros."""
+def _stretches_missed(check: Reference, blocks: BlockSums) -> Tensor:
+    """Return the first flat position of each stretch of blocks that could be zeros."""
+    length = check.sample_step
     count = max(blocks.sums.size // max(_TILE_ELEMENTS // length, _ENOUGH_ERRORS), 1)
     stretches = np.arange(blocks.sums.size) * count // blocks.sums.size
     sizes = np.abs(blocks.sums)
-    caught = np.bincount(stretches, sizes > blocks.bounds) > 0
-    missed = np.flatnonzero(~caught & (np.bincount(stretches, sizes) > 0))
-    starts: Tensor = np.searchsorted(stretches, missed) * length
+    off = (sizes > blocks.bounds) | (np.abs(without_masks(check.values)) > allowed_errors(check))
+    missed = (np.bincount(stretches, off) == 0) & (np.bincount(stretches, sizes) > 0)
+    starts: Tensor = np.searchsorted(stretches, np.flatnonzero(missed)) * length
     return starts
+
+
+def _accepts_samples_alone(check: Reference, blocks: BlockSums) -> bool:
+    """Tell whether the sums would pass with zeros for every element that is not sampled."""
+    signs = signs_at(np.arange(blocks.sums.size) * check.sample_step)
+    changes = np.abs(blocks.sums - signs * without_masks(check.values))
+    return bool(changes.any() and (changes <= blocks.bounds).all())
 
 
 def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
@@ -415,16 +426,16 @@ def sampled(check: Reference, step: int) -> Reference:
 
 
 def _block_sums(check: Reference, length: int) -> BlockSums:
-    """A sum's bound is the root of the sum of the squares of its elements' bounds.
+    """A sum's bound is the sum of its elements' bounds, so a wrong sum proves a wrong element.
 
-    Its error grows in the same way, so it has the margin over right runs that an element has.
+    A tighter one would fail a stack whose whole row is off by nearly the bound, as a mean can be.
     """
     values = _wide_values(check)
     stored_as = np.promote_types(check.values.dtype, np.float32)
     is_mask = masks_in(values) | (np.abs(values) == float(float_info(check.dtype).max))
     sums = signed_sums(np.where(is_mask, 0, values), length)
     allowed = np.where(is_mask, 0, allowed_errors(check))
-    bounds = np.hypot.reduceat(allowed, np.arange(0, values.size, length))
+    bounds = np.add.reduceat(allowed, np.arange(0, values.size, length))
     bounds += np.abs(sums - sums.astype(stored_as))
     fractions, exponents = np.frexp(bounds)
     bounds = np.ldexp(np.ceil(fractions * 32) / 32, exponents)  # Few digits compress well.
