@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlassay.cases.case import FileFinder
+from mlassay.cases.case_json import JsonCase
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.values import load_reference
 from mlassay.cases.walk import walk_folders
@@ -18,6 +19,7 @@ CHECKS = {
     f"{case.name}-{case.variant}-{output.name}-{precision}": (case, output, precision)
     for _, _, cases in walk_folders(SUITES, SuiteFinder([SUITES], SUITES), unrequested=True)
     for case in cases
+    if isinstance(case, JsonCase)
     for output in case._own_values.outputs
     for precision in output.tolerances
     if not is_integer(DTYPES[output.dtype])

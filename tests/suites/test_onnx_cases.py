@@ -9,6 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mlassay.cases.case import FileFinder
+from mlassay.cases.case_json import JsonCase
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.values import load_reference, made_input
 from mlassay.cases.walk import walk_folders
@@ -23,6 +24,7 @@ CASES = {
     "/".join(filter(None, [case.name, case.variant])): case
     for _, _, cases in walk_folders(SUITES, SuiteFinder([SUITES], SUITES), unrequested=True)
     for case in cases
+    if isinstance(case, JsonCase)
     if case.onnx and case.variant not in ("splats", "real_weights")
 }
 CHECKS = {
