@@ -1,6 +1,8 @@
 """Kernels from the real compiler, through `kernels`, the gate, `compare`, bundles and `bisect`."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 
@@ -83,6 +85,45 @@ def test_the_gate_and_a_comparison_name_the_kernel_that_got_worse(command, amd, 
     assert "Unchanged: 1 compiled only" in command("compare", "a.json", "a.json").out
     lines = (tmp_path / "baselines/gfx90a/compile-only.json").read_text().splitlines()
     assert [NAME in line for line in lines if "vector_spills" in line] == [True]
+
+
+@pytest.mark.slow
+def test_a_flag_is_held_against_its_config_and_the_red_row_leads_to_the_code(
+    command, amd, tmp_path
+):
+    flagged = (*BENCH, "--config-files", "old.json", f"--compile-flag={SPILLING}")
+    assert "put the --compile-flag there" in command(*flagged, "--update-baseline").err
+    compared = command(*flagged, "--against-config", "old.json")
+    assert compared.code == 1
+    done = command(*shlex.split(re.search(r"^mlassay (kernels .*)", compared.out, re.M)[1]))
+    assert "f16 → NONE" in done.out
+    old, new = ((tmp_path / f"kernel/{side}/assembly.s").read_text() for side in ("old", "new"))
+    assert ("v_mfma" in old, "v_mfma" in new) == (True, False)
+    diff = (tmp_path / "kernel/changes.diff").read_text()
+    assert re.findall(r"^\+\+\+ new/(.*)", diff, re.M) == ["configured.mlir", "assembly.s"]
+
+
+@pytest.mark.slow
+def test_a_suite_is_listed_and_one_kernels_benchmark_runs_alone(command, tmp_path):
+    write_case(tmp_path / "suite/one")
+    write_case(tmp_path / "suite/two", "", matmuls(("f32", "f32"), ("i8", "i32"), rows=8))
+    config = ("--config-files", write_config(tmp_path / "cpu.json"))
+    listings = json.loads(command("kernels", "suite", *config, "--json").out)
+    assert [len(listing["kernels"]) for listing in listings] == [1, 2]
+    picking = ("kernels", "suite/two", *config, "--to", "k", "--kernel")
+    assert "2 kernels have 'matmul'" in command(*picking, "matmul").err
+    command(*picking, "i8")
+    for name in ("source.mlir", "configured.mlir", "assembly.s"):
+        text = (tmp_path / "k" / name).read_text()
+        assert ("dispatch_1" in text, "dispatch_0" in text) == (True, False)
+    ran = subprocess.run(["sh", tmp_path / "k/benchmark.sh"], capture_output=True, check=True)
+    assert b"dispatch_1_matmul" in ran.stdout
+    assert "is not an empty folder" in command(*picking, "i8").err
+
+
+def test_a_flag_that_no_compiler_would_get_is_refused(command, cpu):
+    done = command("kernels", "case", "--config-files", "pytorch_cpu_eager", "--compile-flag=-O3")
+    assert (done.code, "takes no --compile-flag" in done.err) == (4, True)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from mlassay.config.configs import Config, Section
 from mlassay.config.entry_points import BACKENDS, registered
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Tensor
-from mlassay.options import Option
+from mlassay.options import Option, full_path
 from mlassay.records import Stack, Stage
 from mlassay.storage.files import MIB
 
@@ -33,6 +33,13 @@ TIME_KERNELS = Option(
     help="compile a benchmark of each kernel, for stacks that cannot profile their GPU kernels",
 )
 """A back end that needs more than its usual timing to time kernels lists this in its `options`."""
+COMPILE_FLAG = Option(
+    "--compile-flag",
+    action="append",
+    metavar="FLAG",
+    help="add a flag to those of IREE's configs, as in --compile-flag=--iree-opt-level=O3",
+)
+"""A back end whose compiler takes flags lists this in its `options`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +219,10 @@ class Backend(ABC):
         """Add the files and commands that repeat a finished job without mlassay."""
         raise UnfitError(f"the back end {self.config.settings.backend} writes no reproducers")
 
+    def write_kernel(self, job: Job, name: str, folder: Path) -> None:
+        """Fill the folder with text files: one kernel's source, code and benchmark."""
+        raise UnfitError(f"the back end {self.config.settings.backend} cannot write a kernel")
+
     def int8_plan(self, job: Job) -> Int8Plan:
         """Calibrate, and say how the job's case is quantized. It needs no device."""
         raise UnfitError(f"the back end {self.config.settings.backend} does not quantize")
@@ -219,6 +230,12 @@ class Backend(ABC):
 
 def installed_backends() -> Mapping[str, type[Backend]]:
     return registered(BACKENDS)
+
+
+def old_build_option(build_option: Option) -> Option:
+    """Return the option that names such a build for the old side of a comparison."""
+    flag = f"--against{build_option.flag[1:]}"
+    return Option(flag, type=full_path, metavar="DIR", help="the old build")
 
 
 def backend_of(config: Config) -> type[Backend]:

@@ -1,5 +1,6 @@
 """A benchmark run: for each case, verify it under each target, and only then time it."""
 
+import shlex
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +9,13 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from mlassay.backends.interface import TIME_KERNELS
+from mlassay.backends.interface import COMPILE_FLAG, TIME_KERNELS, old_build_option
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, share_processes, time_subjects
 from mlassay.cases.case import OPT_IN_MARK, Case
 from mlassay.errors import UnfitError
 from mlassay.metrics import COMPILE_TIME, program_metrics
+from mlassay.pipeline.next_step import command_for, name_of, name_of_config
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Extent, Record, Stage
@@ -130,9 +132,22 @@ def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | No
     """Test the case. Only one that ran without a failure, expected or not, may be timed."""
     record, attempt = target.test_with_attempt(case, second_call=True)
     benchmark = Benchmark(record=record, batch_size=case.batch_size)
+    if record.kernels:
+        _note_kernels_command(benchmark, target, case)
     if attempt is None or attempt.failure or attempt.extent not in _RAN:
         return benchmark, None
     return benchmark, BenchmarkSubject(benchmark, attempt)
+
+
+def _note_kernels_command(benchmark: Benchmark, target: Target, case: Case) -> None:
+    options, build_option = target.workspace.options, target.backend.build_option
+    toolchains = options.toolchains.with_value(TIME_KERNELS, False)
+    options = replace(options, toolchains=toolchains, skip_all_runs=False, repeat=1)
+    benchmark.kernels_command = command_for("kernels", name_of(case), target.config, options)
+    if not (target.config.own or toolchains.value_of(COMPILE_FLAG)):
+        benchmark.against_config = shlex.join(["--against-config", name_of_config(target.config)])
+    if build_option and (build := toolchains.value_of(build_option)):
+        benchmark.against_build = shlex.join([old_build_option(build_option).flag, str(build)])
 
 
 def confirm_compile_cost(

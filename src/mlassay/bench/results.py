@@ -55,6 +55,11 @@ class Benchmark(Stored):
     """Each kernel's time in one call, over all its launches."""
     pairing: str | None = None
     """Shared with the benchmark with which this one took turns."""
+    kernels_command: Redacted = ""
+    """Lists the kernels of this program."""
+    against_config: Redacted = ""
+    against_build: Redacted = ""
+    """The options that make its config and its compiler the old side of such a command."""
 
     @property
     def process_medians(self) -> list[float]:

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 
-from mlassay.backends.interface import TIME_KERNELS
+from mlassay.backends.interface import COMPILE_FLAG, TIME_KERNELS
 from mlassay.bench.baselines import Baselines, check_all
 from mlassay.bench.benchmarking import benchmark_all, choose_cases
 from mlassay.bench.comparison import Rules, compare_runs, programs_of
@@ -109,6 +109,8 @@ def _old_targets(args: argparse.Namespace, new: list[Target]) -> list[Target]:
     old = old_side.targets(args, new)
     if old and args.update_baseline:
         raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
+    if args.update_baseline and COMPILE_FLAG.value_in(args):
+        raise UnfitError("a baseline is of the config as it is: put the --compile-flag there")
     if args.against_results_file and not old:
         raise UnfitError("--against-results-file needs an old config or compiler: see --help")
     return old
@@ -165,6 +167,8 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     for check in checks:
         label = check.benchmark.record.label
         texts = programs.regressions_text(check.program) + programs.kernels_text(check.program)
+        if command := report.command_to_the_code(check):
+            texts.append(f"{programs.TO_THE_CODE}\n  {command}")
         parts += [f"{label}: {text}" for text in texts]
     if TIME_KERNELS.value_in(args):
         for benchmark in run.benchmarks:

@@ -1,25 +1,33 @@
 """List a case's kernels: first those that spill, then matrix operations without matrix cores.
 
-It only compiles, so it needs no device. With --against-*, it lists the kernels that were added,
-removed or changed. With --time-kernels, it verifies and times the case, and each kernel alone.
-The exit code is 1 if the case fails.
+CASE may also be a suite. It only compiles, so it needs no device. With --against-*, it lists the
+kernels that were added, removed or changed. With --kernel, it writes that kernel's IR, assembly and
+benchmark. With --time-kernels, it verifies and times the case, and each kernel alone.
+The exit code is 1 if a case fails.
 """
 
 import argparse
+import difflib
+import re
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
+from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS
-from mlassay.bench.benchmarking import benchmark_case
+from mlassay.bench.benchmarking import benchmark_case, choose_cases
 from mlassay.bench.results import Benchmark
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.case import Case
+from mlassay.cases.walk import cases_at, find_cases, locate
 from mlassay.cli import old_side, perf_common, triage_common
 from mlassay.config.lists import ListIndex
+from mlassay.config.reading import did_you_mean
 from mlassay.errors import UnfitError
 from mlassay.kernels import Kernel, KernelPair, match_kernels
 from mlassay.pipeline.options import run_options
+from mlassay.pipeline.preflight import refuse_unused_flags
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
@@ -27,6 +35,8 @@ from mlassay.records import Outcome, Stored
 from mlassay.report import programs
 from mlassay.text import kernels as report
 from mlassay.text import wording
+
+_DIFF_FILE = "changes.diff"
 
 
 class ChangedKernel(Stored):
@@ -36,7 +46,7 @@ class ChangedKernel(Stored):
 
 
 class KernelListing(Stored):
-    """What --json prints."""
+    """What --json prints. For a suite, it prints a list of them."""
 
     file_format: Literal["mlassay_kernels_v1"] = "mlassay_kernels_v1"
     case: str
@@ -50,6 +60,10 @@ class KernelListing(Stored):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     triage_common.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print every fact as JSON")
+    parser.add_argument("--full", action="store_true", help="include a suite's full-size models")
+    text = "write the files of the kernel with this name, or the only one with this in its name"
+    parser.add_argument("--kernel", metavar="NAME", help=text)
+    triage_common.add_destination(parser, "kernel")
     perf_common.add_budget(parser.add_argument, "for timing the whole case")
     old_side.add_arguments(parser.add_argument_group("the old side").add_argument)
 
@@ -58,34 +72,156 @@ def run(args: argparse.Namespace) -> int:
     options, timed = run_options(args), bool(TIME_KERNELS.value_in(args))
     if timed and options.skip_all_runs:
         raise UnfitError("--time-kernels runs the case: drop --skip-all-runs")
+    if args.to and not args.kernel:
+        raise UnfitError("--to is for one kernel's files: name it with --kernel")
+    if args.kernel and (args.json or timed):
+        raise UnfitError("--kernel writes files: drop --json and --time-kernels")
     options = replace(options, skip_all_runs=not timed, skip_missing_files=False)
     workspace = Workspace(options, Progress(sys.stderr))
     workspace.check_writable()
+    suite = _suite_cases(args, workspace)
+    failed = _show_suite(args, suite, workspace) if suite else _show_case(args, workspace)
+    workspace.close(keep=failed)
+    return int(failed)
+
+
+def _suite_cases(args: argparse.Namespace, workspace: Workspace) -> list[Case]:
+    """Return none if the command names one case."""
+    path, directories = locate(args.case), workspace.options.directories
+    if not path.is_dir():
+        return []
+    own = cases_at(path, directories)
+    if len(own) == 1 or (own and own[0].first_variant_is_default):
+        return []
+    if args.kernel:
+        raise UnfitError(f"--kernel takes one case, and {args.case} is not the folder of one")
+    found = find_cases([path], workspace.cache, directories=directories)
+    return choose_cases(found, None, full=args.full)
+
+
+def _show_case(args: argparse.Namespace, workspace: Workspace) -> bool:
+    """Return whether it failed. Whoever names a case wants it compiled, so no list applies."""
     case = triage_common.case_named(args.case, args).without_goldens()
-    new = Target(triage_common.one_config(args, case), workspace)
-    targets = [_probed(target, case) for target in (*old_side.targets(args, [new]), new)]
+    folder = triage_common.destination(args, "kernel")
+    targets = []
+    for target in _sides(args, case, workspace):
+        if not target.takes(case):
+            raise UnfitError(f"{case.name} has no form that {target.config.name} can read")
+        targets.append(Target(replace(target.config, lists=ListIndex([])), target.workspace))
+        targets[-1].probe([case])
     benchmarks = benchmark_case(targets, case, SamplingBudget(args.budget))
+    if _report_failures(benchmarks):
+        return True
+    for benchmark in benchmarks:
+        _refuse_empty(benchmark, timed=bool(TIME_KERNELS.value_in(args)))
+    if args.kernel:
+        return _write_kernel(targets, case, _pair_named(args.kernel, benchmarks), folder)
+    print(_as_json(benchmarks) if args.json else _as_text(benchmarks))
+    return False
+
+
+def _show_suite(args: argparse.Namespace, cases: list[Case], workspace: Workspace) -> bool:
+    """Return whether any case failed. One that the config's lists skip or excuse is only named."""
+    probed: dict[Path, list[Target]] = {}
+    shown, failed = [], False
+    for case in cases:
+        targets = _sides(args, case, workspace)
+        if (config := targets[-1].config).own or config.path not in probed:
+            for target in targets:
+                target.probe([case] if config.own else cases)
+            probed[config.path] = targets
+        budget = SamplingBudget(args.budget)
+        benchmarks = benchmark_case(probed[config.path], case.without_goldens(), budget)
+        records = [benchmark.record for benchmark in benchmarks]
+        failed |= not all(record.outcome.green for record in records)
+        for record in records:
+            if record.outcome is Outcome.SKIPPED:
+                print(f"{record.label} is skipped: {record.reason}", file=sys.stderr)
+        if _report_failures(benchmarks) or any(r.outcome is Outcome.SKIPPED for r in records):
+            continue
+        for benchmark in benchmarks:
+            _refuse_empty(benchmark, timed=False)
+        shown.append(_as_json(benchmarks) if args.json else _as_text(benchmarks))
+        if not args.json:
+            print(shown[-1], end="\n\n", flush=True)
+    if not (shown or failed):
+        raise UnfitError("none of these cases was compiled")
+    if args.json:
+        print(f"[{', '.join(shown)}]")
+    return failed
+
+
+def _sides(args: argparse.Namespace, case: Case, workspace: Workspace) -> list[Target]:
+    """Return the new target, after the old if there is one."""
+    new = [Target(triage_common.one_config(args, case), workspace)]
+    refuse_unused_flags(new)
+    return [*old_side.targets(args, new), *new]
+
+
+def _report_failures(benchmarks: list[Benchmark]) -> bool:
     failed = [benchmark.record for benchmark in benchmarks if benchmark.record.failure]
-    workspace.close(keep=bool(failed))
     for record in failed:
         print(f"{record.label}: {wording.failure_text(record)}", file=sys.stderr)
-    if failed:
-        return 1
-    for benchmark in benchmarks:
-        _refuse_empty(benchmark, timed=timed)
+    return bool(failed)
+
+
+def _pairs(benchmarks: list[Benchmark]) -> list[KernelPair] | None:
     lists = [benchmark.record.kernels for benchmark in benchmarks]
-    pairs = match_kernels(*lists) if len(lists) == 2 else None
-    print(_as_json(benchmarks[-1], pairs) if args.json else _as_text(benchmarks, pairs))
-    return 0
+    return match_kernels(*lists) if len(lists) == 2 else None
 
 
-def _probed(target: Target, case: Case) -> Target:
-    """Its lists are left out: whoever names a case wants it compiled, even if it is skipped."""
-    if not target.takes(case):
-        raise UnfitError(f"{case.name} has no form that {target.config.name} can read")
-    target = Target(replace(target.config, lists=ListIndex([])), target.workspace)
-    target.probe([case])
-    return target
+def _pair_named(text: str, benchmarks: list[Benchmark]) -> KernelPair:
+    """A name is the new side's if it can be, since the sides number their kernels differently."""
+    pairs = _pairs(benchmarks) or match_kernels([], benchmarks[-1].record.kernels)
+    names = {pair.old.name: pair for pair in pairs if pair.old}
+    names |= {pair.new.name: pair for pair in pairs if pair.new}
+    if text in names:
+        return names[text]
+    found = [pair for pair in pairs if text in pair.kernel.name]
+    if not found:
+        raise UnfitError(f"no kernel has '{text}' in its name{did_you_mean(text, names)}")
+    if len(found) > 1:
+        examples = ", ".join(pair.kernel.name for pair in found[:3])
+        raise UnfitError(f"{len(found):,} kernels have '{text}' in their names, such as {examples}")
+    return found[0]
+
+
+def _write_kernel(targets: list[Target], case: Case, pair: KernelPair, folder: Path) -> bool:
+    """Return whether a compile failed."""
+    places = [(pair.new, folder)]
+    if len(targets) == 2:
+        places = [(pair.old, folder / "old"), (pair.new, folder / "new")]
+    for target, (kernel, place) in zip(targets, places, strict=True):
+        if kernel is None:
+            print(f"The {place.name} side has no such kernel.")
+            continue
+        place.mkdir(parents=True, exist_ok=True)
+        try:
+            with target.compiled(case) as attempt:
+                target.backend.write_kernel(attempt.job, kernel.name, place)
+        except StageError as error:
+            print(f"{error.failure.cause}\n{error.failure.details}", file=sys.stderr)
+            return True
+        print(f"{kernel.name}\n  {place}: {', '.join(sorted(p.name for p in place.iterdir()))}")
+    if pair.old and pair.new:
+        (folder / _DIFF_FILE).write_text(_diff(folder))
+        print(*report.changed_facts(pair), f"The diff is {folder / _DIFF_FILE}", sep="\n")
+    return False
+
+
+def _diff(folder: Path) -> str:
+    """Leave out the benchmark, which repeats the rest, and the number that shifts in a name."""
+
+    def lines(name: str) -> list[str]:
+        text = (folder / name).read_text() if (folder / name).exists() else ""
+        return re.sub(r"dispatch_\d+", "dispatch_N", text).splitlines(keepends=True)
+
+    diff: list[str] = []
+    for name in sorted({path.name for path in folder.glob("*/*")}, reverse=True):
+        if not name.startswith("benchmark"):
+            old, new = f"old/{name}", f"new/{name}"
+            diff += difflib.unified_diff(lines(old), lines(new), old, new)
+    return "".join(diff)
 
 
 def _refuse_empty(benchmark: Benchmark, *, timed: bool) -> None:
@@ -100,8 +236,8 @@ def _refuse_empty(benchmark: Benchmark, *, timed: bool) -> None:
         raise UnfitError(f"{record.label}: this stack names kernels only with --time-kernels")
 
 
-def _as_text(benchmarks: list[Benchmark], pairs: list[KernelPair] | None) -> str:
-    new = benchmarks[-1]
+def _as_text(benchmarks: list[Benchmark]) -> str:
+    new, pairs = benchmarks[-1], _pairs(benchmarks)
     sides = [""] if pairs is None else ["Old: ", "New: "]
     overviews = [
         f"{side}{benchmark.record.label}: {report.overview(benchmark.record.kernels)}"
@@ -122,7 +258,8 @@ def _as_text(benchmarks: list[Benchmark], pairs: list[KernelPair] | None) -> str
     return "\n\n".join(filter(None, parts))
 
 
-def _as_json(benchmark: Benchmark, pairs: list[KernelPair] | None) -> str:
+def _as_json(benchmarks: list[Benchmark]) -> str:
+    benchmark, pairs = benchmarks[-1], _pairs(benchmarks)
     changes = [
         ChangedKernel(change=report.change_word(pair), old=pair.old, new=pair.new)
         for pair in pairs or ()

@@ -4,16 +4,21 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mlassay.backends.interface import Toolchains, installed_backends
+from mlassay.backends.interface import (
+    COMPILE_FLAG,
+    Toolchains,
+    installed_backends,
+    old_build_option,
+)
 from mlassay.config.configs import find_config, load_config
 from mlassay.errors import UnfitError
-from mlassay.options import Option, full_path
+from mlassay.options import Option
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 
 
 def add_arguments(add: Callable[..., object]) -> None:
-    add("--against-config", metavar="CONFIG", help="the old config")
+    add("--against-config", metavar="CONFIG", help="the old config, without any --compile-flag")
     for old_build in _old_builds().values():
         old_build.add_to(add)
 
@@ -27,6 +32,8 @@ def targets(args: argparse.Namespace, new: Sequence[Target]) -> list[Target]:
         raise UnfitError("--against-config is held against one config, not several")
     options = new[0].workspace.options
     toolchains = Toolchains(options.toolchains.options)
+    if args.against_config:
+        toolchains = toolchains.with_value(COMPILE_FLAG, None)
     for option, folder in builds.items():
         if folder:
             toolchains = toolchains.with_value(option, folder)
@@ -39,9 +46,4 @@ def targets(args: argparse.Namespace, new: Sequence[Target]) -> list[Target]:
 def _old_builds() -> dict[Option, Option]:
     """For each option that names a build, return its twin for the old side."""
     options = filter(None, (backend.build_option for backend in installed_backends().values()))
-    return {
-        option: Option(
-            f"--against{option.flag[1:]}", type=full_path, metavar="DIR", help="the old build"
-        )
-        for option in options
-    }
+    return {option: old_build_option(option) for option in options}

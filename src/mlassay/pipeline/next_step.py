@@ -70,6 +70,8 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
     for flag, value in given.items():
         if value is True:
             words.append(flag)
+        elif isinstance(value, list):  # Each may begin with a dash.
+            words += [f"{flag}={one}" for one in value]
         elif is_given(value):
             words += [flag, str(value)]
     variables = config.own.variables if config.own else {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlassay.backends.interface import COMPILE_FLAG
 from mlassay.cases.case import Case
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
@@ -35,8 +36,15 @@ def targets_for(
     return [Target(config, workspace) for config in (*configs, *own)]
 
 
+def refuse_unused_flags(targets: Sequence[Target]) -> None:
+    given = [target for target in targets if target.backend.toolchains.value_of(COMPILE_FLAG)]
+    if given and not any(COMPILE_FLAG in target.backend.options for target in given):
+        raise UnfitError(f"the compiler of {given[0].config.name} takes no {COMPILE_FLAG.flag}")
+
+
 def probe_all(targets: Sequence[Target], cases: Sequence[Case]) -> None:
     """Try every config, and note in each target that fails why it is unfit."""
+    refuse_unused_flags(targets)
     for target in targets:
         served = [case for case in cases if target.config.is_for(case)]
         if target.config.own is None:

@@ -76,7 +76,8 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     failures = []
     for check in checks:
         record = check.benchmark.record
-        if parts := programs.details_markdown(check.program):
+        parts = programs.details_markdown(check.program)
+        if parts := [*parts, *programs.command_markdown(command_to_the_code(check))]:
             sections = regressions if check.assessment is Assessment.REGRESSED else changes
             sections.append("\n\n".join([f"### {md.text(record.label)}", *parts]))
         if not record.outcome.green:
@@ -89,6 +90,12 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     if reasons := wording.unchecked_reasons(run.as_test_results().records):
         yield "\n".join(["### Ran unchecked\n", *(f"- {md.text(x[:1000])}" for x in reasons)])
     yield from what_was_measured(run)
+
+
+def command_to_the_code(check: Check) -> str:
+    if check.assessment not in (Assessment.REGRESSED, Assessment.MIXED):
+        return ""
+    return programs.kernel_command(check.program, check.benchmark, None)
 
 
 def overall_text(overall: Overall, new: str, old: str) -> str:

@@ -236,7 +236,8 @@ def _runners(run: BenchmarkRun) -> str:
 def _causes(row: ComparedBenchmark) -> str:
     """Name the kernels and passes behind a row's verdict."""
     parts = programs.details_markdown(row.program) if row.program else []
-    if row.verdict is Change.SLOWER and (changes := row.kernel_changes()[:_KERNELS_SHOWN]):
+    changes = row.kernel_changes()[:_KERNELS_SHOWN] if row.verdict is Change.SLOWER else []
+    if changes:
         cells = []
         for change in changes:
             new, old = (wording.figure_text(TIME, ms) for ms in (change.new_ms, change.old_ms))
@@ -244,4 +245,8 @@ def _causes(row: ComparedBenchmark) -> str:
             cells.append([change.name, new, old, sign + wording.ms_text(abs(change.added_ms))])
         header = ["Kernels that changed most", "New", "Old", "Change"]
         parts.append(Table(header, cells, (1, 2, 3)).markdown())
+    if row.program and row.new and (row.program.losses or row.verdict is Change.SLOWER):
+        slowed = next((change.name for change in changes if change.added_ms > 0), "")
+        command = programs.kernel_command(row.program, row.new, row.old, slowed)
+        parts += programs.command_markdown(command)
     return "\n\n".join([f"### {md.text(row.name)}", *parts]) if parts else ""

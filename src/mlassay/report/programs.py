@@ -1,5 +1,6 @@
 """What reports say about compiled programs: their figures, changes and kernel times."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +21,7 @@ from mlassay.text import markdown as md
 from mlassay.text import wording
 from mlassay.text.markdown import Table
 
+TO_THE_CODE = "To see the code:"
 _MOST_NAMED = 10
 _MOST_LISTED = 30
 """Of each kind of change to a kernel. A pull request's comment has little room."""
@@ -119,6 +121,36 @@ def details_markdown(comparison: ProgramComparison) -> list[str]:
     return parts
 
 
+def kernel_command(
+    comparison: ProgramComparison, new: Benchmark, old: Benchmark | None, slowed: str = ""
+) -> str:
+    """Spell the command that writes the kernel most to blame. It lists all if none stands out."""
+    if not new.kernels_command:
+        return ""
+    words = [new.kernels_command, *(_old_side_options(old, new) if old else [])]
+    pairs = [rise.pair for loss in _in_order(comparison.losses) for rise in loss.kernels]
+    names = [slowed, *(pair.new.name for pair in pairs if pair.new)]
+    if name := next(filter(None, names), None):
+        words.append(f"--kernel {shlex.quote(name)}")
+    return " ".join(words)
+
+
+def _old_side_options(old: Benchmark, new: Benchmark) -> list[str]:
+    """Return none if the runs differ in what no option names, such as the installed release."""
+    options = []
+    if old.against_config not in ("", new.against_config):
+        options.append(old.against_config)
+    if old.against_build not in ("", new.against_build):
+        return [*options, old.against_build]
+    stacks = old.record.stack, new.record.stack
+    compilers = {stack.details.get("compiler_sha256") for stack in stacks if stack}
+    return options if len(compilers) == 1 else []
+
+
+def command_markdown(command: str) -> list[str]:
+    return [f"{TO_THE_CODE}\n\n{md.code_block(command, 'sh')}"] if command else []
+
+
 def kernels_text(comparison: ProgramComparison) -> list[str]:
     listing = _kernel_changes(comparison)
     return [f"{listing[0]}\n{listing[1].aligned()}"] if listing else []
@@ -148,17 +180,19 @@ def regressions_text(comparison: ProgramComparison) -> list[str]:
 
 
 def _regression_details(comparison: ProgramComparison) -> Iterator[tuple[str, Table | None]]:
-    """For each loss, yield a sentence, and a table of the kernels or passes behind it.
-
-    Spills and the like come first: they are often the cause of a change in size.
-    """
-    for loss in sorted(comparison.losses, key=lambda loss: not loss.change.metric.per_kernel):
+    """For each loss, yield a sentence, and a table of the kernels or passes behind it."""
+    for loss in _in_order(comparison.losses):
         change = loss.change
         old, new = (wording.figure_text(change.metric, x) for x in (change.old, change.new))
         sentence = f"{change.metric.title}: {new}, and {old} before."
         if (count := len(loss.kernels or loss.passes)) > _MOST_NAMED:
             sentence += f" These are the {_MOST_NAMED} largest of {count:,} rises."
         yield sentence, _cause_table(loss)
+
+
+def _in_order(losses: Sequence[Loss]) -> list[Loss]:
+    """Spills and the like come first: they are often the cause of a change in size."""
+    return sorted(losses, key=lambda loss: not loss.change.metric.per_kernel)
 
 
 def kernel_rise_table(metric: Metric, rises: Sequence[KernelRise]) -> Table:

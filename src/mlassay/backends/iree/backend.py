@@ -1,5 +1,6 @@
 """IREE under one config."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,14 @@ import numpy as np
 
 from mlassay.backends.bundle import Bundle, BundleIndex
 from mlassay.backends.faults import StageError
-from mlassay.backends.interface import TIME_KERNELS, Backend, Reproducer, Timing, Toolchains
+from mlassay.backends.interface import (
+    COMPILE_FLAG,
+    TIME_KERNELS,
+    Backend,
+    Reproducer,
+    Timing,
+    Toolchains,
+)
 from mlassay.backends.iree import reproducing, resident, tools
 from mlassay.backends.iree.compile_flags import (
     ResolvedFlags,
@@ -17,8 +25,15 @@ from mlassay.backends.iree.compile_flags import (
     resolve_flags,
     retirement_notes,
 )
-from mlassay.backends.iree.compiler import DUMPS_FOLDER, ERROR_WITH_EXIT_0, Compiler, import_onnx
+from mlassay.backends.iree.compiler import (
+    DUMPS_FOLDER,
+    ERROR_WITH_EXIT_0,
+    Compiler,
+    import_onnx,
+    kernel_prefix,
+)
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
+from mlassay.backends.iree.kernel_files import BENCHMARK_FILE
 from mlassay.backends.iree.resident_messages import NO_POOLS
 from mlassay.backends.iree.runtime import TIMER, TWO_CALLS, Runtime
 from mlassay.backends.iree.timing import (
@@ -41,6 +56,7 @@ from mlassay.numerics.tolerance import Tolerance
 from mlassay.options import Option, full_path
 from mlassay.records import Stack, Stage
 from mlassay.storage.cache import Cache, digest_of
+from mlassay.storage.redaction import redact
 
 _BIN_DIR = Option("--iree-bin-dir", type=full_path, metavar="DIR", help="test this build of IREE")
 
@@ -58,7 +74,7 @@ class IreeBackend(Backend):
     """
 
     section = IreeOptions
-    options = (_BIN_DIR, TIME_KERNELS, resident.OPTION, ROCPROF_OPTION)
+    options = (_BIN_DIR, COMPILE_FLAG, TIME_KERNELS, resident.OPTION, ROCPROF_OPTION)
     build_option = _BIN_DIR
     release_packages = ("iree-base-compiler", "iree-base-runtime")
     has_bundles = True
@@ -182,6 +198,38 @@ class IreeBackend(Backend):
             reproducing.add_run(job, reproducer, program, invocation, argv)
             reproducer.tool_folders.append(runtime.tool.parent)
 
+    def write_kernel(self, job: Job, name: str, folder: Path) -> None:
+        if self._bundle:
+            raise UnfitError("a kernel's files come from the compiler: drop --bundle")
+        case = job.case
+        sources = [job.files.locate(module) for module in case.modules or [str(case.onnx)]]
+        if not case.modules:
+            sources = [import_onnx(job, sources[0], self._bin_dir)]
+        for source, flags in zip(sources, self._case_compile_flags(case), strict=True):
+            if name.startswith(prefix := kernel_prefix(source, sources)):
+                own_name = name.removeprefix(prefix)
+                self._the_compiler(job).write_kernel(job, source, flags, own_name, folder)
+                if (folder / BENCHMARK_FILE).exists():
+                    (folder / "benchmark.sh").write_text(self._benchmark_script(case, flags))
+
+    def _benchmark_script(self, case: Case, flags: ResolvedFlags) -> str:
+        timer, module = self._timer(case), "benchmark.vmfb"
+        settings = [f"{name}={value}" for name, value in self._run_environment.items()]
+        commands = [
+            *(["export", setting] for setting in settings),
+            [str(self.tool(tools.COMPILER)), BENCHMARK_FILE, *flags.flags, "-o", module],
+            [str(timer.tool), f"--module={module}", *timer.flags],
+        ]
+        lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
+        return redact("\n".join(lines)) + "\n"
+
+    def _the_compiler(self, job: Job) -> Compiler:
+        if self._compiler is None:
+            tool = self.tool(tools.COMPILER)
+            build = tools.compiler_build(tool, job.cache, self._environment)
+            self._compiler = Compiler(tool, build, self._environment)
+        return self._compiler
+
     def tool(self, name: str) -> Path:
         return tools.find_tool(name, self._bin_dir)
 
@@ -244,13 +292,10 @@ class IreeBackend(Backend):
         flags, *others = each_flags
 
         def compile_now() -> Program:
-            if self._compiler is None:
-                tool = self.tool(tools.COMPILER)
-                build = tools.compiler_build(tool, job.cache, self._environment)
-                self._compiler = Compiler(tool, build, self._environment)
+            compiler = self._the_compiler(job)
             modules = [import_onnx(job, sources[0], self._bin_dir)] if is_onnx else sources
             job.warnings += demotion_warnings(modules, flags)
-            return self._compiler.compile(job, modules, each_flags, time_kernels=time_kernels)
+            return compiler.compile(job, modules, each_flags, time_kernels=time_kernels)
 
         if not (bundle := self._bundle or self._new_bundle):
             return compile_now()
@@ -279,6 +324,8 @@ class IreeBackend(Backend):
             flags.append(f"--iree-codegen-tuning-spec-path={settings.tuning_spec}")
         for extra in extras:
             flags += extra.iree_compile_flags
+        added = resolve_flags(self.toolchains.value_of(COMPILE_FLAG) or [], [Path.cwd()])
+        flags += [*added.flags, *added.missing]
         return resolve_flags(flags, [self.config.path.parent, *folders])
 
     def _missing_files(self, flags: ResolvedFlags) -> list[str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from mlassay.backends.faults import StageError
 from mlassay.backends.iree.compile_flags import ResolvedFlags
 from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, compiler_errors, split_pass_times
+from mlassay.backends.iree.kernel_files import copy_kernel, dump_flag
 from mlassay.backends.iree.kernels import (
     IR_PRINTING,
     ModuleFacts,
@@ -84,8 +85,7 @@ class Compiler:
             facts = ModuleFacts.model_validate_json((entries[-1].folder / _FACTS_FILE).read_bytes())
             counts.append(facts.dispatch_count)
             planned.append(facts.planned_bytes)
-            # Each module numbers its kernels from 0.
-            prefix = f"{source.parent.name}/{source.stem}:" if len(sources) > 1 else ""
+            prefix = kernel_prefix(source, sources)
             kernels += [k.model_copy(update={"name": prefix + k.name}) for k in facts.kernels]
             if time_kernels:
                 built = self._compile_benchmarks(job, source, flags, facts)
@@ -100,6 +100,13 @@ class Compiler:
             kernels=tuple(kernels),
             kernel_benchmarks=benchmarks,
         )
+
+    def write_kernel(
+        self, job: Job, source: Path, flags: ResolvedFlags, name: str, folder: Path
+    ) -> None:
+        dumped = job.folder / "executables"
+        self._run(job, source, flags, Path(os.devnull), [dump_flag(dumped)])
+        copy_kernel(name, dumped, folder)
 
     def _compile_module(self, job: Job, source: Path, flags: ResolvedFlags) -> CacheEntry:
         def build(folder: Path) -> None:
@@ -185,6 +192,11 @@ class Compiler:
             raise job.fail(FailureKind.CRASH, cause, stderr)
         if errors:
             job.warnings.append(f"{ERROR_WITH_EXIT_0}: {errors[1]}")
+
+
+def kernel_prefix(source: Path, sources: Sequence[Path]) -> str:
+    """Each module numbers its kernels from 0, so among several their names need its own."""
+    return f"{source.parent.name}/{source.stem}:" if len(sources) > 1 else ""
 
 
 def _threading(source: Path, flags: ResolvedFlags) -> list[str]:
