@@ -72,6 +72,7 @@ def test_a_cliff_is_slower_for_its_arithmetic_and_outright(sizes, cliff):
 def test_a_test_run_names_the_layer_that_loses_its_matrix_cores():
     layers = [layer("self", size, None, mfma=size != 988) for size in (4096, 1024, 988)]
     layers += [layer("cross", size, None, mfma=False) for size in (1024, 988)]
+    layers += [layer("matmul", size, None, mfma=size > 2) for size in (154, 2)]
     summary = render_summary(run_of(*layers).as_test_results())
     assert unfolded_lines(summary)[1:5] == [
         "### Cliffs",

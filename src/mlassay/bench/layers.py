@@ -1,5 +1,6 @@
 """Where the time goes among layers: their cliffs, and their shares of their models."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from mlassay.records import LayerFacts, Record
 
 CLIFF_FACTOR = 3.0
 """Well above noise, and above what a partly filled tile can cost."""
+_FAR_SMALLER = 16
+"""Such a size, as a matmul of two rows is, may have no use for matrix cores."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,10 @@ def _cliff_in_time(sizes: Sequence[LayerResult]) -> Cliff | None:
 
 
 def _cliff_in_matrix_cores(sizes: Sequence[LayerResult]) -> Cliff | None:
-    without = [size for size in sizes if lacks_matrix_cores(size.record)]
     with_them = [size for size in sizes if lacks_matrix_cores(size.record) is False]
-    if not (without and with_them):
+    least = min((size.layer.flops for size in with_them), default=math.inf) / _FAR_SMALLER
+    without = [s for s in sizes if lacks_matrix_cores(s.record) and s.layer.flops >= least]
+    if not without:
         return None
     bad = max(without, key=_work)
     nearest = min(with_them, key=lambda size: abs(size.layer.flops - bad.layer.flops))
