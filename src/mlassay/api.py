@@ -98,6 +98,7 @@ def add(
     function: str | None = None,
     reference_config: StrPath | None = None,
     layers: bool = False,
+    parameters: StrPath | Mapping[str, StrPath] | None = None,
     force: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
@@ -131,6 +132,7 @@ def add(
             raise TypeError("'calls' takes the place of 'inputs', 'expected' and 'data_sets'")
         data = [UserData(as_given(one), name=f"step_{n}") for n, one in enumerate(calls)]
     sizes = {name: tuple(np.ravel(size).tolist()) for name, size in (dims or {}).items()}
+    archives = {"": parameters} if isinstance(parameters, str | os.PathLike) else parameters or {}
     request = AddRequest(
         data,
         is_sequence=bool(calls),
@@ -142,6 +144,7 @@ def add(
         function=function,
         reference_config=os.fspath(reference_config) if reference_config else None,
         layers=layers,
+        parameters={scope: full_path(os.fspath(file)) for scope, file in archives.items()},
         force=force,
     )
     folder = full_path(os.fspath(to))

@@ -175,7 +175,7 @@ def test_a_damaged_file_is_named(add, folder, tmp_path, name, kept, complaint):
     ("operator", "kind", "complaint"),
     [
         ("Sqrt", MATRIX, "'y' of {model} holds NaN"),
-        ("RandomNormalLike", MATRIX, "zeros would pass its check"),
+        ("RandomNormalLike", MATRIX, "{model} draws random numbers in RandomNormalLike"),
         ("Identity", (TensorProto.STRING, [2]), "{model}: 'x' is not a tensor of numbers"),
     ],
 )

@@ -54,10 +54,9 @@ def _read_model(
 
         if request.trusted:
             raise UnfitError("--trust is not for MLIR, whose expected outputs are taken as given")
-        config = request.reference_config
-        return MlirFile(source, request.function, config, cache, report), request
-    if request.function or request.reference_config:
-        raise UnfitError("--function and --reference-config are for MLIR files")
+        return MlirFile(source, request, cache, report), request
+    if request.function or request.reference_config or request.parameters:
+        raise UnfitError("--function, --parameters and --reference-config are for MLIR files")
     if suffix in (".pt", ".pth"):
         raise UnfitError(f"{source} holds no graph; save one with torch.export.save, as .pt2")
     if suffix not in (None, ".pt2"):
@@ -123,7 +122,8 @@ def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
 def _report_inputs(test: InputSet, report: Report) -> None:
     for name, item in test.inputs.items():
         if not isinstance(item, InputSpec):
-            report(f"input {name}: {TensorType.of(item)}, as given")
+            origin = "as given" if name in test.given else "seeded over all its finite values"
+            report(f"input {name}: {TensorType.of(item)}, {origin}")
             continue
         values, origin = made_input(item), "seeded" if item.seeded else "fixed"
         if values.size:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from mlassay.adding.model import InputSet, Signature, UserModel, dynamic_axes
@@ -16,7 +17,8 @@ from mlassay.cases.values import can_stand_for
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.machine.facts import require_memory
 from mlassay.numerics.compare import masks_in
-from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
+from mlassay.numerics.element_types import DTYPES, Shape, Tensor, bit_width, is_integer
+from mlassay.numerics.seeded import seeded_tensor
 from mlassay.numerics.tensor_type import TensorType
 
 _PADDED_SHARE = 8
@@ -43,7 +45,8 @@ def choose_inputs(model: UserModel, request: AddRequest) -> list[InputSet]:
         _refuse_too_large(model, sizes)
         inputs = {name: _input(model, name, given, sizes, request) for name in model.inputs}
         batch_size = _batch_size(model.inputs, sizes)
-        tests.append(InputSet(data.name, batch_size, inputs, _expected(model, data)))
+        own = {*given, *model.examples}
+        tests.append(InputSet(data.name, batch_size, inputs, _expected(model, data), own))
         all_sizes.append(sizes)
     # The dimension that varies may be another than the batch, such as a sequence's length.
     batch_sizes = tuple(test.batch_size for test in tests)
@@ -133,6 +136,8 @@ def _input(
         return model.examples[name]
     if len(shape) == 2 and (row := _sequence_row(name, declared.dtype, shape[1])):
         return InputSpec(name=name, shape=shape, dtype=declared.dtype, values=row * shape[0])
+    if declared.dtype.startswith(("f8", "f4")) and name not in model.examples:
+        return _seeded_codes(name, shape, declared.dtype, request.seed)
     return _seeded(name, shape, declared.dtype, _usual_range(model, name), request.seed)
 
 
@@ -146,6 +151,17 @@ def _seeded(
         if low >= high or (ends.astype(DTYPES[dtype]) != ends).any():
             raise UnfitError(f"the range of '{name}' does not fit its type, {dtype}")
     return seeded_input(name, shape, dtype, (low + high) / 2, (high - low) / 2, seed)
+
+
+def _seeded_codes(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
+    """Draw from all finite values of a narrow float. An even spread would miss the small ones."""
+    codes = np.arange(1 << bit_width(DTYPES[dtype]), dtype=np.uint8).view(DTYPES[dtype])
+    finite, count = codes[np.isfinite(codes)], math.prod(shape)
+    order = np.argsort(seeded_tensor(seed, name, finite.shape, DTYPES["f32"], 0, 1), kind="stable")
+    half = finite.size / 2
+    picks = seeded_tensor(seed, name, (count,), DTYPES["i64"], half, half)
+    picks[: finite.size] = order[:count]  # Each value once, where there is room.
+    return finite[picks].reshape(shape)
 
 
 def _sequence_row(name: str, dtype: str, length: int) -> tuple[int, ...]:
@@ -170,7 +186,10 @@ def _usual_range(model: UserModel, name: str) -> tuple[float, float]:
         return 1, 1
     if rows := model.table_rows.get(name):
         return 0, rows - 1
-    return {"ui8": (0, 255), "i8": (-128, 127)}.get(dtype, (0, 1))
+    if dtype != "i1" and DTYPES[dtype].itemsize == 1:
+        limits = ml_dtypes.iinfo(DTYPES[dtype])  # type: ignore[no-untyped-call,unused-ignore]
+        return limits.min, limits.max
+    return 0, 1
 
 
 def _expected(model: UserModel, data: UserData) -> dict[str, Tensor]:

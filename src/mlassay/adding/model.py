@@ -4,26 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from mlassay.cases.builder import CaseBuilder, Inputs, input_values
 from mlassay.errors import UnfitError
-from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
+from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tensor_type import DYNAMIC, TensorType
-from mlassay.references.noise import noise_size, with_output_noise
-from mlassay.references.tolerances import (
-    Checks,
-    UnstableError,
-    derive_check,
-    refuse_useless_checks,
-    refuse_useless_outputs,
-)
+from mlassay.references.noise import black_box_checks
+from mlassay.references.tolerances import Checks
 from mlassay.references.witnesses import Witness
 from mlassay.storage.download import Report
 
 AFTER = ".after"
 """Ends the name of the output that holds the new value of some state."""
-_NOISY_RUNS = 8
 
 Signature = Mapping[str, TensorType]
 """A model's inputs or outputs by name, in its order. Every dynamic dimension has a name."""
@@ -37,6 +28,8 @@ class InputSet:
     batch_size: int
     inputs: Inputs
     expected: Mapping[str, Tensor]
+    given: Collection[str] = ()
+    """The inputs for which the user has values."""
 
     @property
     def witnesses(self) -> list[Witness]:
@@ -81,31 +74,10 @@ class UserModel(ABC):
     def black_box_checks(
         self, run: Callable[[Sequence[Tensor]], Sequence[Tensor]], test: InputSet
     ) -> Checks:
-        """Derive checks for a model that can be run, but not rewritten.
-
-        Noise on the inputs shows how the model amplifies errors, and changes every rounding in it.
-        """
-        precision, random = self.precision, np.random.default_rng(0)
+        types = {name: DTYPES[declared.dtype] for name, declared in self.outputs.items()}
         inputs = input_values(test.inputs)
-        exact = dict(zip(self.outputs, run(inputs), strict=True))
-        refuse_useless_outputs(exact, self.origin)
-        size = noise_size(DTYPES[precision])
-        runs = []
-        for _ in range(_NOISY_RUNS):
-            runs.append(run([_noisy(values, size, random) for values in inputs]))
-        method = f"noise of {size:.2g} on the inputs and the outputs"
-        checks = {}
-        for name, results in zip(self.outputs, zip(*runs, strict=True), strict=True):
-            noisy = with_output_noise(results, DTYPES[precision])
-            try:
-                check = derive_check(
-                    name, DTYPES[self.outputs[name].dtype], exact[name], noisy, precision, method
-                )
-            except UnstableError as error:
-                raise UnfitError(f"{self.origin} cannot be checked: {error}") from error
-            checks[name] = check
-        refuse_useless_checks(checks, precision, self.origin)
-        return checks
+        given = [*inputs, *test.expected.values()]
+        return black_box_checks(run, inputs, types, self.precision, self.origin, given)
 
 
 def with_sources(checks: Checks, test: InputSet, source: str, recorded_by: str) -> Checks:
@@ -122,7 +94,8 @@ def with_sources(checks: Checks, test: InputSet, source: str, recorded_by: str) 
 def random_error(origin: str, operators: Sequence[str]) -> UnfitError:
     return UnfitError(
         f"{origin} draws random numbers in {', '.join(dict.fromkeys(operators))}, so its results "
-        "differ from run to run and from stack to stack. Make those numbers an input of the model."
+        "differ from run to run and from stack to stack. Make those numbers an input of the model, "
+        "or export it in evaluation mode if it is in training mode."
     )
 
 
@@ -153,12 +126,3 @@ def precision_of(type_names: Collection[str]) -> str:
         if name in type_names:
             return name
     return "f32"
-
-
-def _noisy(values: Tensor, size: float, random: np.random.Generator) -> Tensor:
-    """Whole numbers stay as they are: they may be masks or sizes."""
-    if is_integer(values.dtype) or values.dtype.kind == "c":
-        return values
-    wide = values.astype(np.float64)
-    noisy = wide * (1 + random.uniform(-size, size, values.shape))
-    return np.where(wide == np.floor(wide), wide, noisy).astype(values.dtype)

@@ -1,23 +1,26 @@
 """A user's ONNX model: a file or an address."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from mlassay.adding.model import (
     InputSet,
     Signature,
     UserModel,
     precision_of,
+    random_error,
     with_named_dimensions,
 )
 from mlassay.cases.builder import CaseBuilder, seeded_samples
 from mlassay.cases.case_file import RemoteFile
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs import onnx_graphs
-from mlassay.graphs.onnx_graphs import attribute_of, element_type, graphs_in, nodes_in
+from mlassay.graphs.onnx_graphs import all_nodes, attribute_of, element_type, graphs_in, nodes_in
 from mlassay.numerics.element_types import DTYPES, type_name
+from mlassay.references.evaluator import EvaluationError, Evaluator
 from mlassay.references.onnx_checks import derive_checks
 from mlassay.references.simulation import QUANTIZERS
 from mlassay.references.tolerances import QUANTIZED, Checks
@@ -59,15 +62,22 @@ class OnnxFile(UserModel):
         )
 
     def checks(self, test: InputSet, trusted: str | None) -> dict[str, Checks]:
-        return derive_checks(
-            self.case.evaluator(test.inputs, self._path.parent),
-            self.precision,
-            self.report,
-            lowerable=self.precision == "f32",
-            given=test.witnesses,
-            trusted=trusted,
-            samples=seeded_samples(test.inputs),
-        )
+        evaluator = self.case.evaluator(test.inputs, self._path.parent)
+        try:
+            return derive_checks(
+                evaluator,
+                self.precision,
+                self.report,
+                lowerable=self.precision == "f32",
+                given=test.witnesses,
+                trusted=trusted,
+                samples=seeded_samples(test.inputs),
+            )
+        except UnfitError as error:
+            random = [node.op_type for node in all_nodes(evaluator.graph) if _is_random(node)]
+            if random and _varies(evaluator):
+                raise random_error(self.origin, random) from error
+            raise
 
     def _signature(self, infos: Iterable[ValueInfoProto]) -> Signature:
         found = {}
@@ -106,6 +116,19 @@ def _gather(source: str, cache: Cache) -> tuple[ModelProto, dict[str, Path], dic
         parts[str(location)] = fetch(str(location))
     # A case is for committing, so it gets copies in place of an address with credentials.
     return model, parts, {} if has_credentials(source) else remote
+
+
+def _is_random(node: NodeProto) -> bool:
+    """A Dropout's third input can put it in training mode."""
+    is_training = node.op_type == "Dropout" and any(node.input[2:])
+    return is_training or node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+
+def _varies(evaluator: Evaluator) -> bool:
+    with suppress(EvaluationError):
+        one, other = evaluator.run(times=2)
+        return any(one[name].tobytes() != other[name].tobytes() for name in one)
+    return False
 
 
 def _precision(model: ModelProto) -> str:

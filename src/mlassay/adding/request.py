@@ -53,6 +53,8 @@ class AddRequest:
     reference_config: str | None = None
     layers: bool = False
     """Write the list of the model's layers, in place of a case."""
+    parameters: Mapping[str, Path] = field(default_factory=dict)
+    """The archive of each parameter scope. One under "" serves a module that has one scope."""
     force: bool = False
 
 

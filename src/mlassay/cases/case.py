@@ -187,6 +187,8 @@ class Invocation:
     """What the record should say about how the case was read."""
     unchecked: tuple[str, ...] = ()
     """Why matching all the references would still not verify the call."""
+    returns_state: bool = False
+    """The call changes state, which its results hold. A second call would give other results."""
 
 
 @dataclass(frozen=True)

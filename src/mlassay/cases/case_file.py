@@ -208,6 +208,8 @@ class CaseFile(Document):
     modules: tuple[str, ...] = ()
     """MLIR sources, each compiled alone, in link order: the one with `function` is last."""
     function: str | None = None
+    returns_state: bool = False
+    """The function changes globals or arguments, and its outputs hold all that it changes."""
     onnx: str | None = None
     """The model as ONNX. IREE reads it only if there are no `modules`."""
     dynamic_shapes: bool = False

@@ -103,6 +103,7 @@ class JsonCase(Case):
             ),
             weights=self._weights(files),
             warnings=(unused,) if config_flags else (),
+            returns_state=self.document.returns_state,
         )
         return invocation if self.modules else self._in_graph_order(invocation, files)
 

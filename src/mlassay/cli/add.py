@@ -22,6 +22,7 @@ _FORMS = {
     "--dim": "NAME=SIZE[,SIZE...]",
     "--input": "[NAME=]FILE",
     "--expected": "[NAME=]FILE",
+    "--parameters": "[SCOPE=]FILE",
     "--range": "NAME=LOW:HIGH",
 }
 
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--input", "an input's values, as .npy, .npz, .pb or raw .bin (default: seeded)"),
         ("--expected", "an output's reference, in the same formats (default: computed)"),
         ("--range", "the least and the greatest value of a seeded input"),
+        ("--parameters", "for MLIR, an archive of its weights, such as .irpa or .safetensors"),
     ):
         parser.add_argument(
             option, action="append", default=[], metavar=_FORMS[option], help=meaning
@@ -85,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
         function=args.function,
         reference_config=args.reference_config,
         layers=args.layers,
+        parameters=_archives(args.parameters),
         force=args.force,
     )
     cache = Cache(args.cache_dir)
@@ -120,6 +123,13 @@ def _files(option: str, texts: list[str]) -> dict[str | int, Path]:
     files: dict[str | int, Path] = dict(enumerate(map(full_path, bare)))
     files.update(named.items())
     return files
+
+
+def _archives(texts: list[str]) -> dict[str, Path]:
+    files = _files("--parameters", texts)
+    if 1 in files:
+        raise UnfitError("with several --parameters, write each as SCOPE=FILE")
+    return {key if isinstance(key, str) else "": file for key, file in files.items()}
 
 
 def _sizes(text: str) -> tuple[int, ...]:

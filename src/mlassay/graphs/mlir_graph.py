@@ -35,7 +35,7 @@ class MlirGraph:
         with self._context:
             self._module = _parsed(path)
             self.function = _name_of(self._entry(function, path))
-            if any(op.name in _CALLS for op in _within(self._entry(self.function, path))):
+            if any(op.name in _CALLS for op in within(self._entry(self.function, path))):
                 # With no canonicalization, the operations stay those of the source.
                 inliner = passmanager.PassManager.parse("builtin.module(inline{default-pipeline=})")
                 inliner.run(self._module.operation)
@@ -53,7 +53,7 @@ class MlirGraph:
 
     def operations(self) -> list[Any]:
         """Return the function's operations, with those in its loops and branches."""
-        return [inner for op in self._operations for inner in _within(op)]
+        return [inner for op in self._operations for inner in within(op)]
 
     def align_with(self, reference: "MlirGraph") -> None:
         """Give the reference's values the names of this graph's, which may have been edited.
@@ -92,7 +92,7 @@ class MlirGraph:
             for operation in operations:
                 copy = operation.clone(ir.InsertionPoint(body))
                 copies.update(zip(operation.results, copy.results, strict=True))
-                for inner in _within(copy.operation):
+                for inner in within(copy.operation):
                     for index, operand in enumerate(inner.operands):
                         inner.operands[index] = copies.get(operand, operand)
             results = [copies[value] for value in outputs]
@@ -130,7 +130,7 @@ class MlirGraph:
         }
         if name is None and functions and "main" not in functions:
             # A case that is only compiled names none, so the largest is the best guess.
-            name = max(functions, key=lambda key: sum(1 for _ in _within(functions[key])))
+            name = max(functions, key=lambda key: sum(1 for _ in within(functions[key])))
         name = name or "main"
         if found := functions.get(name) or functions.get(name.partition(".")[2]):  # MODULE.NAME
             return found
@@ -143,7 +143,7 @@ class MlirGraph:
         types = {name: found for name, found in declared.items() if found}
         nodes = []
         for index, op in enumerate(self._operations):
-            operands = (value for inner in _within(op) for value in inner.operands)
+            operands = (value for inner in within(op) for value in inner.operands)
             outputs = tuple(names[value] for value in op.results)
             operator = _operator_of(op)
             node = Node(
@@ -199,13 +199,13 @@ def _parsed(path: Path) -> Any:
         raise UnfitError(f"{path} does not parse, so it cannot be cut: {gist}") from error
 
 
-def _within(operation: Any) -> Iterator[Any]:
+def within(operation: Any) -> Iterator[Any]:
     """Yield the operation and all that are nested in it."""
     yield operation
     for region in operation.regions:
         for block in region.blocks:
             for inner in block.operations:
-                yield from _within(inner.operation)
+                yield from within(inner.operation)
 
 
 def _attributes(operation: Any) -> list[tuple[str, Any]]:
@@ -220,7 +220,7 @@ def _brief(operation: Any) -> str:
 
 
 def _symbols_named(operation: Any) -> Iterator[str]:
-    for inner in _within(operation):
+    for inner in within(operation):
         yield from (quoted or bare for quoted, bare in _SYMBOL.findall(_brief(inner)))
 
 
@@ -240,7 +240,7 @@ def _operator_of(operation: Any) -> str:
     if operation.name == "torch.operator":  # The ONNX dialect is spelt with these.
         return _text_attribute(operation, "name")
     callees: list[str] = []
-    for inner in _within(operation):
+    for inner in within(operation):
         if inner.name in _CALLS:
             callees += _symbols_named(inner)
     return " ".join([operation.name, *(f"@{name}" for name in dict.fromkeys(callees))])

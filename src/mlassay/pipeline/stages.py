@@ -23,7 +23,12 @@ from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compa
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
-from mlassay.pipeline.verification import UNCHECKED_STATE, may_keep_state, why_unchecked
+from mlassay.pipeline.verification import (
+    UNCHECKED_STATE,
+    may_keep_state,
+    unreturned_state,
+    why_unchecked,
+)
 from mlassay.records import (
     NO_REFERENCE,
     Extent,
@@ -214,8 +219,10 @@ class Attempt:
             first = next(calls)
             with self._timed(Stage.COMPARE):
                 wrong = self._compare(first, invocation)
-            if not wrong:
+            if not (wrong or invocation.returns_state):
                 unchecked += self._check_second_call(calls, invocation)
+        if UNCHECKED_STATE not in unchecked:
+            unchecked += unreturned_state(self.job, self.backend, invocation)
         for number in range(2, runs + 1):
             try:
                 results = self.run(invocation)

@@ -13,6 +13,7 @@ The outputs of an unchecked test are still compared, so it can still be red.
 
 import mmap
 import re
+from collections.abc import Iterator, Sequence
 
 from mlassay.backends.interface import Backend
 from mlassay.backends.job import Job
@@ -23,11 +24,14 @@ from mlassay.records import NO_REFERENCE
 from mlassay.references.tolerances import accepted_faults
 
 UNCHECKED_STATE = "a second call gives other results: the model keeps state, which is not checked"
+UNRETURNED_STATE = "the model keeps state in a global or an input, and no output checks it"
 # The names of operations lie in MLIR's bytecode and in ONNX as they do in text.
 _CHANGES_STATE = re.compile(
     rb"global[._]store|iree\.abi\.output|overwrite\.tensor|!torch\.tensor<"
     rb"|Random(Uniform|Normal)|Bernoulli|Multinomial|aten\.(rand|bernoulli|multinomial)"
 )
+_STORES_GLOBAL = re.compile(rb"global[._]store")
+_WRITES_ARGUMENT = re.compile(rb"overwrite\.tensor"), re.compile(rb": !torch\.tensor<")
 
 
 def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[str]:
@@ -53,14 +57,29 @@ def may_keep_state(job: Job, backend: Backend, invocation: Invocation) -> bool:
     if invocation.extra_modules:  # They come compiled.
         return True
     case = job.case
-    for name in case.modules if form_compiled(case, backend) == "MLIR" else [str(case.onnx)]:
+    names = case.modules if form_compiled(case, backend) == "MLIR" else [str(case.onnx)]
+    return any(_CHANGES_STATE.search(source) for source in _sources(job, names))
+
+
+def unreturned_state(job: Job, backend: Backend, invocation: Invocation) -> list[str]:
+    """Return a reason if the MLIR writes what no output holds, whether or not results show it."""
+    if invocation.returns_state or form_compiled(job.case, backend) != "MLIR":
+        return []
+    for source in _sources(job, job.case.modules):
+        # A global that is not mutable is stored only once, by an initializer.
+        has_global = source.find(b"mutable") >= 0 and _STORES_GLOBAL.search(source)
+        if has_global or any(pattern.search(source) for pattern in _WRITES_ARGUMENT):
+            return [UNRETURNED_STATE]
+    return []
+
+
+def _sources(job: Job, names: Sequence[str]) -> Iterator[mmap.mmap]:
+    for name in names:
         with (
             job.files.locate(name).open("rb") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as source,
         ):
-            if _CHANGES_STATE.search(source):
-                return True
-    return False
+            yield source
 
 
 def _gaps(reference: Reference, backend: str, precision: str) -> list[str]:

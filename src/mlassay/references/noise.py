@@ -4,18 +4,64 @@ The program runs again with each input moved by a rounding error. Every later ro
 differently too, so the difference measures how much it amplifies and accumulates such errors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlassay.numerics.element_types import Tensor, is_integer
+from mlassay.errors import UnfitError
+from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import MARGIN, Errors, float_info, tolerance_for
+from mlassay.references.tolerances import (
+    MARGIN,
+    Checks,
+    Errors,
+    UnstableError,
+    derive_check,
+    float_info,
+    refuse_useless_checks,
+    refuse_useless_outputs,
+    tolerance_for,
+)
 
 F32_STEPS = 16
 """A sum of some thousand terms, taken in any order, is off by about so many steps."""
 _LARGEST_USEFUL_LIMIT = 0.5
+_NOISY_RUNS = 8
+
+
+def black_box_checks(
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    output_types: Mapping[str, np.dtype[Any]],
+    precision: str,
+    origin: str,
+    given: Sequence[Tensor] = (),
+) -> Checks:
+    """Derive the checks of all outputs. `given` is as for `refuse_useless_outputs`."""
+    exact = dict(zip(output_types, run(inputs), strict=True))
+    refuse_useless_outputs(exact, origin, given)
+    size, random = noise_size(DTYPES[precision]), np.random.default_rng(0)
+    runs = [run([_noisy(values, size, random) for values in inputs]) for _ in range(_NOISY_RUNS)]
+    method = f"noise of {size:.2g} on the inputs and the outputs"
+    checks = {}
+    for (name, dtype), results in zip(output_types.items(), zip(*runs, strict=True), strict=True):
+        noisy = with_output_noise(results, DTYPES[precision])
+        try:
+            checks[name] = derive_check(name, dtype, exact[name], noisy, precision, method)
+        except UnstableError as error:
+            raise UnfitError(f"{origin} cannot be checked: {error}") from error
+    refuse_useless_checks(checks, precision, origin)
+    return checks
+
+
+def _noisy(values: Tensor, size: float, random: np.random.Generator) -> Tensor:
+    """Whole numbers stay as they are: they may be masks or sizes."""
+    if is_integer(values.dtype) or values.dtype.kind == "c":
+        return values
+    wide = values.astype(np.float64)
+    noisy = wide * (1 + random.uniform(-size, size, values.shape))
+    return np.where(wide == np.floor(wide), wide, noisy).astype(values.dtype)
 
 
 def noise_size(dtype: np.dtype[Any]) -> float:

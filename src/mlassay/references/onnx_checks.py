@@ -80,7 +80,9 @@ def derive_checks(
         most_runs: Of the simulation.
     """
     simulator, origin = Simulator(evaluator, precision, most_runs), evaluator.origin
-    refuse_useless_outputs({name: simulator.exact[name] for name in evaluator.output_types}, origin)
+    exact = {name: simulator.exact[name] for name in evaluator.output_types}
+    expected = [x for one in given if one.key == "expected" for x in one.outputs.values()]
+    refuse_useless_outputs(exact, origin, [*evaluator.arguments, *expected])
     try:
         own = simulator.own_checks()
     except UnstableError as error:

@@ -398,9 +398,12 @@ def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) ->
     return caught
 
 
-def refuse_useless_outputs(outputs: Mapping[str, Tensor], origin: object) -> None:
+def refuse_useless_outputs(
+    outputs: Mapping[str, Tensor], origin: object, given: Sequence[Tensor]
+) -> None:
+    """NaN is a result to check only if the `given` inputs or expected outputs hold it too."""
     for name, values in outputs.items():
-        if np.isnan(values).any():
+        if np.isnan(values).any() and not any(np.isnan(tensor).any() for tensor in given):
             raise UnfitError(f"'{name}' of {origin} holds NaN; it needs other inputs")
     if not any(values.any() for values in outputs.values()):
         raise UnfitError(f"{origin} gives only zeros; it needs other inputs")
