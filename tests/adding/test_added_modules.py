@@ -3,6 +3,7 @@
 from collections import namedtuple
 from copy import deepcopy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -228,3 +229,30 @@ def test_a_transformers_model_is_taken_with_its_default_cache(tmp_path):
     folder = mlassay.add(model, to=tmp_path / "case", inputs=inputs)
     assert sum(name.endswith(".keys") for name in names(read_case(folder).outputs)) == 2
     assert verdicts(folder, BOTH[1:]) == ["verified"]
+
+
+@pytest.mark.slow
+def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(
+        hub := tmp_path / "hub", max_shard_size=9000
+    )
+    files = [SimpleNamespace(rfilename=path.name) for path in hub.iterdir()]
+    listing = SimpleNamespace(siblings=files, sha="c0ffee")
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: listing)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: hub / name)
+
+    folder = mlassay.add("hf://owner/tiny-0.1", to=tmp_path / "case")
+    case = read_case(folder)
+    assert names(case.data_sets) == ["step_0", "step_1"]
+    assert len(case.remote_files) > 1
+    for name, remote in case.remote_files.items():
+        assert remote.url == f"hf://owner/tiny-0.1@c0ffee/{name}"
+    assert not list(folder.glob("*.safetensors"))
+    assert verdicts(folder) == ["verified"] * 4
+
+    files.clear()
+    with pytest.raises(mlassay.BadFileError, match="is not a transformers model"):
+        mlassay.add("hf://owner/empty", to=tmp_path / "none")

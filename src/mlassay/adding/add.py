@@ -1,6 +1,7 @@
 """The steps of `mlassay add`. Nothing is written until all the references exist."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -21,6 +22,8 @@ from mlassay.numerics.tensor_type import TensorType
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 
+_REPOSITORY = re.compile(r"hf://[^/]+/[^/]+/?")
+
 
 def add_model(
     source: Any, folder: Path, request: AddRequest, cache: Cache, report: Report
@@ -37,7 +40,7 @@ def add_model(
     if isinstance(source, str | os.PathLike):
         source, request = with_zoo_data(os.fspath(source), request, report)
     model, request = _read_model(source, request, cache, report)
-    case = build_case(model, request, report)
+    case = build_case(model, request, report, model.most_kept)
     _write(case, folder, request.force)
     return model.warnings
 
@@ -47,6 +50,9 @@ def _read_model(
 ) -> tuple[UserModel, AddRequest]:
     """Each format's module is imported only here: they take seconds, and torch is optional."""
     suffix = Path(source).suffix if isinstance(source, str) else None
+    is_repository = isinstance(source, str) and _REPOSITORY.fullmatch(source)
+    if is_repository:
+        suffix = ""
     if request.is_sequence and suffix is not None:
         raise UnfitError("'calls' is for a torch.nn.Module, such as a loaded program's module()")
     if suffix in MLIR_SUFFIXES:
@@ -59,12 +65,17 @@ def _read_model(
         raise UnfitError("--function, --parameters and --reference-config are for MLIR files")
     if suffix in (".pt", ".pth"):
         raise UnfitError(f"{source} holds no graph; save one with torch.export.save, as .pt2")
-    if suffix not in (None, ".pt2"):
+    if suffix not in (None, ".pt2") and not is_repository:
         from mlassay.adding.onnx_model import OnnxFile
 
         return OnnxFile(source, cache, report), request
-    if missing := [name for name in ("torch", "iree.turbine", "onnxscript") if not find_spec(name)]:
+    needed = ["torch", "iree.turbine", "onnxscript"] + ["transformers"] * bool(is_repository)
+    if missing := [name for name in needed if not find_spec(name)]:
         raise UnfitError(f"a PyTorch model needs {', '.join(missing)}: install mlassay[export]")
+    if is_repository:
+        from mlassay.adding.hub_model import read_repository
+
+        return read_repository(source, request, cache, report)
     from mlassay.adding.torch_reading import read_module, read_program
 
     if suffix == ".pt2":

@@ -161,7 +161,7 @@ def _seeded_codes(name: str, shape: Shape, dtype: str, seed: int) -> Tensor:
     half = finite.size / 2
     picks = seeded_tensor(seed, name, (count,), DTYPES["i64"], half, half)
     picks[: finite.size] = order[:count]  # Each value once, where there is room.
-    return finite[picks].reshape(shape)
+    return np.asarray(finite[picks]).reshape(shape)
 
 
 def _sequence_row(name: str, dtype: str, length: int) -> tuple[int, ...]:

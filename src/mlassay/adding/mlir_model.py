@@ -157,8 +157,7 @@ class MlirFile(UserModel):
 
     def _has_expected_nan(self, results: Sequence[Tensor], test: InputSet) -> bool:
         for name, result in zip(self.outputs, results, strict=True):
-            places = (np.flatnonzero(np.isnan(one)) for one in (result, test.expected[name]))
-            if not np.array_equal(*places):
+            if not np.array_equal(np.isnan(result).ravel(), np.isnan(test.expected[name]).ravel()):
                 return False
         return True
 

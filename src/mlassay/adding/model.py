@@ -52,6 +52,8 @@ class UserModel(ABC):
     """With the model's files and keys, and no tests yet."""
     can_be_fixed = False
     """Whether a run can fix its dynamic dimensions to the sizes of a test."""
+    most_kept: int | None = None
+    """Of an output with more elements, the case stores a sample and the sums of the rest."""
 
     def __init__(self, origin: str, report: Report) -> None:
         self.report = report

@@ -248,7 +248,7 @@ def _as_mlir(program: Any, places: Places) -> bytes:
 
 
 def _scope_of(file: str) -> str:
-    return _SCOPE if file == WEIGHTS_FILE else Path(file).stem
+    return _SCOPE if file == WEIGHTS_FILE else file
 
 
 def _type_name(tensor: torch.Tensor) -> str:

@@ -61,9 +61,10 @@ def read_module(
         module, calls = copied((source, calls))
         _prepare(module)
         starts = _starts(module, calls, positional, request.is_sequence)
-        fullest = max(starts, key=_size)
-        flat = FlatCall(*fullest, positional)
-    data = _with_missing_state([flat.inputs_of(*start) for start in starts])
+        flat = FlatCall(*max(starts, key=_size), positional)
+    # The state after the last call may be all that shows along which axis a cache grows.
+    ends = [(module, calls[-1])] if request.is_sequence else []
+    data = _with_missing_state([flat.inputs_of(*one) for one in starts + ends])[: len(starts)]
     _refuse_other_programs(flat, starts, data, name)
     axes = set(request.sizes) | varying_axes(data)
     examples = max(data, key=lambda inputs: sum(values.size for values in inputs.values()))

@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="an .onnx, .pt2, .mlir or .mlirbc file; a Model Zoo folder with test_data_set_N; "
+        help="a transformers model's hf://OWNER/REPOSITORY[@REVISION] address; "
+        "an .onnx, .pt2, .mlir or .mlirbc file; a Model Zoo folder with test_data_set_N; "
         "a text file of MIOpenDriver commands; or "
         "an ONNX model's https:// or hf://OWNER/REPOSITORY[@REVISION]/PATH address",
     )
