@@ -5,9 +5,10 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from mlassay.backends.faults import StageError, stage_error
@@ -23,12 +24,14 @@ from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compa
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.devices import DevicePool
+from mlassay.pipeline.run_key import run_key
 from mlassay.pipeline.verification import (
     UNCHECKED_STATE,
     may_keep_state,
     unreturned_state,
     why_unchecked,
 )
+from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import (
     NO_REFERENCE,
     Extent,
@@ -157,6 +160,14 @@ class Attempt:
                 raise job.fail(FailureKind.DIAGNOSTIC, f"{timing.timer} gave no valid time")
         return timings
 
+    def run_script(self, command: Command, seconds: float | None, *, on_device: bool) -> Completed:
+        """Run a command under this test's leases. How it ended is for the caller to judge."""
+        job = self.job
+        with self.devices.host(job), self.devices.lease(job) if on_device else nullcontext():
+            leased = replace(command, environment=job.on_device(command.environment))
+            with job.progress.doing(job.label, f"trying {Path(command.argv[-1]).name}"):
+                return run_tool(leased, seconds)
+
     @contextmanager
     def alone_on_host(self) -> Iterator[None]:
         """Keep other jobs off the host between calls of `measure` too."""
@@ -253,15 +264,10 @@ class Attempt:
         return _SECOND_CALL_SHARE * sum(step.seconds for step in steps)
 
     @cached_property
-    def _run_key(self) -> list[str]:
+    def _run_key(self) -> list[object]:
         assert self.program is not None
-        job, settings = self.job, self.backend.config.settings
-        return [
-            self.program.sha256,
-            job.label,
-            job.cache.file_digest(job.case.file),
-            repr((settings.section, settings.environment, self.stack)),
-        ]
+        assert self.invocation is not None
+        return run_key(self.job, self.backend.config, self.stack, self.program, self.invocation)
 
     def _check_second_call(self, calls: Iterator[_RunOutputs], invocation: Invocation) -> list[str]:
         """Compare the second call, if the back end makes one. Return why it settles nothing."""

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import bit_width, is_integer
 from mlassay.pipeline.stages import Attempt
-from mlassay.process.running import Command, Completed, run_tool
+from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Record, Stage
 from mlassay.storage.redaction import redact, without_secrets
 from mlassay.triage.trials import Trials, describe, failure_to_explain, raise_on_harness_error
@@ -183,7 +182,6 @@ def _write_script(reproducer: Reproducer, record: Record) -> None:
 
 def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None) -> Completed:
     """Run it with the tools, the Python and the device that the test had."""
-    job, devices = attempt.job, attempt.devices
     runs = any(stage is Stage.RUN for stage, _ in reproducer.commands)
     folders = [*map(str, reproducer.tool_folders), str(Path(sys.executable).parent)]
     environment = {
@@ -191,15 +189,8 @@ def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None)
         "PATH": os.pathsep.join([*folders, os.environ["PATH"]]),
         "PYTHON": sys.executable,
     }
-    with (
-        devices.host(job),
-        devices.lease(job) if runs else nullcontext(),
-        job.progress.doing(job.label, f"trying {SCRIPT_FILE}"),
-    ):
-        if job.device:
-            environment |= dict(job.device.environment)
-        script = Command(["sh", str(reproducer.folder / SCRIPT_FILE)], None, environment)
-        done = run_tool(script, seconds)
+    script = Command(["sh", str(reproducer.folder / SCRIPT_FILE)], None, environment)
+    done = attempt.run_script(script, seconds, on_device=runs)
     shutil.rmtree(reproducer.folder / OUTPUT_FOLDER, ignore_errors=True)
     for name in reproducer.large_weights:
         (reproducer.folder / name).unlink(missing_ok=True)
