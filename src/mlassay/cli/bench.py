@@ -19,7 +19,7 @@ from mlassay.bench.comparison import Rules, compare_runs, programs_of
 from mlassay.bench.results import Benchmark, BenchmarkRun
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.walk import find_cases, locate
-from mlassay.cli import old_side, perf_common
+from mlassay.cli import old_side, timing_common
 from mlassay.config.configs import load_configs
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import bundle_root
@@ -47,20 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=("seeded", "splats", "real_weights"), help="default: the case's first")
     add("--full", action="store_true", help="include the full-size models")
     add("--results-file", type=path, metavar="FILE", help="write the figures and samples as JSON")
-    perf_common.add_report_files(parser)
+    timing_common.add_report_files(parser)
     add_run_options(parser.add_argument_group("testing, as for 'mlassay run'").add_argument)
 
     add = parser.add_argument_group("sampling").add_argument
-    perf_common.add_budget(add, "for each case and config")
+    timing_common.add_budget(add, "for each case and config")
     add(
         "--precision",
-        type=perf_common.percentage,
+        type=timing_common.percentage,
         default=SamplingBudget.precision,
         metavar="PERCENT",
         help=f"stop early at an interval this tight (default: {100 * SamplingBudget.precision:g})",
     )
 
-    perf_common.add_rules(parser)
+    timing_common.add_rules(parser)
     add = parser.add_argument_group("baselines").add_argument
     add("--baselines", type=path, metavar="DIR", help=f"default: {_BASELINES}")
     add("--update-baseline", action="store_true", help="make this run the baseline")
@@ -149,16 +149,16 @@ def _announce(files: Iterator[GrowingFile | None], benchmark: Benchmark) -> None
 
 
 def _compare(args: argparse.Namespace, old: BenchmarkRun, new: BenchmarkRun) -> int:
-    comparison = compare_runs(old, new, perf_common.rules(args))
+    comparison = compare_runs(old, new, timing_common.rules(args))
     sections = list(render_comparison(comparison))
     print("\n\n".join(sections))
     sections += [*report.what_was_measured(new, "new"), *report.what_was_measured(old, "old")]
-    perf_common.publish(args, verdict_of(comparison), sections)
-    return perf_common.exit_code(comparison)
+    timing_common.publish(args, verdict_of(comparison), sections)
+    return timing_common.exit_code(comparison)
 
 
 def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> int:
-    checks = check_all(run.benchmarks, baselines, perf_common.rules(args))
+    checks = check_all(run.benchmarks, baselines, timing_common.rules(args))
     failed = [
         benchmark.record for benchmark in run.benchmarks if not benchmark.record.outcome.green
     ]
@@ -176,7 +176,7 @@ def _gate(args: argparse.Namespace, run: BenchmarkRun, baselines: Baselines) -> 
     reasons = wording.unchecked_reasons(run.as_test_results().records)
     parts += [f"ran unchecked: {line}" for line in reasons]
     print("\n\n".join([*parts, report.verdict_line(run, checks)]))
-    perf_common.publish(
+    timing_common.publish(
         args, report.verdict_of(run, checks), list(report.render_benchmarks(run, checks))
     )
     if not args.update_baseline:

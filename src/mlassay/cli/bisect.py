@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from mlassay.backends.interface import backend_of, installed_backends
 from mlassay.bench.sampling import SamplingBudget
-from mlassay.cli import perf_common, triage_common
+from mlassay.cli import timing_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.config.configs import Config, load_configs, own_config_of
 from mlassay.errors import NoDeviceError, UnfitError
@@ -90,11 +90,11 @@ def _add_measure(parser: argparse.ArgumentParser) -> None:
     slacks = ", ".join(f"{100 * metric.slack:g} for {metric.label}" for metric in METRICS)
     add(
         "--threshold",
-        type=perf_common.percentage,
+        type=timing_common.percentage,
         metavar="PERCENT",
         help=f"the least change that counts (default: {slacks})",
     )
-    perf_common.add_budget(add, "for timing each side")
+    timing_common.add_budget(add, "for timing each side")
 
 
 def _measure(args: argparse.Namespace, trials: Trials) -> Measure:

@@ -8,7 +8,7 @@ import argparse
 
 from mlassay.bench.comparison import compare_runs
 from mlassay.bench.results import read_run
-from mlassay.cli import perf_common
+from mlassay.cli import timing_common
 from mlassay.options import full_path
 from mlassay.report.comparison import render_comparison, verdict_of
 
@@ -16,13 +16,13 @@ from mlassay.report.comparison import render_comparison, verdict_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=full_path, metavar="OLD", help="a results file")
     parser.add_argument("new", type=full_path, metavar="NEW", help="a results file")
-    perf_common.add_rules(parser)
-    perf_common.add_report_files(parser)
+    timing_common.add_rules(parser)
+    timing_common.add_report_files(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    comparison = compare_runs(read_run(args.old), read_run(args.new), perf_common.rules(args))
+    comparison = compare_runs(read_run(args.old), read_run(args.new), timing_common.rules(args))
     sections = list(render_comparison(comparison))
     print("\n\n".join(sections))
-    perf_common.publish(args, verdict_of(comparison), sections)
-    return perf_common.exit_code(comparison)
+    timing_common.publish(args, verdict_of(comparison), sections)
+    return timing_common.exit_code(comparison)

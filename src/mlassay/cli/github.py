@@ -33,7 +33,7 @@ from mlassay.ci.posts import (
 )
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.ci.triaging import TRIAGE_FOLDER, red_test_runs, room_for_triage, with_triage
-from mlassay.cli import perf_common
+from mlassay.cli import timing_common
 from mlassay.cli import triage as triage_command
 from mlassay.cli.common import add_action
 from mlassay.config.reading import read_document
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs = summary.add_mutually_exclusive_group(required=True)
     jobs.add_argument("--jobs", nargs="+", metavar="JOB", help="jobs that were run here")
     jobs.add_argument("--needs", metavar="JSON", help="how the jobs ended: toJSON(needs)")
-    perf_common.add_summary_file(summary)
+    timing_common.add_summary_file(summary)
 
     add = add_action(actions, "history", _history).add_argument
     add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help="default: %(default)s")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.bench.results import read_any_results
-from mlassay.cli import common, perf_common
+from mlassay.cli import common, timing_common
 from mlassay.errors import UnfitError
 from mlassay.history import accepting
 from mlassay.history.findings import FindingStatus, analyse, findings_of
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check.add_argument(
         "--all", action="store_true", help="list every shift, also those that are not open"
     )
-    perf_common.add_report_files(check)
+    timing_common.add_report_files(check)
 
     accept = _action(actions, "accept", _accept)
     _add_selection(accept, "why the shift is there to stay")
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=full_path, metavar="FILE", help="default: DIR/index.html"
     )
     for judging in (check, accept, report):
-        perf_common.add_threshold(judging)
+        timing_common.add_threshold(judging)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -157,7 +157,7 @@ def _check(args: argparse.Namespace) -> int:
         print(json.dumps(list(map(regressions.finding_object, listed)), indent=1))
     else:
         print(review.text(listed))
-    perf_common.publish(
+    timing_common.publish(
         args, regressions.verdict_of(review), list(regressions.render_review(review))
     )
     return int(bool(review.open))

@@ -21,7 +21,7 @@ from mlassay.bench.results import Benchmark
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.case import Case
 from mlassay.cases.walk import cases_at, find_cases, locate
-from mlassay.cli import old_side, perf_common, triage_common
+from mlassay.cli import old_side, timing_common, triage_common
 from mlassay.config.lists import ListIndex
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import UnfitError
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "write the files of the kernel with this name, or the only one with this in its name"
     parser.add_argument("--kernel", metavar="NAME", help=text)
     triage_common.add_destination(parser, "kernel")
-    perf_common.add_budget(parser.add_argument, "for timing the whole case")
+    timing_common.add_budget(parser.add_argument, "for timing the whole case")
     old_side.add_arguments(parser.add_argument_group("the old side").add_argument)
 
 
