@@ -113,6 +113,15 @@ class Case:
         parts = self.folder.parts
         return [parts, (*parts, self.variant)] if self.variant else [parts]
 
+    @property
+    def lone_witness(self) -> str:
+        """The one engine that took inputs which nobody chose. It cannot make a stack red."""
+        return ""
+
+    def prepared(self, files: "FileFinder", seconds: float | None) -> "Case":
+        """Return the case to test, for a format that must first run the model to make it."""
+        return self
+
     def load_invocation(
         self, files: "FileFinder", config_flags: Sequence["Flag"] = (), precision: str | None = None
     ) -> "Invocation":

@@ -70,10 +70,7 @@ def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
 
 
 def undefined_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
-    """Count a source that no format claims, so that a misnamed flag file cannot hide a case.
-
-    A lone ONNX file is not counted: it often lies beside the Python tests that hand it to `assay`.
-    """
+    """Count a source that no format claims, so that a misnamed flag file cannot hide a case."""
     if not (sources := mlir_sources(files)):
         return []
     reason = f"{sources[0]} has no {' or '.join(FLAG_FILES)} or {_CASE_LIST_FILE} beside it"
@@ -81,8 +78,11 @@ def undefined_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Ca
 
 
 def model_files(files: Sequence[str]) -> list[str]:
-    onnx = (name for name in files if name.endswith(".onnx") and not name.startswith("."))
-    return [*mlir_sources(files), *sorted(onnx)]
+    return [*mlir_sources(files), *onnx_files(files)]
+
+
+def onnx_files(files: Sequence[str]) -> list[str]:
+    return sorted(name for name in files if name.endswith(".onnx") and not name.startswith("."))
 
 
 def mlir_sources(files: Sequence[str]) -> list[str]:

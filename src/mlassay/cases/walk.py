@@ -12,6 +12,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+from mlassay.cases.bare_onnx import bare_models
 from mlassay.cases.case import Case
 from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.flag_files import model_files, undefined_cases
@@ -185,7 +186,7 @@ def _cases_in(folder: Path, files: list[str], finder: SuiteFinder) -> list[Case]
                 f"at {where.filename}:{where.lineno}"
             )
             cases.append(Case(suite, folder, folder / min(files), name, problem=problem))
-    return cases or undefined_cases(folder, files, suite)
+    return cases or [*undefined_cases(folder, files, suite), *bare_models(folder, files, suite)]
 
 
 def lone_module(file: Path, suite: Suite) -> Case:

@@ -13,7 +13,7 @@ from functools import cached_property
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import create_backend
 from mlassay.backends.job import Job
-from mlassay.cases.case import Case
+from mlassay.cases.case import Case, FileFinder
 from mlassay.cases.suite import Suite
 from mlassay.config.configs import Config
 from mlassay.config.lists import Listing, ListName
@@ -29,6 +29,7 @@ from mlassay.pipeline.outcomes import (
     Observation,
     decide,
     in_force,
+    list_for,
     listed_reason,
     may_retry,
 )
@@ -113,6 +114,8 @@ class Target:
             case = replace(case, skip=None)  # It has no inputs, which compiling does not need.
         listings = in_force(self.config.listings_for(case), self.stack)
         by_list = {listing.list_name: listing for listing in listings}
+        if ListName.SKIP_COMPILE not in by_list:
+            case = case.prepared(FileFinder(case, self.workspace.cache), self.seconds_allowed(case))
         if skip := self._why_skipped(case, by_list.get(ListName.SKIP_COMPILE)):
             record.skip_kind, record.reason = skip
             return record, None
@@ -125,6 +128,11 @@ class Target:
         attempt, decision = self._attempt_with_retries(record, case, expected, second_call)
         if attempt.failure and attempt.lacks_optional_file and options.skip_missing_files:
             record.skip_kind, record.reason = SkipKind.MISSING_FILE, attempt.failure.cause
+            return record, None
+
+        if reason := _why_no_verdict(case, attempt.failure):
+            record.skip_kind, record.reason = SkipKind.CASE, reason
+            attempt.job.discard_folder()
             return record, None
 
         _fill(record, attempt, decision)
@@ -318,6 +326,18 @@ class Target:
         except UnfitError:
             return False
         return True
+
+
+def _why_no_verdict(case: Case, failure: Failure | None) -> str:
+    """With one witness, its values or the inputs themselves may be what is wrong."""
+    if not (case.lone_witness and failure and list_for(failure)) or failure.second_call:
+        return ""
+    if failure.stage not in (Stage.RUN, Stage.COMPARE):
+        return ""
+    return (
+        f"the stack differs from a reference that only '{case.lone_witness}' gave, "
+        f"so either may be wrong: {failure.cause}"
+    )
 
 
 def _needs_fresh_process(attempt: Attempt) -> bool:

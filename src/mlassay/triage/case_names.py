@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mlassay.cases.case import Case
+from mlassay.cases.case import Case, FileFinder
 from mlassay.cases.flag_files import mlir_sources
 from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.cases.walk import cases_at, cases_under, locate, lone_module, walk_folders
@@ -42,9 +42,10 @@ def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES
     # The first of a case list may well be one that checks nothing.
     if len(cases) > 1 and not cases[0].first_variant_is_default:
         raise UnfitError(f"name one of {', '.join(f'{text}/{case.variant}' for case in cases)}")
-    if cases[0].problem or cases[0].skip:
-        raise BadFileError(cases[0].problem or f"{text} is skipped: {cases[0].skip}")
-    return cases[0]
+    case = cases[0].prepared(FileFinder(cases[0], cache), None)
+    if case.problem or case.skip:
+        raise BadFileError(case.problem or f"{text} is skipped: {case.skip}")
+    return case
 
 
 def _have_module(cases: list[Case], source: Path) -> bool:
