@@ -84,6 +84,8 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
     about_layers = list(layers.render_layers(layer_results(pairs), sides[1]))
     yield from about_layers
     if timed := [row for row in rows if row.verdict is not Gap.COMPILED]:
+        if about_layers:
+            yield "### Rates"
         yield from _rates(timed, comparison, is_second_table=bool(about_layers))
     if any(row.effect for row in rows):
         yield _method(comparison)
