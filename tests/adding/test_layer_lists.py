@@ -196,13 +196,17 @@ def test_both_forms_of_a_model_have_the_same_work(tmp_path, name):
 
 @pytest.mark.slow
 def test_the_bundled_lists_are_those_of_the_graphs(command, tmp_path):
-    assert (
-        command("export", "sdxl/layers/unet", "sdxl/layers/vae_decoder", "--to", "made").code == 0
-    )
+    assert command("export", "sdxl/layers/vae_decoder", "--to", "made").code == 0
     made = list((tmp_path / "made").glob("*/layers.json"))
-    assert len(made) == 10
+    assert len(made) == 5
     for file in made:
         assert file.read_text() == (SDXL / "layers" / file.parent.name / file.name).read_text()
+
+
+@pytest.mark.slow
+def test_a_scaled_list_is_that_of_the_unet_exported_at_that_size(tmp_path):
+    exported = case_layers(cases_at(SDXL / "full/unet_1216x832")[0], Cache(tmp_path))
+    assert exported.counts == counts(SDXL / "layers/unet_1216x832")
 
 
 def test_the_layers_run_only_on_request(tmp_path):

@@ -65,7 +65,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     hub.comment_on(run, sha, branch="approved/1")
     assert api.comments == [comment]
     assert f"For {sha}," in comment["body"]
-    assert "## ✅ 10 checks passed" in comment["body"]
+    assert "## ✅ 12 checks passed" in comment["body"]
     assert "| MI250 - Models | bundle | ✅ 6 passed (6 verified) |" in comment["body"]
     assert "| tuned-against-base | ✅ Unchanged: 2 identical binary |" in comment["body"]
 

@@ -5,6 +5,7 @@ config is for the CPU, and nothing is installed: `make`, `pip` and `uv` note wha
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,9 @@ class Project:
             self.write(f"suites/{group.partition('/')[0]}/suite.json", json.dumps(suite))
             for case in CASES:
                 self.write_case(f"{group}/{case}")
+        self.write("suites/sdxl/layers/suite.json", json.dumps(suite | {"on_request": True}))
+        for name in sorted(set(re.findall(r"sdxl/layers/\w+", plan))):
+            self.write_case(name)
         self.main = self.push("main")
 
     def write(self, name, text):
