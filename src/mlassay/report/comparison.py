@@ -184,8 +184,8 @@ def _programs(rows: list[ComparedBenchmark]) -> Table:
     for row in rows:
         records += [side.record for side in (row.new, row.old) if side]
     columns = programs.FigureColumns(records)
-    header = ["Program", *columns.header, "Compare"]
-    return Table(header, [_program_row(row, columns) for row in rows], range(1, len(header) - 1))
+    header = ["Program", "Compare", *columns.header]
+    return Table(header, [_program_row(row, columns) for row in rows], range(2, len(header)))
 
 
 def _program_row(row: ComparedBenchmark, columns: programs.FigureColumns) -> list[str]:
@@ -193,11 +193,11 @@ def _program_row(row: ComparedBenchmark, columns: programs.FigureColumns) -> lis
     assert row.new
     assert row.old
     assert row.assessment
-    cells = [row.name]
+    cells = []
     for new, old in zip(columns.cells(row.new.record), columns.cells(row.old.record), strict=True):
         cells.append(f"{new}, was {old}" if new and old and new != old else new)
     changes = programs.changes_text(row.program, row.assessment) or "same figures"
-    return [*cells, "; ".join([changes, *programs.caveats(row.program, "old run")])]
+    return [row.name, "; ".join([changes, *programs.caveats(row.program, "old run")]), *cells]
 
 
 def _method(comparison: RunComparison) -> str:

@@ -125,7 +125,8 @@ def kernel_command(
     comparison: ProgramComparison, new: Benchmark, old: Benchmark | None, slowed: str = ""
 ) -> str:
     """Spell the command that writes the kernel most to blame. It lists all if none stands out."""
-    if not new.kernels_command:
+    costs_alone = comparison.losses and all(x.change.metric.compile_cost for x in comparison.losses)
+    if not new.kernels_command or (costs_alone and not slowed):
         return ""
     words = [new.kernels_command, *(_old_side_options(old, new) if old else [])]
     pairs = [rise.pair for loss in _in_order(comparison.losses) for rise in loss.kernels]
