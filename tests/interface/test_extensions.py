@@ -110,7 +110,7 @@ def test_a_metric_is_one_row_and_the_code_that_measures_it(tmp_path, monkeypatch
     assert "❌ fusions -2 since" in printed
     assert "good: 5 fusions" in printed
     (stored,) = read_file(stored_files(tmp_path / "history")[0])[1]
-    assert stored.figures[row.name] == 5
+    assert stored["metrics"][row.name] == 5
 
 
 def test_a_back_ends_option_may_have_the_value_0(tmp_path, monkeypatch):
