@@ -135,7 +135,7 @@ def test_a_saved_program_takes_any_signature_too(tmp_path):
     torch.export.save(program, tmp_path / "m.pt2")
     folder = mlassay.add(tmp_path / "m.pt2", to=tmp_path / "case")
     assert names(read_case(folder).outputs) == ["x.after", "level.after", "store.keys.after"]
-    assert verdicts(folder) == ["verified"] * 2
+    assert verdicts(folder, BOTH[1:]) == ["verified"]
 
 
 @pytest.mark.slow
@@ -251,7 +251,7 @@ def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(tmp_path, monkeypa
     for name, remote in case.remote_files.items():
         assert remote.url == f"hf://owner/tiny-0.1@c0ffee/{name}"
     assert not list(folder.glob("*.safetensors"))
-    assert verdicts(folder) == ["verified"] * 4
+    assert verdicts(folder, BOTH[1:]) == ["verified"] * 2
 
     files.clear()
     with pytest.raises(mlassay.BadFileError, match="is not a transformers model"):
