@@ -27,6 +27,7 @@ CASES = {
     for file in sorted(SUITE.glob("*/*/case.json"))
 }
 QUANTIZED = {"tiny/unet_int8", "full/unet_int8"}
+WIDE_UNET = "full/unet_1216x832"  # It is MLIR only, and takes no real weights.
 OUTPUTS = {
     f"{name}-{kind}-{output.name}": (name, output)
     for name, case in CASES.items()
@@ -89,7 +90,7 @@ def test_the_check_rejects_one_wrong_element(reference: Reference) -> None:
 def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
     name, output = OUTPUTS[key]
     tolerance = output.tolerances[CASES[name].precision]
-    stated = re.search(r"largest (\S+), relative L2 (\S+)\. ", tolerance.basis)
+    stated = re.search(r"largest\D* (\S+), .*?relative L2\D* (\S+)[.,] ", tolerance.basis)
     assert stated
     assert tolerance.atol == pytest.approx(4 * float(stated[1]), rel=0.06)
     assert tolerance.relative_l2 == pytest.approx(4 * float(stated[2]), rel=0.06)
@@ -105,6 +106,7 @@ def test_the_tolerance_is_four_times_the_error_that_it_states(key: str) -> None:
 )
 def test_each_group_has_its_weights_and_marks(group: str, count: int, kinds: set[str]) -> None:
     in_float = {name: case for name, case in CASES.items() if "int8" not in name and case.modules}
+    assert in_float.pop(WIDE_UNET).marks == ("full",)
     cases = [case for name, case in in_float.items() if name.startswith(f"{group}/")]
     assert len(cases) == count
     for case in cases:
@@ -176,7 +178,7 @@ def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) 
 
 def test_each_network_has_an_onnx_form() -> None:
     networks = {name for name in CASES if re.search("/(prompt_encoder|unet|vae_decoder)", name)}
-    assert {name for name, case in CASES.items() if case.onnx} == networks - QUANTIZED
+    assert {name for name, case in CASES.items() if case.onnx} == networks - QUANTIZED - {WIDE_UNET}
 
 
 @pytest.mark.slow
