@@ -3,7 +3,7 @@
 
 Each series has 60 nights, with 2% noise and 2% of nights spiking by 30%. It is checked every night,
 and counts as flagged if it ever is. Four kinds of noise that are not plain follow. The exit code is
-1 if a target is missed. The detector was tuned on seeds 0 and 1.
+1 if a target is missed. The detector was tuned on seeds other than the default.
 """
 
 import argparse
@@ -82,10 +82,9 @@ class Scenario:
     def series(self, count: int, random: Random) -> list[Floats]:
         return [self.noise(self.levels * _spikes(random), random) for _ in range(count)]
 
-    def target(self, share: float, count: int) -> tuple[str, bool]:
+    def target(self, share: float) -> tuple[str, bool]:
         if self.levels is FLAT:
-            limit = _false_alarm_limit(count)
-            return f"at most {limit:.1%}", share <= limit
+            return f"at most {MOST_FALSE_ALARMS:.0%}", share <= MOST_FALSE_ALARMS
         return f"at least {LEAST_POWER:.0%}", share >= LEAST_POWER
 
 
@@ -117,7 +116,7 @@ def _print_plain_noise(count: int, random: Random) -> bool:
         series = scenario.series(count, random)
         ours = flagged_share(series, scenario.checks)
         golden = np.array(series)[:, scenario.checks.start - 1 :] > GOLDEN_LIMIT
-        target, met = scenario.target(ours, count)
+        target, met = scenario.target(ours)
         all_met &= met
         shares = f"{ours:.2%}", f"{golden.any(axis=1).mean():.1%}"
         rows.append([scenario.name, *shares, f"{target}: {'met' if met else 'MISSED'}"])
@@ -132,14 +131,14 @@ def _print_odd_noises(count: int, random: Random) -> bool:
     for name, noise in ODD_NOISES.items():
         flat = flagged_share(Scenario(name, FLAT, noise).series(count, random))
         found = flagged_share(Scenario(name, LARGE_STEP, noise).series(count // 5, random))
-        met = flat <= _false_alarm_limit(count) and found >= LEAST_ODD_POWER
+        met = flat <= MOST_FALSE_ALARMS and found >= LEAST_ODD_POWER
         all_met &= met
         ever = flagged_share(Scenario(name, FLAT, noise).series(count // 10, random), EVERY_NIGHT)
         rows.append(
             [name, f"{flat:.2%}", f"{found:.1%}", "met" if met else "MISSED", f"{ever:.1%}"]
         )
     header = ["Noise", "Flat, on night 60", "15% step, after 10 nights"]
-    header += [f"At most {_false_alarm_limit(count):.1%}, and at least 80%", "Flat, on any night"]
+    header += [f"At most {MOST_FALSE_ALARMS:.0%}, and at least 80%", "Flat, on any night"]
     print(Table(header, rows, (1, 2, 4)).markdown(), end="\n\n")
     return all_met
 
@@ -163,13 +162,6 @@ def _print_harder_cases(count: int, random: Random) -> None:
 def flagged_share(series: list[Floats], checks: range = LAST_NIGHT) -> float:
     flagged = [any(_regressions(times[:night]) for night in reversed(checks)) for times in series]
     return float(np.mean(flagged))
-
-
-def _false_alarm_limit(count: int) -> float:
-    """Fewer series than the default cannot tell 0.7% from 1%, so they get two standard errors."""
-    if count >= SERIES:
-        return MOST_FALSE_ALARMS
-    return MOST_FALSE_ALARMS + 2 * math.sqrt(MOST_FALSE_ALARMS / count)
 
 
 def _spikes(random: Random) -> Floats:

@@ -171,3 +171,15 @@ def test_a_large_step_in_a_young_series_is_unconfirmed_until_it_is_open():
     assert not fits[0].shifts
     assert [(fit.unconfirmed or fit.shifts[0]).first for fit in fits] == [5] * len(fits)
     assert fits[-1].shifts
+
+
+@pytest.mark.parametrize("at_the_start", [False, True])
+def test_a_few_noisy_nights_are_no_level_but_as_many_steady_ones_are(at_the_start):
+    def regressions(offsets):
+        quiet = default_rng(0).normal(100, 1, 54)
+        if at_the_start:
+            return still_open([*(100 - np.array(offsets)), *quiet])
+        return still_open([*quiet, *(100 + np.array(offsets))])
+
+    assert not regressions([-6, 3, 5, 3, 4, -7])
+    assert regressions([4, 3, 5, 3, 4, 5])

@@ -15,7 +15,14 @@ import numpy as np
 
 from mlassay.bench.comparison import DEFAULT_THRESHOLD
 from mlassay.bench.statistics import Floats
-from mlassay.history.noise import LEAST_NOISE, SHORTEST_LEVEL, Usable, rounding_error, usable_nights
+from mlassay.history.noise import (
+    LEAST_NOISE,
+    SHORTEST_LEVEL,
+    Usable,
+    likelihood_as_noise,
+    rounding_error,
+    usable_nights,
+)
 from mlassay.metrics import Direction
 
 SHORTEST_SERIES = 8
@@ -45,6 +52,8 @@ _DISCOUNTS = (3.0, 7.5, 7.5, 0.0)
 # about its noise, are allowed the smallest share of the false alarms.
 _LARGEST_P_VALUE = 2e-4
 _MATURE_NIGHTS = 60
+_LEAST_GAIN_OVER_NOISE = 6.0
+"""In log-likelihood: how much better than a change in noise a shift must explain its nights."""
 
 _CORRELATIONS = np.array([0, 0.3, 0.45, 0.6, 0.75, 0.85])
 """How much of one night's noise may last into the next."""
@@ -163,7 +172,12 @@ def fit_series(
         if abs(shift.change) >= threshold
     ]
     largest_p_value = _LARGEST_P_VALUE * min(len(logs) / _MATURE_NIGHTS, 1) ** 2
-    shifts = [move for move in moves if move.p_value <= largest_p_value]
+    shifts = [
+        move
+        for move in moves
+        if move.p_value <= largest_p_value
+        and _gain_over_noise(move, moves, logs, levels, usable) >= _LEAST_GAIN_OVER_NOISE
+    ]
     excess = logs - levels if worse is Direction.HIGHER else levels - logs
     limit = max(_UNCONFIRMED_SCORE * noise[-1], math.log1p(threshold))
     unconfirmed = None
@@ -284,6 +298,24 @@ def _among_all_nights(shift: Shift, nights: list[int]) -> Shift:
     earliest, latest = shift.onset or (shift.first, shift.first)
     onset = (nights[earliest - 1] + 1, nights[latest])
     return replace(shift, first=nights[shift.first], last=nights[shift.last], onset=onset)
+
+
+def _gain_over_noise(
+    move: Shift, moves: Sequence[Shift], logs: Floats, levels: Floats, usable: Usable
+) -> float:
+    """Return how much likelier the nights either side are with the move than at one level.
+
+    An era that is brief is missed, and one's start can be misplaced. Noisy nights are then judged
+    by quiet ones: those on one side are set aside as spikes, and the rest look like a new level.
+    So here the spikes count, and both accounts may choose their noise afresh.
+    """
+    start = max((other.last for other in moves if other.first < move.first), default=0)
+    end = min((other.first for other in moves if other.first > move.first), default=len(logs))
+    nights = start + np.flatnonzero(usable.in_main_mode[start:end])
+    values, noise = logs[nights], float(usable.noise_around(levels[usable.nights]).min())
+    flat_levels = math.log(move.before), math.log(move.after), np.median(values)
+    flat = max(likelihood_as_noise(values - level, noise) for level in flat_levels)
+    return likelihood_as_noise(values - levels[nights], noise) - flat
 
 
 def _unusual_last_nights(excess: Floats, limit: float) -> int:

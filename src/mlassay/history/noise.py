@@ -39,6 +39,12 @@ _SHORT_ERA_PENALTY = 3.0
 _JUMP_SCALES = np.geomspace(LEAST_NOISE, 1, 24)
 _OUTLIER_DENSITY = 0.02
 
+_RESIDUAL_SCALES = np.geomspace(0.7, 200, 48)[:, None]
+"""As multiples of the usual noise. Far smaller ones would reward rounded times for repeating."""
+_SPIKE_DENSITY = 0.08
+_NOISE_CHANGE_COST = 8.0
+"""In log-likelihood."""
+
 _COMMONEST_MODE = 0.65
 _FEWEST_VISITS = 3
 """A second mode needs this many nights that are briefly above the rest."""
@@ -55,6 +61,8 @@ class Usable:
     values: Floats
     eras: list[int]
     """Where, among them, each later era starts. An era is a stretch with one size of noise."""
+    in_main_mode: Mask
+    """For each night of the whole series. Spikes are included."""
 
     @cached_property
     def noise(self) -> Floats:
@@ -89,7 +97,8 @@ class Usable:
 
 def usable_nights(values: Floats) -> Usable:
     """Set aside a second mode, then the spikes, which are judged by the noise of their own era."""
-    nights = np.flatnonzero(~_second_mode(values))
+    in_main_mode = ~_second_mode(values)
+    nights = np.flatnonzero(in_main_mode)
     starts = _era_starts(np.abs(np.diff(values[nights])))
     eras = _split(values[nights], starts)
     noise = np.repeat(list(map(night_to_night_noise, eras)), list(map(len, eras)))
@@ -97,7 +106,7 @@ def usable_nights(values: Floats) -> Usable:
     # Without its spikes an era may be too short to tell its noise, and then joins the one before.
     bounds = [*np.searchsorted(kept, starts).tolist(), len(kept)]
     starts = [start for start, end in pairwise(bounds) if min(start, end - start) >= SHORTEST_LEVEL]
-    return Usable(nights[kept], values[nights[kept]], starts)
+    return Usable(nights[kept], values[nights[kept]], starts, in_main_mode)
 
 
 def _split(values: Floats, starts: list[int]) -> list[Floats]:
@@ -121,6 +130,19 @@ def night_to_night_noise(values: Floats, ordinary_share: float = 0.5) -> float:
     limit = _SPIKE_SCORE * _MAD_TO_SPREAD * ordinary[len(ordinary) // 2]
     usual = jumps[jumps <= limit]
     return max(math.sqrt(usual @ usual / len(usual) / 2), LEAST_NOISE)
+
+
+def likelihood_as_noise(residuals: Floats, usual_noise: float) -> float:
+    """Return the log-likelihood, less a constant, of noise whose size may change on any one night.
+
+    Any night may be a spike. Unlike an era, the change need not stand out from night to night.
+    """
+    scales = usual_noise * _RESIDUAL_SCALES
+    densities = np.exp(-np.minimum((residuals / scales) ** 2, 100) / 2) / scales
+    sums = np.cumsum(np.log(densities + _SPIKE_DENSITY), axis=1)
+    whole = sums[:, -1:]
+    changing = sums.max(axis=0) + (whole - sums).max(axis=0)
+    return float(max(whole.max(), changing.max() - _NOISE_CHANGE_COST))
 
 
 def rounding_error(old: Floats, new: Floats) -> float:
