@@ -1,5 +1,6 @@
 """`mlassay add`: from a user's ONNX model to a verdict."""
 
+import json
 import shutil
 
 import numpy as np
@@ -208,6 +209,15 @@ def test_force_removes_the_old_cases_files_and_only_those(add, folder, tmp_path)
     assert not [name for name in names() if name.startswith(("first", "weights", "batch"))]
     assert {"mine.onnx", "NOTES.md", "second.onnx", "output_0.npy"} <= names()
     assert first.exists()
+
+
+def test_force_keeps_the_model_of_a_case_that_lists_no_written_files(add, folder, tmp_path):
+    assert add(save_linear(tmp_path / "only_copy.onnx"), "--dim", "n=2") == ""
+    stored = json.loads((folder / "case.json").read_text())
+    del stored["written_files"]  # As in a case written by hand, or by an earlier release.
+    (folder / "case.json").write_text(json.dumps(stored))
+    assert add(save_linear(tmp_path / "other.onnx"), "--dim", "n=2", "--force") == ""
+    assert (folder / "only_copy.onnx").exists()
 
 
 def test_a_size_that_cannot_fit_is_refused_before_it_is_made(add, folder, tmp_path):

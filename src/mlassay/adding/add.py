@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from mlassay.adding.layer_lists import add_layers
 from mlassay.adding.miopen import is_text_file
 from mlassay.adding.model import InputSet, UserModel
 from mlassay.adding.request import AddRequest, with_zoo_data
-from mlassay.cases.builder import CaseBuilder, files_of_case
+from mlassay.cases.builder import CaseBuilder, read_case
 from mlassay.cases.case_file import CASE_FILE, InputSpec, OutputSpec
 from mlassay.cases.suite import MLIR_SUFFIXES
 from mlassay.cases.values import made_input
@@ -106,21 +105,27 @@ def build_case(
 
 
 def _write(case: CaseBuilder, folder: Path, force: bool) -> None:
-    old_files, user_files = set[str](), set[str]()
-    with suppress(BadFileError):  # Without a case that can be read, no file is known to be ours.
-        old_files = files_of_case(folder)
-    needed = set(case.files)
+    needed, old_files = set(case.files), _written_earlier(folder)
     for name, content in list(case.files.items()):
         target = folder / name
         if isinstance(content, Path) and target.exists() and content.samefile(target):
             del case.files[name]  # The model already lies in the case's folder.
-            user_files.add(name)
-    case.keys["user_files"] = sorted(user_files - old_files)
+    case.keys["written_files"] = sorted({*case.files, *(needed & old_files)})
     if not force:
         _refuse_to_replace(folder, case.files)
     case.write(folder)
     for name in old_files - needed:
-        (folder / name).unlink()
+        path = folder / name
+        if path.is_file() and path.parent.resolve().is_relative_to(folder.resolve()):
+            path.unlink()
+
+
+def _written_earlier(folder: Path) -> set[str]:
+    """Any other file may be the user's only copy, even if the old case reads it."""
+    try:
+        return set(read_case(folder).written_files)
+    except BadFileError:
+        return set()
 
 
 def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:

@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,7 +29,7 @@ from mlassay.cases.stored_outputs import StoredOutput, files_of, store_checks, t
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import made_input
 from mlassay.config.reading import read_document
-from mlassay.errors import BadFileError, UnfitError
+from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Shape, Tensor, type_name
 from mlassay.references.tolerances import Checks
 from mlassay.storage.cache import Cache
@@ -286,28 +285,6 @@ def recorded_path(path: Path, folder: Path) -> str:
     if path.is_relative_to(folder.parents[1]):
         return os.path.relpath(path, folder)
     return str(path)
-
-
-def files_of_case(folder: Path) -> set[str]:
-    """Name the files in the folder that were written for its case, apart from `case.json`."""
-    document = read_case(folder)
-    names = {*document.modules, *document.parameters.values()}
-    names.update(weights.file for weights in document.weight_files.values())
-    names.update(_data_files(document), *map(_data_files, document.data_sets))
-    names.update(*map(_data_files, document.weights.values()))
-    if document.onnx:
-        from mlassay.graphs.onnx_graphs import external_locations, read_graph
-
-        names.add(document.onnx)
-        with suppress(OSError, BadFileError):  # It may be remote, or damaged.
-            locations = external_locations(read_graph(folder / document.onnx))
-            names.update(str(Path(document.onnx).parent / location) for location in locations)
-    found = set()
-    for name in set(map(os.path.normpath, names)) - {*document.user_files, *document.remote_files}:
-        path = folder / name
-        if path.is_file() and path.parent.resolve().is_relative_to(folder.resolve()):
-            found.add(name)
-    return found
 
 
 def _data_files(test: CaseFile | DataSet | WeightsSpec) -> set[str]:

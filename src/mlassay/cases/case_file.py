@@ -228,8 +228,8 @@ class CaseFile(Document):
     """For a model with `parameters`: one test for each kind."""
     remote_files: dict[str, RemoteFile] = {}
     """Files that are downloaded when the folder lacks them, by the name that the case uses."""
-    user_files: tuple[str, ...] = ()
-    """Files of the model that `add` found in the folder. `add --force` never removes these."""
+    written_files: tuple[str, ...] = ()
+    """The files that `add` wrote into the folder. `add --force` removes no others."""
 
     @model_validator(mode="before")
     @classmethod
