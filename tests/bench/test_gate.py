@@ -134,3 +134,11 @@ def test_updates_at_the_same_time_lose_nothing(tmp_path):
     with ThreadPoolExecutor(len(runs)) as pool:
         list(pool.map(update, runs))
     assert [dispatches_in_baseline(tmp_path, run) for run in runs] == list(range(1, 9))
+
+
+def test_each_data_set_of_a_case_has_a_compile_only_baseline_of_its_own(tmp_path):
+    large = benchmark(variant="batch_4", binary_bytes=2000, run_requested=False)
+    small = benchmark(variant="batch_1", binary_bytes=1000, run_requested=False)
+    Baselines(tmp_path).update([large, small])
+    assert [Baselines(tmp_path).find(b.record).binary_bytes for b in (large, small)] == [2000, 1000]
+    assert not gate(tmp_path, large)[0]

@@ -92,5 +92,5 @@ def test_stored_cases_bundles_and_baselines_still_work(tmp_path, monkeypatch, ca
     assert sorted(outcomes) == ["expected failure", "passed", "passed", "passed"]
     assert mlassay.run("kept/right", configs="config.json", bundle="bundle").green
     gate = ["--config-files", "config.json", "--skip-all-runs", "--baselines", "baselines"]
-    assert main(["bench", "kept/right", *gate]) == 0
-    assert "1 within baseline" in capsys.readouterr().out
+    assert main(["bench", "kept/right", "kept/added", *gate]) == 0
+    assert "3 within baseline" in capsys.readouterr().out

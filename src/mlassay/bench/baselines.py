@@ -5,11 +5,11 @@ There is one file for each config and hardware, written from a run and never by 
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import PositiveInt
 
@@ -27,6 +27,7 @@ from mlassay.bench.comparison import (
 )
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.results import Benchmark, Milliseconds, hardware_of
+from mlassay.cases.case_file import WeightsKind
 from mlassay.kernels import Kernel
 from mlassay.machine.facts import bundle_root
 from mlassay.metrics import COMPILE_TIME
@@ -101,7 +102,8 @@ class Baselines:
                 _, file = self._open(owner.model_copy(update={"config_file": None}))
             if found := file.cases.get(_key(record, hardware)):
                 return found
-        return None
+        # An earlier release stored one compile-only baseline for all of a case's tests.
+        return file.cases.get(record.case)
 
     def update(self, benchmarks: Iterable[Benchmark]) -> list[Path]:
         """Replace the baselines of those that passed, keep all others, and return the files."""
@@ -172,7 +174,8 @@ def can_be_baseline(benchmark: Benchmark) -> bool:
 
 def _key(record: Record, hardware: str | None) -> str:
     """A case compiles to one binary whatever its weights are, but its time depends on them."""
-    return record.name if hardware or record.layer else record.case
+    only_weights_vary = record.variant in get_args(WeightsKind)
+    return record.case if only_weights_vary and not hardware else record.name
 
 
 def _baseline_of(benchmark: Benchmark) -> Baseline:
@@ -219,7 +222,11 @@ class Check:
             return ProgramComparison()
         new = ProgramFacts.of_benchmark(self.benchmark)
         # Only the baseline of this very hardware has figures of a run.
-        return with_time(compare_programs(self.baseline.program(new.hardware), new), self._change)
+        found = compare_programs(self.baseline.program(new.hardware), new)
+        if self.benchmark.record.variant and self.baseline.batch_size != self.benchmark.batch_size:
+            # The baseline is a sibling test's. Its figures still gate, but its code tells nothing.
+            found = replace(found, same_code=None, pairs=[])
+        return with_time(found, self._change)
 
     @property
     def assessment(self) -> Assessment:
