@@ -1,6 +1,6 @@
 """Recognizing the layers in a graph, with the bias and the activation that follow each.
 
-ONNX, and MLIR's torch, ONNX and linalg dialects, are all first read into `Step`s. An operation
+ONNX, and MLIR's torch, ONNX and linalg dialects, are all first read into `GraphStep`s. An operation
 that looks heavy and fits no kind of layer is noted, so that the list says what it lacks.
 """
 
@@ -47,7 +47,7 @@ class UnlistableError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class GraphStep:
     operator: str
     inputs: tuple[str, ...]
     """Empty for one that is left out."""
@@ -67,16 +67,19 @@ class LayerMatcher:
     """`constants` holds the numbers, and the lists of them, that PyTorch passes as settings."""
 
     def __init__(
-        self, steps: Sequence[Step], types: Mapping[str, TensorType], constants: Mapping[str, Any]
+        self,
+        steps: Sequence[GraphStep],
+        types: Mapping[str, TensorType],
+        constants: Mapping[str, Any],
     ) -> None:
         self._steps, self._types, self._constants = steps, types, constants
         self._maker = {name: step for step in steps for name in step.outputs}
-        self._readers: dict[str, list[Step]] = defaultdict(list)
+        self._readers: dict[str, list[GraphStep]] = defaultdict(list)
         for step in steps:
             if step.outputs and step.operator not in ("shape", "size"):
                 for name in dict.fromkeys(step.inputs):
                     self._readers[name].append(step)
-        self._taken: set[Step] = set()
+        self._taken: set[GraphStep] = set()
         """Steps that are part of a layer that was found at another step."""
 
     def find(self) -> FoundLayers:
@@ -92,7 +95,7 @@ class LayerMatcher:
                 found.skips[re.sub(r"\W", "N", name)] = str(error)
         return found
 
-    def _layer_at(self, step: Step) -> Operation | None:
+    def _layer_at(self, step: GraphStep) -> Operation | None:
         operator = step.operator
         if operator in _CONVS:
             return self._with_tail(self._conv(step), step)
@@ -116,7 +119,7 @@ class LayerMatcher:
             raise UnlistableError(f"a layer list has no kind of layer for {operator}")
         return None
 
-    def _conv(self, step: Step) -> Conv:
+    def _conv(self, step: GraphStep) -> Conv:
         x, weight = self._factors(step)
         (batch, channels, *sides), (filters, _, *kernel) = self._shape(x), self._shape(weight)
         if len(sides) > 2:
@@ -160,7 +163,7 @@ class LayerMatcher:
             raise UnlistableError("a layer list has no padding that differs between two edges")
         return _pair(pads[:rank], 0, rank)
 
-    def _linalg_conv(self, step: Step) -> Conv:
+    def _linalg_conv(self, step: GraphStep) -> Conv:
         """Its input is padded already."""
         _, _, x_axes, weight_axes = step.operator.split("_")
         x = dict(zip(x_axes, self._shape(step.inputs[0]), strict=True))
@@ -178,7 +181,7 @@ class LayerMatcher:
             dilation=_pair(step.attributes.get("dilations", []), 1),
         )
 
-    def _matmul(self, step: Step) -> Matmul:
+    def _matmul(self, step: GraphStep) -> Matmul:
         a, b = self._factors(step)
         if "indexing_maps" in step.attributes:
             raise UnlistableError("a layer list has no matmul with indexing maps of its own")
@@ -208,14 +211,14 @@ class LayerMatcher:
             bias=bias or step.operator == "addmm",
         )
 
-    def _attention(self, step: Step, mask: str, is_causal: Any) -> Attention:
+    def _attention(self, step: GraphStep, mask: str, is_causal: Any) -> Attention:
         query, key, value = map(self._shape, step.inputs[:3])
         kind = "causal" if is_causal else "none"
         if mask in self._types:
             kind = "boolean" if self._types[mask].dtype == "i1" else "additive"
         return _attention_of(query, key, value, self._type(step.inputs[0]), kind)
 
-    def _spelt_out_attention(self, softmax: Step) -> Attention | None:
+    def _spelt_out_attention(self, softmax: GraphStep) -> Attention | None:
         """Look for a product, a scale and a mask before the softmax, and a product after it."""
         first, mask = self._maker.get(softmax.inputs[0]), "none"
         while first and first.operator in _ROUND_A_SOFTMAX:
@@ -240,7 +243,7 @@ class LayerMatcher:
         self._taken |= {first, second}
         return _attention_of(*shapes, self._type(query), mask)
 
-    def _scores_among(self, step: Step) -> str:
+    def _scores_among(self, step: GraphStep) -> str:
         """A mask may be as large as the scores, but it comes from no product."""
         for name in step.inputs:
             origin = self._maker.get(name)
@@ -250,7 +253,7 @@ class LayerMatcher:
                 return name
         return ""
 
-    def _layer_norm(self, step: Step) -> LayerNorm:
+    def _layer_norm(self, step: GraphStep) -> LayerNorm:
         shape, is_onnx = self._shape(step.inputs[0]), step.operator == "layernormalization"
         axis = step.attributes.get("axis", -1) if is_onnx else -len(self._setting(step, 1) or [0])
         return LayerNorm(
@@ -260,7 +263,7 @@ class LayerMatcher:
             bias=_input(step, 2 if is_onnx else 3) in self._types,
         )
 
-    def _group_norm(self, step: Step) -> GroupNorm:
+    def _group_norm(self, step: GraphStep) -> GroupNorm:
         x = step.inputs[0]
         groups, bias = step.attributes.get("num_groups"), True
         if step.operator == "instancenormalization":  # Exporters reshape each group to a channel.
@@ -272,7 +275,7 @@ class LayerMatcher:
             bias = step.inputs[2 if is_native else 3] in self._types
         return replace(self._group_norm_of(x, groups), bias=bias)
 
-    def _spelt_out_norm(self, sub: Step) -> Operation | None:
+    def _spelt_out_norm(self, sub: GraphStep) -> Operation | None:
         """Look for `x - mean(x)` along the last axis, and the step that divides it by its size."""
         rows, mean = sub.inputs[0], self._maker.get(sub.inputs[1])
         if not (mean and mean.operator in ("mean", "reducemean") and mean.inputs[0] == rows):
@@ -305,7 +308,7 @@ class LayerMatcher:
             groups=groups,
         )
 
-    def _with_tail(self, layer: Operation, step: Step) -> Operation:
+    def _with_tail(self, layer: Operation, step: GraphStep) -> Operation:
         """Follow the result for as long as one step alone reads it."""
         name = step.outputs[0]
         channels = layer.result.sizes[1 if isinstance(layer, Conv | GroupNorm) else -1]
@@ -331,7 +334,7 @@ class LayerMatcher:
         later = {after.operator for step in readers for after in self._readers[step.outputs[0]]}
         return "gelu" if len(readers) == 2 and "erf" in later else "none"
 
-    def _factors(self, step: Step) -> tuple[str, str]:
+    def _factors(self, step: GraphStep) -> tuple[str, str]:
         if step.operator.startswith("qlinear"):
             return step.inputs[0], step.inputs[3]
         first = 1 if step.operator == "addmm" else 0
@@ -371,10 +374,10 @@ class LayerMatcher:
         step = self._maker.get(name)
         return step.inputs[0] if step and step.operator in _RESHAPES else name
 
-    def _readers_but(self, operator: str, name: str) -> list[Step]:
+    def _readers_but(self, operator: str, name: str) -> list[GraphStep]:
         return [step for step in self._readers[name] if step.operator != operator]
 
-    def _setting(self, step: Step, place: int) -> Any:
+    def _setting(self, step: GraphStep, place: int) -> Any:
         return self._constants.get(_input(step, place))
 
     def _shape(self, name: str) -> Shape:
@@ -392,11 +395,11 @@ class LayerMatcher:
         return dtype
 
 
-def _input(step: Step, place: int) -> str:
+def _input(step: GraphStep, place: int) -> str:
     return step.inputs[place] if place < len(step.inputs) else ""
 
 
-def _only_moves(step: Step) -> bool:
+def _only_moves(step: GraphStep) -> bool:
     moves = _RESHAPES | _COPIES | {"t", "transpose", "permute"}
     return step.operator in moves or step.operator.startswith("dequantize")
 

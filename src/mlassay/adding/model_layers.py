@@ -9,7 +9,7 @@ import onnx
 from iree.compiler import ir
 
 from mlassay.adding.inputs import choose_inputs
-from mlassay.adding.layer_matching import FoundLayers, LayerMatcher, Step
+from mlassay.adding.layer_matching import FoundLayers, GraphStep, LayerMatcher
 from mlassay.adding.onnx_model import OnnxFile
 from mlassay.adding.request import AddRequest, with_zoo_data
 from mlassay.cases.builder import input_values
@@ -99,7 +99,9 @@ def _onnx_layers(path: Path, inputs: dict[str, TensorType], runnable: _Runnable)
     steps = []
     for node in onnx_graphs.nodes_in(model.graph):
         attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
-        steps.append(Step(node.op_type.lower(), tuple(node.input), tuple(node.output), attributes))
+        steps.append(
+            GraphStep(node.op_type.lower(), tuple(node.input), tuple(node.output), attributes)
+        )
     return LayerMatcher(steps, types, {}).find()
 
 
@@ -138,7 +140,7 @@ def _mlir_layers(path: Path, function: str | None) -> FoundLayers:
         elif op.name == "torch.prim.ListConstruct" and all(name in constants for name in inputs):
             constants[outputs[0]] = [constants[name] for name in inputs]
         else:
-            steps.append(Step(_operator_of(op), inputs, outputs, _attributes_of(op)))
+            steps.append(GraphStep(_operator_of(op), inputs, outputs, _attributes_of(op)))
     return LayerMatcher(steps, types, constants).find()
 
 

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from mlassay.adding.model import AFTER
 
 TreePath = tuple[Any, ...]
-Arguments = Mapping[str, Any]
+CallArguments = Mapping[str, Any]
 """By the name of `forward`'s parameter, or else as `input_N`."""
 Tree = TypeVar("Tree")
 
@@ -54,7 +54,7 @@ class FlatCall(FlatModule):
     The first `positional` arguments go by position, and the others by keyword.
     """
 
-    def __init__(self, model: nn.Module, arguments: Arguments, positional: int) -> None:
+    def __init__(self, model: nn.Module, arguments: CallArguments, positional: int) -> None:
         super().__init__(model)
         self._arguments, self._positional = arguments, positional
         start = {_MODULE: model, _ARGUMENTS: arguments}
@@ -74,12 +74,12 @@ class FlatCall(FlatModule):
         self._written = {self._inputs[path] for path in written}
         self._outputs = _output_names(after, before, written, self._inputs.values())
 
-    def inputs_of(self, model: nn.Module, arguments: Arguments) -> dict[str, Tensor | None]:
+    def inputs_of(self, model: nn.Module, arguments: CallArguments) -> dict[str, Tensor | None]:
         """Return the function's inputs for a call like this one; None for any that it lacks."""
         tensors = tensors_in({_MODULE: model, _ARGUMENTS: arguments})
         return {name: tensors.get(path) for path, name in self._inputs.items()}
 
-    def outputs_of(self, model: nn.Module, arguments: Arguments) -> dict[str, Tensor | None]:
+    def outputs_of(self, model: nn.Module, arguments: CallArguments) -> dict[str, Tensor | None]:
         """Make such a call on copies of the objects themselves."""
         with torch.no_grad():
             after = tensors_in(self._call(copied({_MODULE: model, _ARGUMENTS: arguments})))
@@ -125,7 +125,7 @@ def _scratch_attributes(module: nn.Module, stand_ins: dict[int, Any]) -> Iterato
             object.__setattr__(part, "__dict__", own)
 
 
-def call(module: nn.Module, arguments: Arguments, positional: int) -> Any:
+def call(module: nn.Module, arguments: CallArguments, positional: int) -> Any:
     keywords = dict(list(arguments.items())[positional:])
     return module(*list(arguments.values())[:positional], **keywords)
 

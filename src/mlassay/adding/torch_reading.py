@@ -15,7 +15,14 @@ from torch.utils import _pytree as pytree
 
 from mlassay.adding.model import dynamic_axes
 from mlassay.adding.request import RAW_SUFFIXES, AddRequest, Given, as_array, as_given, read_given
-from mlassay.adding.torch_call import Arguments, FlatCall, call, copied, parameter_names, tensors_in
+from mlassay.adding.torch_call import (
+    CallArguments,
+    FlatCall,
+    call,
+    copied,
+    parameter_names,
+    tensors_in,
+)
 from mlassay.adding.torch_export import PYTORCH
 from mlassay.adding.torch_model import (
     Checkpoint,
@@ -38,7 +45,7 @@ _FILE_SUFFIXES = (".npy", ".npz", ".pb", *RAW_SUFFIXES)
 _SAME_RESULT = 1e-4
 """Of an output's largest value. Two forms of one call may take different kernels."""
 
-Start = tuple[nn.Module, Arguments]
+Start = tuple[nn.Module, CallArguments]
 """The module and the arguments as they are when a call begins."""
 
 
@@ -109,7 +116,7 @@ def _prepare(module: nn.Module) -> None:
         module.set_experts_implementation("batched_mm")  # type: ignore[operator,unused-ignore]
 
 
-def _arguments(module: nn.Module, given: Given) -> Arguments:
+def _arguments(module: nn.Module, given: Given) -> CallArguments:
     """Arguments go by the names of `forward`'s parameters, or else as `input_N`."""
     names = parameter_names(module)
     names += [f"input_{index}" for index in range(len(names), len(given))]
@@ -140,7 +147,7 @@ def _positional_count(module: nn.Module, names: list[str]) -> int:
 
 
 def _starts(
-    module: nn.Module, calls: Sequence[Arguments], positional: int, is_sequence: bool
+    module: nn.Module, calls: Sequence[CallArguments], positional: int, is_sequence: bool
 ) -> list[Start]:
     """In a sequence, each call finds the module and its arguments as the last one left them."""
     if not is_sequence:
@@ -152,7 +159,7 @@ def _starts(
     return starts
 
 
-def _apart(arguments: Arguments) -> Arguments:
+def _apart(arguments: CallArguments) -> CallArguments:
     """Copy the arguments. One example may be given for several inputs, which are still several."""
     return pytree.tree_map(copied, dict(arguments))  # type: ignore[no-any-return,unused-ignore]
 

@@ -89,7 +89,7 @@ def entry_of_new(
     return HistoryEntry(header, rows)
 
 
-class _Layout(NamedTuple):
+class _CsvLayout(NamedTuple):
     delimiter: str
     line: int
     """The header's."""
@@ -164,7 +164,7 @@ def _unit_of_row(path: Path, row: _Cells, of_column: str | None) -> str:
     return of_column
 
 
-def _find_header(path: Path, text: str) -> _Layout:
+def _find_header(path: Path, text: str) -> _CsvLayout:
     """The delimiter is the one that splits some line into the three names."""
     for number, line in enumerate(islice(io.StringIO(text, newline=""), _LINES_BEFORE_HEADER), 1):
         for delimiter in _DELIMITERS:
@@ -180,7 +180,7 @@ def _find_header(path: Path, text: str) -> _Layout:
                 choices = " and ".join(f"'{name}'" for name in times)
                 raise BadFileError(f"{path}:{number}: {choices} may each be the time: keep one")
             if times and {"date", "benchmark"} <= set(names):
-                return _Layout(delimiter, number, names, names.index(times[0]))
+                return _CsvLayout(delimiter, number, names, names.index(times[0]))
     raise BadFileError(
         f"{path}: none of its first {_LINES_BEFORE_HEADER} lines is a header with the columns "
         "date, benchmark and a time, such as ms or seconds; "
@@ -210,7 +210,7 @@ def _column_name(cell: str) -> str:
     return re.sub(r"^\W+|\W+$", "", cell).lower()
 
 
-def _data_rows(path: Path, text: str, layout: _Layout) -> Iterator[_Cells]:
+def _data_rows(path: Path, text: str, layout: _CsvLayout) -> Iterator[_Cells]:
     delimiter, header_line, header, time_column = layout
     # Where there is no column of units, the empty cell past the last one stands in for it.
     unit_column = len(header)

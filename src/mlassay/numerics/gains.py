@@ -19,7 +19,7 @@ _FEWEST_VALUES = 16
 
 
 @dataclass(frozen=True)
-class Fit:
+class GainFit:
     """For each part of an output. One with too few values to fit has zeros throughout."""
 
     size: Tensor
@@ -59,7 +59,7 @@ def partitions(expected: Tensor, shape: Shape, step: int) -> Iterator[tuple[str,
         yield axis_name(axis), np.where(live, indices, -1)
 
 
-def fit(actual: Tensor, expected: Tensor, parts: Tensor) -> Fit:
+def fit(actual: Tensor, expected: Tensor, parts: Tensor) -> GainFit:
     """Fit flat, real values within each of their parts."""
     inside = parts >= 0
     parts, scale = parts[inside], np.abs(expected).max()  # Keeps the squares in range.
@@ -72,4 +72,4 @@ def fit(actual: Tensor, expected: Tensor, parts: Tensor) -> Fit:
     gain_error = np.bincount(parts, error * wanted) / power
     squared_error = np.bincount(parts, error**2) / power
     scatter = (squared_error - gain_error**2).clip(0) / (counts - 1).clip(1)
-    return Fit(size, np.sqrt(squared_error), gain_error, np.sqrt(scatter))
+    return GainFit(size, np.sqrt(squared_error), gain_error, np.sqrt(scatter))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from mlassay.numerics.element_types import type_name
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Parts = Annotated[str, Field(pattern=r"^(whole|smallest|axis (0|[1-9]\d*))$")]
+PartsKey = Annotated[str, Field(pattern=r"^(whole|smallest|axis (0|[1-9]\d*))$")]
 
 # The defaults of iree-run-module, which users' suites were written against.
 DEFAULT_RTOL = 1e-5
@@ -30,7 +30,7 @@ class Tolerance(BaseModel):
         "position and an integer that is right there. Its array 'sum_bounds' holds how far each "
         "of the output's 'block_sums' may be off.",
     )
-    gains: dict[Parts, Bound] = Field(
+    gains: dict[PartsKey, Bound] = Field(
         {},
         description="How far from 1 the result's least-squares gain over the reference may be, "
         "beyond 8 standard errors: in the 'whole' output, its 'smallest' 10% of values, or each "

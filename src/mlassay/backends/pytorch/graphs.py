@@ -112,7 +112,7 @@ def _find_operator(name: str) -> Any:
     return found
 
 
-class Weights:
+class ParameterSource:
     """By scope, a safetensors `file`, or under `splats` one value for each name."""
 
     def __init__(self, scopes: Json) -> None:

@@ -54,13 +54,13 @@ def translate(path: Path) -> dict[str, Json]:
         functions = {}
         for name, op in symbols.items():
             if op.name == "func.func" and "sym_visibility" not in op.attributes:
-                functions[name] = _Function(op, symbols, resources).as_json()
+                functions[name] = _FunctionTranslator(op, symbols, resources).as_json()
         if not functions:
             raise NotPyTorchError("no public func.func")
         return functions
 
 
-class _Function:
+class _FunctionTranslator:
     def __init__(self, function: Any, symbols: Json, resources: dict[str, str]) -> None:
         self._symbols, self._resources = symbols, resources
         self._body = function.regions[0].blocks[0]

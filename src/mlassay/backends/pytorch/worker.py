@@ -109,7 +109,7 @@ def _load(request: Json, log: Log) -> Callable[[], Any]:
     device = _set_up(request)
     with log.phase("run", "load", on_gpu=device != "cpu"):
         function = _function(request)
-        module = graphs.build_module(function, graphs.Weights(request["weights"]), device)
+        module = graphs.build_module(function, graphs.ParameterSource(request["weights"]), device)
         inputs = [graphs.read_tensor(entry).to(device) for entry in request["inputs"]]
         if request["compile"] and (artifacts := Path(request["artifacts"]).read_bytes()):
             torch.compiler.load_cache_artifacts(artifacts)

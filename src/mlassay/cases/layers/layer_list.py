@@ -15,8 +15,8 @@ from pydantic import Field, PlainValidator, PositiveInt, model_validator
 from mlassay.cases.layers.operations import (
     OPERATIONS,
     Activation,
+    AttentionMask,
     LayerType,
-    Mask,
     Operation,
     spell_pair,
 )
@@ -29,7 +29,7 @@ _MOST_MISSES = 2000
 _SHARED_KEYS = ("op", "count", "samples", "seed", "skip", "name")
 
 
-class Range(Document):
+class SizeRange(Document):
     """Sizes that are drawn from a seed, with both ends included."""
 
     low: PositiveInt = Field(alias="from")
@@ -67,12 +67,12 @@ def _size(value: Any, least: int = 1) -> int:
     return value
 
 
-def _sizes(value: Any) -> list[int] | Range:
+def _sizes(value: Any) -> list[int] | SizeRange:
     if not isinstance(value, dict):
         return [_size(item) for item in _listed(value)]
     if value.keys() != {"from", "to"} or _size(value["from"]) > _size(value["to"]):
         raise ValueError('write a range as in {"from": 1, "to": 512}')
-    return Range.model_validate(value)
+    return SizeRange.model_validate(value)
 
 
 def _pairs(value: Any, least: int = 1) -> list[tuple[int, int]]:
@@ -104,14 +104,14 @@ def _one_or_more(words: Any) -> PlainValidator:
 
 _Layout = Literal["nchw", "nhwc", "nn", "nt", "tn", "tt", "bhsd", "bshd", "mn"]
 _PairText = int | str | list[int | str]
-Sizes = Annotated[
-    Any, PlainValidator(_sizes, json_schema_input_type=PositiveInt | list[PositiveInt] | Range)
+SizeChoices = Annotated[
+    Any, PlainValidator(_sizes, json_schema_input_type=PositiveInt | list[PositiveInt] | SizeRange)
 ]
 Pairs = Annotated[Any, PlainValidator(lambda v: _pairs(v), json_schema_input_type=_PairText)]
 Pads = Annotated[Any, PlainValidator(lambda v: _pairs(v, 0), json_schema_input_type=_PairText)]
 
 
-class Row(Document):
+class LayerRow(Document):
     """One layer, or with lists every combination of their values. Each `op` has its own sizes."""
 
     op: Literal["conv", "matmul", "attention", "group_norm", "layer_norm"] | None = None
@@ -122,32 +122,32 @@ class Row(Document):
     or tt, with a t for each operand that is transposed. The first of each is the default."""
     bias: Annotated[Any, _one_or_more(Literal[False, True])] = None
     activation: Annotated[Any, _one_or_more(Activation)] = None
-    batch: Sizes = None
-    channels: Sizes = None
-    height: Sizes = None
-    width: Sizes = None
-    filters: Sizes = None
+    batch: SizeChoices = None
+    channels: SizeChoices = None
+    height: SizeChoices = None
+    width: SizeChoices = None
+    filters: SizeChoices = None
     """The channels that a conv gives."""
     kernel: Pairs = None
     """A number, or a height and a width, as in "7x1". So are stride, padding and dilation."""
     stride: Pairs = None
     padding: Pads = None
     dilation: Pairs = None
-    groups: Sizes = None
-    m: Sizes = None
+    groups: SizeChoices = None
+    m: SizeChoices = None
     """The rows that a matmul or a layer_norm gives."""
-    n: Sizes = None
+    n: SizeChoices = None
     """Their length."""
-    k: Sizes = None
+    k: SizeChoices = None
     """The terms of each of a matmul's sums."""
-    heads: Sizes = None
-    kv_heads: Sizes = None
+    heads: SizeChoices = None
+    kv_heads: SizeChoices = None
     """For grouped heads. By default as many as `heads`."""
-    queries: Sizes = None
-    keys: Sizes = None
+    queries: SizeChoices = None
+    keys: SizeChoices = None
     """By default as many as `queries`."""
-    head_size: Sizes = None
-    mask: Annotated[Any, _one_or_more(Mask)] = None
+    head_size: SizeChoices = None
+    mask: Annotated[Any, _one_or_more(AttentionMask)] = None
     count: PositiveInt = 1
     """How often the model runs each of the row's layers."""
     samples: PositiveInt | None = None
@@ -180,7 +180,9 @@ class Row(Document):
                 raise ValueError(f"{self.op} has no '{min(strays)}'; it has {', '.join(keys)}")
             if lacking := [key for key in keys if keys[key] is MISSING and key not in self.choices]:
                 raise ValueError(f"{self.op} needs {', '.join(map(repr, lacking))}")
-        if bool(self.samples) != any(isinstance(given, Range) for given in self.choices.values()):
+        if bool(self.samples) != any(
+            isinstance(given, SizeRange) for given in self.choices.values()
+        ):
             raise ValueError("give 'samples' with a range, and only then")
         return self
 
@@ -201,7 +203,7 @@ class Row(Document):
             values: dict[str, Any] = {}
             before = len(found)
             for key, given in self.choices.items():
-                if isinstance(given, Range):
+                if isinstance(given, SizeRange):
                     values[key] = given.draw(source)
                 else:
                     values[key] = given[int(len(given) * source.random())]
@@ -223,7 +225,7 @@ class LayerList(Document):
     description: str = ""
     model: str = ""
     """The model that these are the layers of. A summary then gives each one's share of it."""
-    layers: Annotated[tuple[Row, ...], Field(min_length=1)]
+    layers: Annotated[tuple[LayerRow, ...], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _is_within_the_limit(self) -> Self:

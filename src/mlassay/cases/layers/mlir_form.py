@@ -22,7 +22,7 @@ _SCALAR_TYPES = {"i8": 1, "f16": 5, "f32": 6, "bf16": 15}
 
 
 @dataclass(frozen=True)
-class _Value:
+class _SsaValue:
     name: str
     shape: Shape
     dtype: str
@@ -33,7 +33,7 @@ class _Value:
         return f"!torch.vtensor<[{sizes}],{_TORCH_NAMES.get(self.dtype, self.dtype)}>"
 
 
-_Argument = _Value | Shape | bool | int | float | str | None
+_OperatorArgument = _SsaValue | Shape | bool | int | float | str | None
 
 
 class _Body:
@@ -43,30 +43,35 @@ class _Body:
         self.lines: list[str] = []
 
     def __call__(
-        self, op: str, first: _Value, *rest: _Argument, shape: Shape = (), dtype: str = ""
-    ) -> _Value:
+        self,
+        op: str,
+        first: _SsaValue,
+        *rest: _OperatorArgument,
+        shape: Shape = (),
+        dtype: str = "",
+    ) -> _SsaValue:
         """The result is like the first operand, unless `shape` or `dtype` says otherwise."""
         names, types = zip(*map(self._operand, (first, *rest)), strict=True)
-        result = _Value("", shape or first.shape, dtype or first.dtype)
+        result = _SsaValue("", shape or first.shape, dtype or first.dtype)
         text = f"torch.{op} {', '.join(names)} : {', '.join(types)} -> {result.type}"
         return replace(result, name=self._add(text))
 
-    def convert(self, x: _Value, dtype: str) -> _Value:
+    def convert(self, x: _SsaValue, dtype: str) -> _SsaValue:
         if x.dtype == dtype:
             return x
         return self("prims.convert_element_type", x, _SCALAR_TYPES[dtype], dtype=dtype)
 
-    def view(self, x: _Value, shape: Shape) -> _Value:
+    def view(self, x: _SsaValue, shape: Shape) -> _SsaValue:
         return x if x.shape == shape else self("aten.reshape", x, shape, shape=shape)
 
-    def permute(self, x: _Value, order: tuple[int, ...]) -> _Value:
+    def permute(self, x: _SsaValue, order: tuple[int, ...]) -> _SsaValue:
         if list(order) == sorted(order):
             return x
         return self("aten.permute", x, order, shape=tuple(x.shape[axis] for axis in order))
 
-    def _operand(self, value: _Argument) -> tuple[str, str]:
+    def _operand(self, value: _OperatorArgument) -> tuple[str, str]:
         """Return its name and its type."""
-        if isinstance(value, _Value):
+        if isinstance(value, _SsaValue):
             return value.name, value.type
         if isinstance(value, tuple):
             names, types = zip(*map(self._operand, value), strict=True)
@@ -90,7 +95,7 @@ class _Body:
 def mlir_text(layer: Operation) -> str:
     body, arguments, given = _Body(), [], {}
     for operand in layer.operands:
-        value = _Value(f"%{operand.name}", operand.shape, operand.dtype)
+        value = _SsaValue(f"%{operand.name}", operand.shape, operand.dtype)
         arguments.append(f"{value.name}: {value.type}")
         given[operand.name] = body.permute(value, operand.to_usual)
 
@@ -120,7 +125,7 @@ def mlir_text(layer: Operation) -> str:
     return "\n".join([head, *body.lines, f"  return {y.name} : {y.type}", "}\n"])
 
 
-def _conv(body: _Body, layer: Conv, given: dict[str, _Value]) -> _Value:
+def _conv(body: _Body, layer: Conv, given: dict[str, _SsaValue]) -> _SsaValue:
     x, weight, bias = given["x"], given["weight"], None
     if layer.is_quantized:
         x, weight = _in_f32(body, x), _in_f32(body, weight)
@@ -130,7 +135,7 @@ def _conv(body: _Body, layer: Conv, given: dict[str, _Value]) -> _Value:
     return body("aten.conv2d", x, weight, bias, *settings, shape=layer.result.sizes)
 
 
-def _matmul(body: _Body, layer: Matmul, a: _Value, b: _Value) -> _Value:
+def _matmul(body: _Body, layer: Matmul, a: _SsaValue, b: _SsaValue) -> _SsaValue:
     shape = layer.result.sizes
     if layer.dtype == "i8" and layer.batch == 1:
         return body.convert(body("aten._int_mm", a, b, shape=shape, dtype="i32"), "f32")
@@ -139,7 +144,7 @@ def _matmul(body: _Body, layer: Matmul, a: _Value, b: _Value) -> _Value:
     return body("aten.mm" if layer.batch == 1 else "aten.bmm", a, b, shape=shape)
 
 
-def _in_f32(body: _Body, x: _Value) -> _Value:
+def _in_f32(body: _Body, x: _SsaValue) -> _SsaValue:
     """PyTorch has no such product of 8-bit operands. IREE makes one of this pattern."""
     if x.dtype != "i8":
         return body.convert(x, "f32")
@@ -147,20 +152,20 @@ def _in_f32(body: _Body, x: _Value) -> _Value:
     return body("quantized_decomposed.dequantize_per_tensor", x, *levels, dtype="f32")
 
 
-def _attention(body: _Body, layer: Attention, given: dict[str, _Value]) -> _Value:
+def _attention(body: _Body, layer: Attention, given: dict[str, _SsaValue]) -> _SsaValue:
     operands = given["query"], given["key"], given["value"], given.get("mask")
     settings = 0.0, layer.mask == "causal", None, layer.kv_heads != layer.heads
     return body("aten.scaled_dot_product_attention", operands[0], *operands[1:], *settings)
 
 
-def _normalized(body: _Body, layer: Operation, x: _Value) -> _Value:
+def _normalized(body: _Body, layer: Operation, x: _SsaValue) -> _SsaValue:
     rows = x
     if isinstance(layer, GroupNorm):
         length = layer.channels // layer.groups * layer.height * layer.width
         rows = body.view(x, (layer.batch, layer.groups, length))
     rows = body.convert(rows, "f32")
 
-    def mean(values: _Value) -> _Value:
+    def mean(values: _SsaValue) -> _SsaValue:
         return body("aten.mean.dim", values, (-1,), True, None, shape=(*rows.shape[:-1], 1))
 
     centered = body("aten.sub.Tensor", rows, mean(rows), 1)

@@ -9,7 +9,7 @@ from mlassay.numerics.element_types import Shape
 
 LayerType = Literal["f32", "f16", "bf16", "i8", "f8E4M3FN", "f8E4M3FNUZ"]
 Activation = Literal["none", "relu", "silu", "gelu"]
-Mask = Literal["none", "causal", "boolean", "additive"]
+AttentionMask = Literal["none", "causal", "boolean", "additive"]
 Pair = tuple[int, int]
 """Along the height and the width."""
 

@@ -39,7 +39,7 @@ MOST_TRIALS = 150
 
 
 @dataclass(frozen=True)
-class Operation:
+class FailingOperation:
     operator: str
     label: str
     number: str
@@ -58,7 +58,7 @@ class FailingPiece:
     """Of the piece."""
     config: Config
     """Under which the piece fails."""
-    operations: list[Operation]
+    operations: list[FailingOperation]
     kernels: list[str]
     notes: list[str]
     compiles: int
@@ -225,7 +225,7 @@ def _kernels_of(piece: Record, whole: Record) -> list[str]:
     return names
 
 
-def _operation(cutter: Cutter, layer: int) -> Operation:
+def _operation(cutter: Cutter, layer: int) -> FailingOperation:
     network, node = cutter.network, cutter.network.nodes[layer]
     # These compute from the inputs too, but cannot end a piece, so they go with their reader.
     carried = []
@@ -233,7 +233,7 @@ def _operation(cutter: Cutter, layer: int) -> Operation:
         if other is not node and not other.can_end_a_piece and _is_data(network, other.outputs):
             carried.append(other.operator)
     weights = _weights(network, layer)
-    return Operation(
+    return FailingOperation(
         ", ".join([*carried, node.operator]),
         node.label,
         f"{network.layers.index(layer) + 1:,} of {len(network.layers):,}",
