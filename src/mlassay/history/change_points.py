@@ -1,6 +1,19 @@
 """Steps and slow drift in a nightly series, and which of them are still open.
 
-`fit_series` is for measurements with noise, such as times. `fit_exact` is for counts and sizes.
+`fit_exact` is for counts and sizes. `fit_series` is for measurements with noise, such as times:
+
+1. Spikes are set aside, so a level must last three nights. If the nights fall into two modes, the
+   rarer one is set aside too, until the series stays there for longer than chance would give.
+2. The series is split into eras wherever its noise changes, and each night is weighted by the noise
+   of its era. These two steps are in `noise`.
+3. The values are cut into levels by binary segmentation. Cuts in one direction become one drift if
+   a ramp fits them better. The cuts that are kept are those with the best marginal likelihood,
+   allowing for noise that lasts several nights (AR(1)).
+4. A shift that rounding can explain, such as 10 to 10.4 ms with a finer tool, is dropped.
+5. A shift needs a p-value small enough to allow for a check on every night. It must also explain
+   its nights, spikes included, far better than a change in noise would.
+
+Each run counts as a night.
 In the steps of `fit_series`, `values` are logarithms without spikes, and `noise` holds each night's
 standard deviation.
 """
@@ -154,12 +167,7 @@ def fit_series(
     threshold: float = DEFAULT_THRESHOLD,
     worse: Direction = Direction.HIGHER,
 ) -> Fit:
-    """Find the shifts of at least `threshold`, in a series of at least `SHORTEST_SERIES` times.
-
-    Spikes are set aside and the rest is cut into levels. Successive cuts in one direction become
-    one drift if a ramp fits them better. A shift needs three nights at its new level, and a
-    p-value small enough to allow for a check on every night.
-    """
+    """Find the shifts of at least `threshold`, in a series of at least `SHORTEST_SERIES` times."""
     logs = np.log(times)
     usable = usable_nights(logs)
     best = _best_segmentation(usable)

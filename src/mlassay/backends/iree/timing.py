@@ -192,7 +192,10 @@ def _pilot(
 
 
 def _time_kernels(timer: Runtime, job: Job, program: Program) -> dict[str, float]:
-    """Return each kernel's time in one call: that of a launch alone, times its launches."""
+    """Return each kernel's time in one call: that of a launch alone, times its launches.
+
+    The time of a launch comes from the median of a few batches.
+    """
     flags = [
         f"--batch_size={_LAUNCHES_IN_A_BATCH}",
         f"--benchmark_min_time={_LAUNCHES_IN_A_BATCH}x",

@@ -228,6 +228,10 @@ def _wide_unet(width: int, height: int) -> NetworkRecipe:
 
 
 def _int8_unet(size: Size) -> NetworkRecipe:
+    """The full one's stored references, like `unet_quantizable`'s, are from torch 2.11 on an H200.
+
+    TF32 was off.
+    """
     return replace(
         _unet_recipe(size, "unet_int8", "f16"),
         description=f"One step of SDXL's UNet ({size.name}), with int8 weights by channel and "
