@@ -4,6 +4,9 @@ Each seeded model is added as a user would add it, and run on IREE and ONNX Runt
 then planted in those right answers. A fault's size is its largest change, over the largest
 rounding error that either stack really made on the elements that it changes.
 
+The models are perceptrons, classifiers, detectors, masked logits, outlier channels, attention and
+convolutions. A channel, an edge or the small values are zeroed, negated, or scaled by 1% to 100%.
+
 Example:
   python benchmarks/check_power.py --models 200
   python benchmarks/check_power.py --layers benchmarks/seeded_layers

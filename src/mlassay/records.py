@@ -138,7 +138,7 @@ class Step(Stored):
     name: str
     seconds: float
     peak_memory_bytes: int | None = None
-    """Of the host."""
+    """Of the host. It is unknown for a small tool that ends within 0.1 s."""
     cached: bool = False
     cpu_seconds: float | None = None
     passes: dict[str, float] = {}

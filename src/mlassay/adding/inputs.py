@@ -1,4 +1,14 @@
-"""Choosing the inputs of each test: the user's own, or seeded ones that the model can take."""
+"""Choosing the inputs of each test: the user's own, or seeded ones that the model can take.
+
+An input that the user does not give is the model's example, if it has one of that shape. Otherwise:
+
+- A matrix with "mask" in its name is ones, with the last eighth of each row zero. Other integers
+  with that name are ones.
+- A matrix of integers with "position" in its name is 0, 1, 2, ... in each row.
+- Integers that index a constant table, such as token ids, are seeded over the table's rows.
+- Other integers are seeded over their whole range if they have 8 bits or fewer, or else are 0 or 1.
+- fp8 and fp4 are seeded over all their finite values, and other floats from -1 to 1.
+"""
 
 import math
 import re

@@ -1,4 +1,8 @@
-"""Standard output and error as a log: safe for users' text, and for a reader that goes away."""
+"""Standard output and error as a log: safe for users' text, and for a reader that goes away.
+
+Under GitHub Actions, text that the runner would obey is printed with a backslash inside its marker.
+If the pipe is closed, a command says so once and finishes without printing.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Making `suites/models`: graphs without weights, and references from the real ones."""
+"""Making `suites/models`: graphs without weights, and references from the real ones.
+
+The float forms' references come from PyTorch in f32. The int8 forms have uint8 values and 7-bit
+weights, with one scale for each tensor, and static scales are calibrated on the case's own input.
+Their references come from ONNX Runtime with no graph optimization.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

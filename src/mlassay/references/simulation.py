@@ -2,6 +2,15 @@
 
 The errors follow those of real kernels. A sum is off in proportion to its terms and not to its
 result, so noise goes on an operator's first operand as well as on what it gives.
+
+- In the model's own types, a sum or an approximated function is off at random by up to 16 steps of
+  f32 or f64, or half a step of f16 or bf16. Plain arithmetic rounds once.
+- In a graph with quantizers of its own, each quantizer's input is also off by up to 0.1%.
+- Lowered to f16 or bf16, every value is rounded to that type, and saturates at its limits.
+- Lowered to int8, the operands and result of each Conv, Gemm and MatMul get one symmetric scale,
+  and are clipped to the range of the calibration samples. Every value is then rounded to f16.
+
+A model with no ONNX form cannot be rewritten: see `noise.py`.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Answers that differ from the reference and are right: ties in a ranking, and an open order."""
+"""Answers that differ from the reference and are right: ties in a ranking, and an open order.
+
+An index from ArgMax, ArgMin or TopK may be any whose score ties with the winner's, within the
+bounds of both scores.
+"""
 
 from dataclasses import dataclass, replace
 

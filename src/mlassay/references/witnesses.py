@@ -1,4 +1,10 @@
-"""Choosing a reference that two independent witnesses agree on."""
+"""Choosing a reference that two independent witnesses agree on.
+
+Witnesses are asked in this order: the user's expected outputs, PyTorch, ONNX Runtime with no graph
+optimization, and ONNX's evaluator. Of two that agree within the output's check, the first one's
+values are stored. If the two ONNX engines disagree, both run again in f64, and an answer that the
+other engine then confirms is stored.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

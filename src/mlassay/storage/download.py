@@ -1,6 +1,9 @@
 """Downloading a file once for all workers, resumably, and checking its checksum.
 
 Files from the Hugging Face hub go through its client, which locks, resumes and has its own cache.
+
+A file without a checksum is checked for changes in each run: by its ETag or Last-Modified, or else
+by reading it again.
 """
 
 import hashlib

@@ -3,6 +3,9 @@
 A file is named SUBMODEL_BACKEND.json, in a folder named after its model. Variables of the
 environment choose the back end, the chip and the SKU. A benchmark defines no module of its own: it
 times what the quality test of the same name compiles.
+
+Files of another back end count as skipped. A test without `real_weights` gets zeros, and a SKU
+without golden values gets a warning. The artifact folder is $IREE_TEST_FILES/artifacts by default.
 """
 
 import glob

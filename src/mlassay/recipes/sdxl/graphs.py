@@ -1,4 +1,7 @@
-"""PyTorch modules to MLIR without weights, through iree-turbine."""
+"""PyTorch modules to MLIR without weights, through iree-turbine.
+
+The graphs are stored as text, since older releases of IREE refuse newer bytecode.
+"""
 
 import warnings
 from collections.abc import Sequence

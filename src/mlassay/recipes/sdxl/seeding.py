@@ -1,4 +1,8 @@
-"""Seeded weights, with spreads that keep activations near one at any width and depth."""
+"""Seeded weights, with spreads that keep activations near one at any width and depth.
+
+Values are uniform, and come from the seed and the parameter's name. Matrices and filters have a
+variance of 1 / fan-in, norm scales are 1 ± 0.25, and biases are ± 0.2.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Pieces of an MLIR model, with inputs and references that a trusted config computes."""
+"""Pieces of an MLIR model, with inputs and references that a trusted config computes.
+
+The limit of a value is measured: the reference runs each piece a second time with its inputs moved
+by a rounding error (`references/noise.py`). A value that rounding alone can overturn is not judged.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
