@@ -15,8 +15,9 @@ class Option:
         self.flag, self._settings = flag, settings
         self.name: str = settings.get("dest") or flag.removeprefix("--").replace("-", "_")
 
-    def add_to(self, add_argument: Callable[..., object]) -> None:
-        add_argument(self.flag, **self._settings)
+    def add_to(self, add_argument: Callable[..., object], *, hidden: bool = False) -> None:
+        settings = self._settings | {"help": argparse.SUPPRESS} if hidden else self._settings
+        add_argument(self.flag, **settings)
 
     def value_in(self, parsed: argparse.Namespace) -> Any:
         """Return None if the option was not given and has no default, or was not offered."""

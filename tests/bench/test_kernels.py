@@ -92,7 +92,7 @@ def test_a_flag_is_held_against_its_config_and_the_red_row_leads_to_the_code(
     command, amd, tmp_path
 ):
     flagged = (*BENCH, "--config-files", "old.json", f"--compile-flag={SPILLING}")
-    assert "put the --compile-flag there" in command(*flagged, "--update-baseline").err
+    assert "put it in the config" in command(*flagged, "--update-baseline").err
     compared = command(*flagged, "--against-config", "old.json")
     assert compared.code == 1
     done = command(*shlex.split(re.search(r"^mlassay (kernels .*)", compared.out, re.M)[1]))

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from mlassay.ci.jobs import VERDICT_FILE
+from mlassay.cli.main import parser_for
 from mlassay.records import write_results
 from mlassay.storage.files import write_atomically
 from perf_samples import benchmark, run_of
@@ -71,3 +72,22 @@ def test_a_config_behind_a_flag_that_is_cut_too_short_is_not_set_aside(tmp_path)
     (old := tmp_path / "old.json").write_text("{}")
     assert run_module(tmp_path, ["mlassay", "bench", "case", "--against", "old.json"])[0] == 4
     assert old.read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("words", "flag"),
+    [
+        ("doctor", "--module-directory=x"),
+        ("bench suites", "--ignore-goldens"),
+        ("kernels case", "--skip-all-runs"),
+        ("sensitivity case", "--iree-bin-dir=x"),
+    ],
+)
+def test_a_flag_without_effect_is_accepted_but_not_in_the_help(capsys, words, flag):
+    name, *_ = arguments = words.split()
+    parser_for(name).parse_args([*arguments, flag])
+    with pytest.raises(SystemExit):
+        parser_for(name).parse_args([name, "--help"])
+    options = capsys.readouterr().out.partition("options:")[2]
+    assert "--cache-dir" in options
+    assert f"  {flag.partition('=')[0]}" not in options

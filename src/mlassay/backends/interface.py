@@ -30,7 +30,7 @@ IR_FOLDER = "ir"
 TIME_KERNELS = Option(
     "--time-kernels",
     action="store_true",
-    help="compile a benchmark of each kernel, for stacks that cannot profile their GPU kernels",
+    help="compile a benchmark of each IREE kernel, so that it can be timed alone on a GPU",
 )
 """A back end that needs more than its usual timing to time kernels lists this in its `options`."""
 COMPILE_FLAG = Option(
@@ -235,7 +235,8 @@ def installed_backends() -> Mapping[str, type[Backend]]:
 def old_build_option(build_option: Option) -> Option:
     """Return the option that names such a build for the old side of a comparison."""
     flag = f"--against{build_option.flag[1:]}"
-    return Option(flag, type=full_path, metavar="DIR", help="the old build")
+    text = f"compare with this build, given as for {build_option.flag}"
+    return Option(flag, type=full_path, metavar="DIR", help=text)
 
 
 def backend_of(config: Config) -> type[Backend]:

@@ -1,7 +1,8 @@
-"""Verify cases, time them with each stack's own timer, and hold them against their baselines.
+"""Verify cases, time them with each stack's own timer, and check them against their baselines.
 
 With --against-*, each case is compiled and timed in turns with an old config or an old compiler,
 and the two are compared with each other instead.
+
 The exit code is 1 for a failure or a regression.
 """
 
@@ -44,30 +45,33 @@ _INTERRUPTED = 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     path, add = full_path, parser.add_argument
     add("paths", nargs="+", type=locate, metavar="PATH", help="a case's folder, or a tree of them")
-    add("--weights", choices=("seeded", "splats", "real_weights"), help="default: the case's first")
+    text = "the kind of weights (default: the first that the case lists)"
+    add("--weights", choices=("seeded", "splats", "real_weights"), help=text)
     add("--full", action="store_true", help="include the full-size models")
     add("--results-file", type=path, metavar="FILE", help="write the figures and samples as JSON")
     timing_common.add_report_files(parser)
-    add_run_options(parser.add_argument_group("testing, as for 'mlassay run'").add_argument)
+    add = parser.add_argument_group("testing, as for 'mlassay run'").add_argument
+    add_run_options(add, hidden=timing_common.FOR_GOLDEN_TIMES)
 
     add = parser.add_argument_group("sampling").add_argument
-    timing_common.add_budget(add, "for each case and config")
+    timing_common.add_budget(add, "how long to time each case under each config")
     add(
         "--precision",
         type=timing_common.percentage,
         default=SamplingBudget.precision,
         metavar="PERCENT",
-        help=f"stop early at an interval this tight (default: {100 * SamplingBudget.precision:g})",
+        help="stop early once the 95%% interval is within this much of the time "
+        f"(default: {100 * SamplingBudget.precision:g})",
     )
 
     timing_common.add_rules(parser)
     add = parser.add_argument_group("baselines").add_argument
-    add("--baselines", type=path, metavar="DIR", help=f"default: {_BASELINES}")
+    add("--baselines", type=path, metavar="DIR", help=f"their folder (default: {_BASELINES})")
     add("--update-baseline", action="store_true", help="make this run the baseline")
 
-    add = parser.add_argument_group("the old side of an interleaved comparison").add_argument
+    add = parser.add_argument_group("comparing with an old config or build").add_argument
     old_side.add_arguments(add)
-    add("--against-results-file", type=path, metavar="FILE", help="write its figures and samples")
+    add("--against-results-file", type=path, metavar="FILE", help="write the old side's results")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -108,9 +112,9 @@ def run(args: argparse.Namespace) -> int:
 def _old_targets(args: argparse.Namespace, new: list[Target]) -> list[Target]:
     old = old_side.targets(args, new)
     if old and args.update_baseline:
-        raise UnfitError("--against-* compares with no baseline: drop --update-baseline")
+        raise UnfitError("--against-* does not use baselines: drop --update-baseline")
     if args.update_baseline and COMPILE_FLAG.value_in(args):
-        raise UnfitError("a baseline is of the config as it is: put the --compile-flag there")
+        raise UnfitError("a baseline cannot be recorded with --compile-flag: put it in the config")
     if args.against_results_file and not old:
         raise UnfitError("--against-results-file needs an old config or compiler: see --help")
     return old

@@ -1,7 +1,7 @@
 """Show what the cache holds, or prune it.
 
-Pruning removes the least recently used items first. It is safe beside running jobs: whatever was
-used since the earliest of them began is kept, even if the cache then stays over the size.
+Pruning removes the least recently used items first. It is safe while jobs are running: it keeps
+everything used since the earliest of them began, even if the cache then stays over the size.
 """
 
 import argparse
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "action", nargs="?", choices=["show", "prune"], default="show", help="default: show"
     )
-    parser.add_argument("--max-size", type=_size, metavar="SIZE", help="for prune, as in 20G or 0")
+    text = "the size to prune to, such as 20G; 0 empties the cache"
+    parser.add_argument("--max-size", type=_size, metavar="SIZE", help=text)
     common.add_cache_dir(parser)
     parser.set_defaults(refuse=parser.error)
 

@@ -14,8 +14,8 @@ from mlassay.report.comparison import render_comparison, verdict_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", type=full_path, metavar="OLD", help="a results file")
-    parser.add_argument("new", type=full_path, metavar="NEW", help="a results file")
+    parser.add_argument("old", type=full_path, metavar="OLD", help="the old run's --results-file")
+    parser.add_argument("new", type=full_path, metavar="NEW", help="the new run's --results-file")
     timing_common.add_rules(parser)
     timing_common.add_report_files(parser)
 

@@ -1,7 +1,7 @@
 """Say which configs can compile and run on this machine, and what the others lack.
 
-Each config's flags and device are tried on a trivial model. With --config-files, the exit code is
-4 unless all of those can run.
+It compiles and runs a trivial model under each config. With --config-files, the exit code is 4
+unless all of those configs can run.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 from mlassay.cli import common
 from mlassay.config.configs import bundled_configs, find_config, load_config
 from mlassay.errors import MlassayError, NoDeviceError
-from mlassay.pipeline.options import add_run_options, run_options
+from mlassay.pipeline.options import DIRECTORY_FLAGS, add_run_options, run_options
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
@@ -21,11 +21,12 @@ _FOR_TESTS_ONLY = (
     *("--config-files", "--skip-all-runs", "--ignore-xfails", "--skip-tests-missing-files"),
     *("--strict-checks", "--repeat", "--timeout", "--retries", "--write-bundle"),
 )
+_HIDDEN = ("--ignore-goldens", "--time-kernels", *DIRECTORY_FLAGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_config_files(parser, default="all bundled configs")
-    add_run_options(parser.add_argument, leave_out=_FOR_TESTS_ONLY)
+    add_run_options(parser.add_argument, leave_out=_FOR_TESTS_ONLY, hidden=_HIDDEN)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The steps of the GitHub workflows. Run them in the checkout's root: they work in build/ci.
+"""The steps of the GitHub workflows. Run them in the checkout's root. Their files go to build/ci.
 
 `comment` and `issue` need GITHUB_API_URL, GITHUB_REPOSITORY and GITHUB_TOKEN.
 """
@@ -50,26 +50,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     job = add_action(actions, "run", _run)
     job.add_argument("job", metavar="JOB", help=f"a job in {PLAN_FILE}")
-    job.add_argument("--shard", type=shard, metavar="I/N", help="the I-th of N parts of its tests")
+    job.add_argument("--shard", type=shard, metavar="I/N", help="run the I-th of N parts of it")
 
     triage_command.add_limits(add_action(actions, "triage", _triage))
 
     summary = add_action(actions, "summary", _summary)
     jobs = summary.add_mutually_exclusive_group(required=True)
-    jobs.add_argument("--jobs", nargs="+", metavar="JOB", help="jobs that were run here")
-    jobs.add_argument("--needs", metavar="JSON", help="how the jobs ended: toJSON(needs)")
+    jobs.add_argument("--jobs", nargs="+", metavar="JOB", help="the jobs, if they were run here")
+    jobs.add_argument("--needs", metavar="JSON", help="in a workflow, toJSON(needs)")
     timing_common.add_summary_file(summary)
 
     add = add_action(actions, "history", _history).add_argument
-    add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help="default: %(default)s")
-    add("--history", type=full_path, required=True, metavar="DIR", help="gets a copy")
+    text = "the jobs' results (default: %(default)s)"
+    add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help=text)
+    add("--history", type=full_path, required=True, metavar="DIR", help="copy the history here")
     add("--remote", default="origin", help="a git remote or its URL (default: %(default)s)")
-    add("--branch", default="history", help="default: %(default)s")
+    add("--branch", default="history", help="the history's branch (default: %(default)s)")
 
     for posting in (add_action(actions, "comment", _comment), add_action(actions, "issue", _issue)):
         add = posting.add_argument
-        add("--verdict", type=Path, default=VERDICT_FILE, metavar="FILE", help="from summary")
-        add("--author", default="github-actions[bot]", metavar="LOGIN", help="the token's owner")
+        text = "the file that 'github summary' wrote (default: %(default)s)"
+        add("--verdict", type=Path, default=VERDICT_FILE, metavar="FILE", help=text)
+        text = "the account that the token posts as (default: %(default)s)"
+        add("--author", default="github-actions[bot]", metavar="LOGIN", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -102,7 +105,7 @@ def _triage(args: argparse.Namespace) -> int:
 
 
 def _summary(args: argparse.Namespace) -> int:
-    """Write one summary of the jobs, and corrected configs. The exit code is 1 if it is red."""
+    """Summarize the jobs, and suggest XFAIL updates. The exit code is 1 if a job is red."""
     plan = read_document(PLAN_FILE, WorkflowPlan)
     results = judge_jobs(plan, _endings(args, plan))
     notes, red = propose_lists(results), any(result.red for result in results)

@@ -29,21 +29,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = _action(actions, "add", _add)
     add.add_argument(
-        "files", nargs="+", type=full_path, metavar="RESULTS.json", help="of `run` or `bench`"
+        "files", nargs="+", type=full_path, metavar="RESULTS.json", help="from --results-file"
     )
-    add.add_argument("--machine", metavar="NAME", help="default: the name of its hardware")
+    text = "the machine's name in the history (default: the name of its hardware)"
+    add.add_argument("--machine", metavar="NAME", help=text)
 
     sheets = _action(actions, "import", _import)
     sheets.add_argument(
         "files", nargs="+", type=full_path, metavar="FILE", help="CSV, or Google Benchmark's JSON"
     )
-    sheets.add_argument("--config", default="", metavar="NAME", help="what the times belong to")
-    sheets.add_argument("--machine", default="", metavar="NAME", help="where they were taken")
+    sheets.add_argument("--config", default="", metavar="NAME", help="the config that was timed")
+    sheets.add_argument("--machine", default="", metavar="NAME", help="the machine that ran it")
     sheets.add_argument(
-        "--date-order", choices=("dmy", "mdy", "ymd"), help="for dates like 01/02/26"
+        "--date-order", choices=("dmy", "mdy", "ymd"), help="how to read a date like 01/02/26"
     )
     sheets.add_argument("--decimal-mark", choices=(".", ","), metavar="MARK", help="'.' or ','")
-    sheets.add_argument("--unit", choices=MS_PER_UNIT, help="of times in a CSV that names none")
+    sheets.add_argument("--unit", choices=MS_PER_UNIT, help="the unit, if the CSV names none")
     sheets.add_argument(
         "--benchmark", metavar="NAME", help="store each file's one benchmark under this name"
     )
@@ -51,15 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check = _action(actions, "check", _check)
     check.add_argument("--json", action="store_true", help="print the open regressions as JSON")
     check.add_argument(
-        "--all", action="store_true", help="list every shift, also those that are not open"
+        "--all", action="store_true", help="list every shift, not only open regressions"
     )
     timing_common.add_report_files(check)
 
     accept = _action(actions, "accept", _accept)
-    _add_selection(accept, "why the shift is there to stay")
-    accept.add_argument(
-        "--date", type=date.fromisoformat, help="its night (default: of the latest regression)"
-    )
+    _add_selection(accept, "why the regression is acceptable")
+    text = "accept only the shift of this night, as in 2026-03-25 (default: all open ones)"
+    accept.add_argument("--date", type=date.fromisoformat, help=text)
     labels = [metric.label for metric in tracked_metrics()]
     for narrowed in (check, accept):
         narrowed.add_argument("--metric", choices=labels, help="only this metric (default: all)")
@@ -67,9 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_selection(_action(actions, "retire", _retire), "why it no longer reports")
 
     report = _action(actions, "report", _report)
-    report.add_argument(
-        "-o", "--output", type=full_path, metavar="FILE", help="default: DIR/index.html"
-    )
+    text = "where to write it (default: index.html in the history's folder)"
+    report.add_argument("-o", "--output", type=full_path, metavar="FILE", help=text)
     for judging in (check, accept, report):
         timing_common.add_threshold(judging)
 
@@ -80,7 +79,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _action(actions: Any, name: str, function: Any) -> argparse.ArgumentParser:
     parser = common.add_action(actions, name, function)
-    parser.add_argument("--history", type=full_path, required=True, metavar="DIR", help="the store")
+    parser.add_argument(
+        "--history", type=full_path, required=True, metavar="DIR", help="the history's folder"
+    )
     return parser
 
 
@@ -144,7 +145,7 @@ def _read_import(path: Path, args: argparse.Namespace) -> Imported:
 
 @gc_paused()
 def _check(args: argparse.Namespace) -> int:
-    """Find steps and drift. The exit code is 1 while a regression is open."""
+    """Find regressions, sudden or gradual. The exit code is 1 while a regression is open."""
     history = load_history(args.history)
     metric = _chosen_metric(args)
     analyses = analyse(history, args.threshold, metric)
@@ -164,7 +165,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _accept(args: argparse.Namespace) -> int:
-    """Record a shift with its reason, and restart the baseline there."""
+    """Accept regressions: record the reason, and judge later nights by the new level."""
     history, metric = load_history(args.history), _chosen_metric(args)
     keys = accepting.select_keys(history.keys, args.benchmarks, args.config, args.machine)
     restarts = []
@@ -195,7 +196,7 @@ def _retire(args: argparse.Namespace) -> int:
 
 def _store_restarts(args: argparse.Namespace, restarts: list[accepting.Restart]) -> None:
     if not args.reason.strip():
-        raise UnfitError("--reason is empty: those who read the history later will need it")
+        raise UnfitError("--reason is empty: say why, for whoever reads the history later")
     for entry in accepting.acceptance_entries(restarts, args.reason):
         add_entry(args.history, entry)
 

@@ -1,8 +1,10 @@
 """List a case's kernels: first those that spill, then matrix operations without matrix cores.
 
-CASE may also be a suite. It only compiles, so it needs no device. With --against-*, it lists the
-kernels that were added, removed or changed. With --kernel, it writes that kernel's IR, assembly and
-benchmark. With --time-kernels, it verifies and times the case, and each kernel alone.
+The command only compiles, so it needs no device. CASE may also be a suite, whose cases are then
+subject to the config's lists. With --against-*, it lists the kernels that were added, removed or
+changed. With --kernel, it writes that kernel's IR, assembly and benchmark. With --time-kernels, it
+verifies and times the case, and then times each kernel alone.
+
 The exit code is 1 if a case fails.
 """
 
@@ -58,14 +60,15 @@ class KernelListing(Stored):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    triage_common.add_arguments(parser)
+    triage_common.add_arguments(parser, hidden=("--skip-all-runs", *timing_common.FOR_GOLDEN_TIMES))
     parser.add_argument("--json", action="store_true", help="print every fact as JSON")
     parser.add_argument("--full", action="store_true", help="include a suite's full-size models")
-    text = "write the files of the kernel with this name, or the only one with this in its name"
+    text = "write the files of one kernel, given by its name or a unique part of it"
     parser.add_argument("--kernel", metavar="NAME", help=text)
     triage_common.add_destination(parser, "kernel")
-    timing_common.add_budget(parser.add_argument, "for timing the whole case")
-    old_side.add_arguments(parser.add_argument_group("the old side").add_argument)
+    timing_common.add_budget(parser.add_argument, "how long --time-kernels times the whole case")
+    group = parser.add_argument_group("comparing with an old config or build")
+    old_side.add_arguments(group.add_argument)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -22,7 +22,7 @@ COMMANDS = {
     "summary": "Merge results, such as those of shards, into one verdict and summary.",
     "add": "Make an ONNX model a case.",
     "export": "Remake the bundled cases, or pin real weights to SDXL.",
-    "bench": "Verify and time cases, and hold them against their baselines.",
+    "bench": "Verify and time cases, and check them against their baselines.",
     "compare": "Compare two benchmark runs.",
     "kernels": "List a case's kernels, or those that differ from another config's or compiler's.",
     "history": "Track benchmark runs over time, and find regressions.",
@@ -30,7 +30,7 @@ COMMANDS = {
     "bisect": "Find the release, the flags or the layer that makes a case fail.",
     "sensitivity": "Measure what int8 costs a case, and find the nodes to leave in float.",
     "repro": "Write a folder and a bug report that reproduce a failure without mlassay.",
-    "github": "Do a workflow's steps: jobs, the pull-request comment, the tracking issue.",
+    "github": "Run a workflow's steps: jobs, the pull-request comment, the tracking issue.",
     "cache": "Show what the cache holds, or prune it.",
 }
 UNFIT = 4

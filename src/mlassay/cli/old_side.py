@@ -1,4 +1,4 @@
-"""The --against-* options, which name an old config or compiler to hold the new one against."""
+"""The --against-* options, which name an old config or compiler to compare the new one with."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -18,7 +18,11 @@ from mlassay.pipeline.workspace import Workspace
 
 
 def add_arguments(add: Callable[..., object]) -> None:
-    add("--against-config", metavar="CONFIG", help="the old config, without any --compile-flag")
+    add(
+        "--against-config",
+        metavar="CONFIG",
+        help="compare with this config, which gets no --compile-flag",
+    )
     for old_build in _old_builds().values():
         old_build.add_to(add)
 
@@ -29,7 +33,9 @@ def targets(args: argparse.Namespace, new: Sequence[Target]) -> list[Target]:
     if not (args.against_config or any(builds.values())):
         return []
     if args.against_config and len(new) > 1:
-        raise UnfitError("--against-config is held against one config, not several")
+        raise UnfitError(
+            "--against-config compares with one config, but --config-files has several"
+        )
     options = new[0].workspace.options
     toolchains = Toolchains(options.toolchains.options)
     if args.against_config:

@@ -1,10 +1,11 @@
-"""Measure what quantizing to int8 costs a case, and which nodes do the harm.
+"""Measure what quantizing to int8 costs a case, and find the nodes that cause the error.
 
-The case needs no tolerance. The outputs' errors come from the config's own stack. Each node's harm
-is simulated on the CPU; with --skip-all-runs everything is, and no device is needed.
+It takes a float ONNX case, which needs no tolerance, and one config that quantizes to int8. The
+outputs' errors are measured on that config's stack, and each node's error is simulated on the CPU.
+With --skip-all-runs, everything is simulated and no device is needed.
 
-With --target, it finds few nodes to leave in float, and writes a config that does so and holds the
-case to that error. The exit code is 1 if no such config could be written.
+With --target, it writes a config that leaves enough nodes in float to reach that error, and that
+fails the test above it. The exit code is 1 if no such config could be written.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from mlassay.cli.triage_common import NOTHING_FOUND, say
 from mlassay.config.configs import Config
 from mlassay.errors import UnfitError
 from mlassay.options import count
-from mlassay.pipeline.options import add_run_options, run_options
+from mlassay.pipeline.options import DIRECTORY_FLAGS, add_run_options, run_options
 from mlassay.pipeline.workspace import Workspace
 from mlassay.process.progress import Progress
 from mlassay.report.sensitivity import describe_costs, describe_remedy
@@ -29,16 +30,25 @@ _NO_EFFECT = (
     *("--ignore-xfails", "--skip-tests-missing-files", "--strict-checks"),
     *("--repeat", "--retries", "--write-bundle", "--bundle"),
 )
+_FOR_IREE_ONLY = (
+    *("--iree-bin-dir", "--compile-flag", "--time-kernels", "--resident-runtime"),
+    *("--benchmark-with-rocprofv3", "--ignore-goldens", *DIRECTORY_FLAGS),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
+    triage_common.add_case(parser)
     add("--target", type=relative_error, metavar="ERROR", help="the relative L2 error to reach")
-    add("--to", type=Path, metavar="FILE", help="the new config (default: CONFIG-CASE.json)")
-    add("--top", type=count, default=10, metavar="N", help="nodes to list (default: 10)")
-    add("--json", action="store_true", help="print everything, for every node, as JSON")
-    add_run_options(add, leave_out=_NO_EFFECT)
+    add(
+        "--to",
+        type=Path,
+        metavar="FILE",
+        help="where to write the config (default: CONFIG-CASE.json)",
+    )
+    add("--top", type=count, default=10, metavar="N", help="how many nodes to list (default: 10)")
+    add("--json", action="store_true", help="print every node's figures as JSON")
+    add_run_options(add, leave_out=_NO_EFFECT, hidden=_FOR_IREE_ONLY)
 
 
 def relative_error(text: str) -> float:

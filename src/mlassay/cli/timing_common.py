@@ -11,6 +11,9 @@ from mlassay.records import write_stored
 from mlassay.report.verdicts import ReportFile, Verdict
 from mlassay.text.markdown import within
 
+FOR_GOLDEN_TIMES = ("--ignore-goldens", "--benchmark-with-rocprofv3")
+"""A benchmark has baselines in place of golden values, so these do not affect it."""
+
 
 def exit_code(comparison: RunComparison) -> int:
     if not comparison.red and not comparison.compared:
@@ -23,7 +26,7 @@ def add_rules(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--judge-identical",
         action="store_true",
-        help="judge times also where the binary and the runtime are the same on both sides",
+        help="compare times even if the binary and the runtime are the same on both sides",
     )
 
 

@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +22,14 @@ NO_EFFECT = ("--ignore-xfails", "--skip-tests-missing-files", "--retries", "--wr
 say = partial(print, flush=True)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("case", metavar="CASE", help="its folder, FOLDER/VARIANT, or a bundled case's name")
-    add_run_options(add, leave_out=NO_EFFECT)
+def add_arguments(parser: argparse.ArgumentParser, hidden: Collection[str] = ()) -> None:
+    add_case(parser)
+    add_run_options(parser.add_argument, leave_out=NO_EFFECT, hidden=hidden)
+
+
+def add_case(parser: argparse.ArgumentParser) -> None:
+    text = "a case's folder, FOLDER/VARIANT, or a bundled case's name"
+    parser.add_argument("case", metavar="CASE", help=text)
 
 
 def add_destination(parser: argparse.ArgumentParser, default: str) -> None:

@@ -128,7 +128,7 @@ class Fit:
     nightly_noise: Floats
     """As `noise`, for each night."""
     unconfirmed: Shift | None = None
-    """A worsening in the last nights that is far beyond the noise, but too young to count."""
+    """A worsening in the last nights that is far beyond the noise, but too recent to count."""
 
 
 class Move(NamedTuple):

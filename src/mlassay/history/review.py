@@ -102,7 +102,7 @@ class Review:
         unconfirmed = list(map(_finding_text, self.unconfirmed))
         suspected = list(map(_finding_text, findings_of(self.analyses, FindingStatus.SUSPECTED)))
         groups = {
-            "Unconfirmed, far beyond the noise but too young to count": unconfirmed,
+            "Unconfirmed: far beyond the noise, but too recent to count": unconfirmed,
             "Suspected, but could be chance among so many series": suspected,
             "Configs that are no longer timed or tested": silent,
             "No longer timed": untimed,

@@ -19,7 +19,7 @@ CACHE_DIR = Option(
     "--cache-dir",
     type=full_path,
     metavar="DIR",
-    help="for programs, weights and downloads (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
+    help="the cache's folder (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
 )
 _FOLDER = {"type": full_path, "metavar": "DIR"}
 DIRECTORY_OPTIONS = {
@@ -34,6 +34,7 @@ DIRECTORY_OPTIONS = {
     ),
 }
 """By their fields in `Directories`."""
+DIRECTORY_FLAGS = [option.flag for option in DIRECTORY_OPTIONS.values()]
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,13 @@ def run_option_table() -> list[Option]:
         Option(
             "--ignore-goldens",
             action="store_true",
-            help="record counts, sizes and times without holding them against golden values",
+            help="record counts, sizes and times, but do not check them against golden values",
         ),
         Option(
             "--skip-tests-missing-files",
             action=either,
             default=True,
-            help="skip a test whose Git LFS, remote or real-weights files cannot be had",
+            help="skip a test whose Git LFS, remote or real-weights files are not available",
         ),
         Option(
             "--strict-checks",
@@ -106,26 +107,33 @@ def run_option_table() -> list[Option]:
             type=count,
             default=1,
             metavar="N",
-            help="run each test N times; outputs that vary beyond its tolerance fail",
+            help="run each test N times, and fail it if its outputs vary beyond its tolerance",
         ),
         Option(
             "--timeout",
             type=float,
             metavar="SECONDS",
-            help="for each test and each timed process; 0 for none (default: the suite's)",
+            help="the limit for each test and timed process; 0 for none (default: the suite's)",
         ),
         Option(
-            "--retries", type=int, metavar="N", help="further tries after a fault that may pass"
+            "--retries",
+            type=int,
+            metavar="N",
+            help="retry a test up to N times after a fault that may be temporary",
         ),
         CACHE_DIR,
-        Option("--no-compile-cache", action="store_true", help="reuse no other run's programs"),
+        Option("--no-compile-cache", action="store_true", help="compile everything again"),
         Option(
             "--remote-cache",
             metavar="URL",
             help=f"share compiled programs at an fsspec URL (default: ${REMOTE_CACHE_VARIABLE})",
         ),
-        Option("--write-bundle", **_FOLDER, help="keep the programs for --bundle"),
-        Option("--bundle", **_FOLDER, help="run these programs, and compile nothing"),
+        Option("--write-bundle", **_FOLDER, help="save the compiled programs here, for --bundle"),
+        Option(
+            "--bundle",
+            **_FOLDER,
+            help="run the programs that --write-bundle saved, and compile nothing",
+        ),
         *DIRECTORY_OPTIONS.values(),
         *backend_options(),
     ]
@@ -135,11 +143,18 @@ def backend_options() -> list[Option]:
     return [option for backend in installed_backends().values() for option in backend.options]
 
 
-def add_run_options(add_argument: Callable[..., object], leave_out: Collection[str] = ()) -> None:
-    """`leave_out` holds the flags that could have no effect on the command."""
+def add_run_options(
+    add_argument: Callable[..., object],
+    leave_out: Collection[str] = (),
+    hidden: Collection[str] = (),
+) -> None:
+    """Both lists hold flags that have no effect on the command, and so are not in its help.
+
+    Those in `leave_out` are refused. Those in `hidden` are accepted, since scripts may pass them.
+    """
     for option in run_option_table():
         if option.flag not in leave_out:
-            option.add_to(add_argument)
+            option.add_to(add_argument, hidden=option.flag in hidden)
 
 
 def run_options(parsed: argparse.Namespace) -> RunOptions:

@@ -83,7 +83,7 @@ def changes_text(comparison: ProgramComparison, assessment: Assessment) -> str:
     if differing := sum(pair.changed for pair in comparison.pairs):
         parts.append(f"{wording.counted(differing, 'kernel')} changed")
     elif comparison.same_code is False and not parts:
-        parts.append("other code with the same figures")
+        parts.append("different code with the same figures")
     line = ", ".join(parts)
     if comparison.red:
         return f"❌ {line}"

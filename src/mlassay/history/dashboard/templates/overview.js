@@ -36,7 +36,7 @@ function overviewView(items, found) {
       `Each stays open until it is won back or accepted. ${LEVELS_KEY}`, cardsThenTable),
     redSection(found.red),
     section("unconfirmed", "Unconfirmed", found.withStatus("unconfirmed"),
-      "Far beyond the noise, but too young to count. Each will turn out a spike or a regression.", cardsThenTable),
+      "Far beyond the noise, but too recent to count. Each will turn out to be a spike or a regression.", cardsThenTable),
     section("unfinished", "Unfinished runs", found.unfinished,
       "Results are missing from the latest night of these configs.", unfinishedTable),
     section("missing", "Stopped reporting", found.missing,
