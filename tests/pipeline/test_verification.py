@@ -19,7 +19,7 @@ def check(values, atol=1e-4, **more):
 
 
 def reasons(*references, backend="iree"):
-    return "; ".join(why_unchecked(Invocation(references=references), backend, "f32"))
+    return "; ".join(why_unchecked(Invocation(references=references), (backend,), "f32"))
 
 
 @pytest.mark.parametrize("values", [[1, 2], [0, 0], [0, np.nan, -np.inf], [[1, 2], [2, 1]]])
@@ -52,7 +52,7 @@ def test_a_blind_spot_or_a_bare_sample_does_not_verify():
 
 def test_a_format_can_give_a_reason_of_its_own():
     invocation = Invocation(references=(check([1]),), unchecked=("every input is zero",))
-    assert why_unchecked(invocation, "iree", "f32") == ["every input is zero"]
+    assert why_unchecked(invocation, ("iree",), "f32") == ["every input is zero"]
 
 
 def test_a_recording_verifies_only_another_stack():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from backends.onnx_support import WEIGHT, X, read_case, relu_case, write_onnx_case
+from backends.onnx_support import WEIGHT, X, edit_case, read_case, relu_case, write_onnx_case
 from mlassay.errors import NoDeviceError, UnfitError
 from support import CHECKOUT
 
@@ -44,6 +44,28 @@ def test_a_refusal_has_migraphxs_reason(provider, tmp_path):
     )
     failure = provider().test(case).failure
     assert failure.cause.startswith("MIGraphX: PARSE_TRILU")
+
+
+def test_the_providers_fp16_is_held_to_a_proven_f16_tolerance(provider, tmp_path):
+    def case(name, atol):
+        nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+        tolerances = {"f32": {"atol": 1e-5}, "f16": {"atol": atol}}
+        data = {"x": X}, {"y": X @ WEIGHT}, {"w": WEIGHT}
+        return write_onnx_case(tmp_path / name, nodes, *data, tolerances)
+
+    target = provider(migraphx_fp16_enable=True)
+    record = target.test(tight := case("tight", 0.02))
+    assert (record.extent, record.outputs[0].relative_l2 > 1e-4) == ("verified", True)
+    assert "a 5% scale would pass" in target.test(case("loose", 0.5)).unchecked[0]
+    # What a model in f16 keeps in f32 stays so, as its tolerance assumes.
+    record = target.test(edit_case(tight, lambda it: it.update(precision="f16")))
+    assert record.outputs[0].relative_l2 < 1e-6
+
+
+def test_migraphxs_own_recording_does_not_verify_its_provider(provider, tmp_path):
+    case = relu_case(tmp_path / "case")
+    case = edit_case(case, lambda it: it["outputs"][0].update(recorded_by="migraphx"))
+    assert "from migraphx alone" in provider().test(case).unchecked[0]
 
 
 def test_the_providers_own_int8_is_blamed_and_not_the_device(provider):

@@ -155,6 +155,8 @@ class Backend(ABC):
 
     precision: str | None = None
     """The precision to which the config lowers every model, if it does."""
+    built_on: tuple[str, ...] = ()
+    """Other back ends whose compilers it uses. Their recordings do not verify it."""
     gpu: str | None = None
     """What a run must lease: `hip` or `cuda` for any such device, or one by its URI."""
     compiles_on_gpu: bool = False

@@ -30,7 +30,7 @@ from mlassay.config.lists import names_path
 from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.tolerances import CALIBRATED, QUANTIZED
 
 _ANY_CASE = "*"
 _BY_CASE = ("float_nodes", "max_relative_l2")
@@ -43,7 +43,7 @@ _PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
 
 class QuantizingOptions(WorkerOptions):
     calibration: Calibration = Calibration()
-    """How the ranges for int8 are found."""
+    """How the ranges for int8 or fp8 are found."""
     float_nodes: dict[NonEmpty, tuple[NonEmpty, ...]] = {}
     """By a case's name or glob, the nodes that are not quantized to int8. A node without a name
     goes by its result's, and an unknown name is an error. For ONNX Runtime only."""
@@ -58,7 +58,7 @@ class QuantizingOptions(WorkerOptions):
 
     @property
     def float_precision(self) -> str | None:
-        """The precision to which it lowers what is not in int8, if it does."""
+        """The precision to which it lowers what is not in 8 bits, if it does."""
         raise NotImplementedError
 
     @property
@@ -133,11 +133,14 @@ def accepts(case: Case, precision: str | None, error_bound: float | None = None)
         return False
     if precision is None or error_bound or case.precision == QUANTIZED:
         return True
-    if (stated := case.has_tolerances(precision)) is not None:
+    stated, derives = case.has_tolerances(precision), case.derives_tolerances(precision)
+    if stated is not None and not derives:
         return stated
     # With no tolerance to go by, the model decides. If it cannot be read, its test says so.
     with suppress(OSError, BadFileError):
         outline = read_outline(case.folder / case.onnx)
+        if derives:  # The simulation of a float model says nothing of one with quantizers.
+            return not is_quantized(outline)
         return is_quantized(outline) or _has_work(outline, precision)
     return True
 
@@ -147,20 +150,20 @@ def fit_checks(
 ) -> Invocation:
     """Derive the tolerances that a case cannot hold, since they depend on the config.
 
-    They are for a quantized model whose floats are lowered, and for int8 on the user's samples.
+    They are for a quantized model whose floats are lowered, for 8 bits on the user's samples, and
+    for a precision for which the case stores none.
     """
-    case, lower = job.case, options.float_precision
-    if (
-        case.precision == QUANTIZED
-        and lower
-        and case.precision_under(options.precision) == QUANTIZED
-    ):
+    case, precision, lower = job.case, options.precision, options.float_precision
+    if lower and case.precision_under(precision) == QUANTIZED:
         return with_checks_at(lower, (), invocation, job.files)
-    calibrates_on_files = options.precision == "int8" and options.calibration.files
-    if calibrates_on_files and case.precision == "f32":
+    if precision and case.derives_tolerances(precision):
+        calibrates = precision in CALIBRATED
+        samples = calibration_samples(options.calibration, job.files, base) if calibrates else []
+        return with_checks_at(precision, samples, invocation, job.files)
+    if precision in CALIBRATED and options.calibration.files and case.precision == "f32":
         with suppress(BadFileError):  # Later stages report a bad sample or a bad model.
             samples = calibration_samples(options.calibration, job.files, base)
-            return with_checks_at("int8", samples, invocation, job.files)
+            return with_checks_at(precision, samples, invocation, job.files)
     return invocation
 
 
@@ -179,6 +182,18 @@ def int8_samples(job: Job, calibration: Calibration, base: Path) -> list[Sample]
         )
     job.enter(Stage.COMPILE)
     return samples
+
+
+def keeps_own_floats(job: Job, options: QuantizingOptions) -> bool:
+    """Tell whether the model is in the config's float precision already, and note it if so.
+
+    Its tolerance assumes that what it keeps in f32, such as its norms, stays so.
+    """
+    if job.case.precision != options.float_precision:
+        return False
+    name = f"none: {job.case.precision} already"
+    job.steps.append(Step(stage=Stage.QUANTIZE, name=name, seconds=0))
+    return True
 
 
 def note_already_quantized(job: Job) -> None:

@@ -165,6 +165,10 @@ class Case:
         """
         return False
 
+    def derives_tolerances(self, precision: str) -> bool:
+        """Tell whether it stores none for this precision, and gets them when it is prepared."""
+        return False
+
 
 @dataclass(frozen=True)
 class Argument:

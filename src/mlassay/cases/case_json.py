@@ -27,6 +27,7 @@ from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, byte_count
 
 UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
+_DERIVED_ON_DEMAND = ("bf16", "fp8")
 _SIZED = ("batch_size", "inputs", "outputs")
 
 Named = TypeVar("Named", Argument, Reference)
@@ -92,6 +93,8 @@ class JsonCase(Case):
         outputs = self._own_values.outputs
         if self.weights_kind == "real_weights" and not outputs:
             raise OptionalFileError(UNPINNED)
+        if precision and self.derives_tolerances(precision):
+            precision = None
         unused = "the case has its own inputs; the config's are not used"
         invocation = Invocation(
             function=self.document.function,
@@ -144,7 +147,17 @@ class JsonCase(Case):
         inexact = [output for output in outputs if output.tolerances]
         if not inexact:
             return None
-        return all(precision in output.tolerances for output in inexact)
+        stored = all(precision in output.tolerances for output in inexact)
+        return stored or self.derives_tolerances(precision)
+
+    def derives_tolerances(self, precision: str) -> bool:
+        """Tolerances that were written by hand say that the simulation does not suit the model."""
+        if precision not in _DERIVED_ON_DEMAND or self.precision != "f32" or not self.onnx:
+            return False
+        stated = [output.tolerances for output in self._own_values.outputs if output.tolerances]
+        if all(precision in tolerances for tolerances in stated):
+            return False
+        return all("f32" in tolerances and tolerances["f32"].basis for tolerances in stated)
 
     @property
     def element_types(self) -> set[str]:

@@ -222,7 +222,8 @@ class Attempt:
     def _run_and_compare(self, invocation: Invocation, runs: int, second_call: bool) -> None:
         """Compare each run with the references, and each later run with the first as well."""
         precision = self.job.case.precision_under(self.backend.precision)
-        unchecked = why_unchecked(invocation, self.backend.config.settings.backend, precision)
+        stacks = (self.backend.config.settings.backend, *self.backend.built_on)
+        unchecked = why_unchecked(invocation, stacks, precision)
         assert self.program is not None
         with self._on_device(self._seconds_per_run):
             spare_seconds = self._spare_seconds(invocation, second_call)

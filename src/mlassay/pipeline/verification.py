@@ -4,7 +4,7 @@ A test whose outputs matched is verified if all of these hold. Otherwise it "ran
 
 - Every output has a reference that holds values.
 - No reference comes from the stack under test alone. Another release or target of that stack may
-  share its error. Another stack does not, so agreeing with that stack's recording counts.
+  share its error, as may a stack that it is built on. Agreeing with any other's recording counts.
 - Every check catches the gross faults, and covers every part of its output.
 - The call changes no state that goes unchecked.
 
@@ -34,8 +34,11 @@ _STORES_GLOBAL = re.compile(rb"global[._]store")
 _WRITES_ARGUMENT = re.compile(rb"overwrite\.tensor"), re.compile(rb": !torch\.tensor<")
 
 
-def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[str]:
-    """Return what a match would leave open. With no reasons, a match is verified."""
+def why_unchecked(invocation: Invocation, stacks: tuple[str, ...], precision: str) -> list[str]:
+    """Return what a match would leave open. With no reasons, a match is verified.
+
+    `stacks` are the back end under test, and those that it is built on.
+    """
     if not any(invocation.references):
         return [NO_REFERENCE]
     # What only the case's format can know, such as state that the call changes, comes first.
@@ -44,7 +47,7 @@ def why_unchecked(invocation: Invocation, backend: str, precision: str) -> list[
         if reference is None:
             reasons.append(f"output {index} has no reference")
             continue
-        for gap in _gaps(reference, backend, precision):
+        for gap in _gaps(reference, stacks, precision):
             reasons.append(f"'{reference.name}': {gap}")
     return reasons
 
@@ -82,12 +85,12 @@ def _sources(job: Job, names: Sequence[str]) -> Iterator[mmap.mmap]:
             yield source
 
 
-def _gaps(reference: Reference, backend: str, precision: str) -> list[str]:
+def _gaps(reference: Reference, stacks: tuple[str, ...], precision: str) -> list[str]:
     if reference.values.size == 0:
         return ["it is empty, so no values are compared"]
     gaps = list(reference.unchecked)
-    if reference.recorded_by == backend:
-        gaps.append(f"its reference comes from {backend} alone, so a match shows only no change")
+    if (stack := reference.recorded_by) in stacks:
+        gaps.append(f"its reference comes from {stack} alone, so a match shows only no change")
     # A tolerance may have been written or edited by hand, so a stored proof is not enough.
     gaps += [f"{fault} would pass" for fault in accepted_faults(reference, precision)]
     return list(dict.fromkeys(gaps))

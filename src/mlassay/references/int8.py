@@ -6,7 +6,7 @@ graphs, whose weights stay f32 in the checkpoint, behind a QuantizeLinear that c
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
@@ -115,19 +115,17 @@ class Int8Rewriter(Rewriter, ABC):
 
 def value_ranges(
     evaluator: Evaluator,
-    products: Sequence[NodeProto],
+    names: Iterable[str],
     samples: Sequence[Sequence[Tensor]],
     engine: Engine,
 ) -> Ranges:
-    """Measure the range, over all samples, of the operands and the result of each product."""
+    """Measure the range, over all samples, of each of these values."""
     probe, build = rebuilding(evaluator.graph, "range")
     probe.graph.node.extend(evaluator.graph.graph.node)
     lows, highs = {}, {}
-    for node in products:
-        for name in (*node.input[:2], node.output[0]):
-            if name not in lows:
-                lows[name] = build("ReduceMin", name, keepdims=0)
-                highs[name] = build("ReduceMax", name, keepdims=0)
+    for name in dict.fromkeys(names):
+        lows[name] = build("ReduceMin", name, keepdims=0)
+        highs[name] = build("ReduceMax", name, keepdims=0)
     if not lows:
         return {}
     set_outputs(probe, [*lows.values(), *highs.values()])
@@ -142,7 +140,10 @@ def value_ranges(
 
 def calibrate(model: ModelProto, evaluator: Evaluator) -> Ranges:
     """Measure what `model`'s products take and give. The evaluator holds its assembled form."""
-    return value_ranges(evaluator, _weighted_products(model), [()], ONNXRUNTIME)
+    names = []
+    for node in _weighted_products(model):
+        names += [*node.input[:2], node.output[0]]
+    return value_ranges(evaluator, names, [()], ONNXRUNTIME)
 
 
 def static_int8(model: ModelProto, ranges: Ranges) -> ModelProto:

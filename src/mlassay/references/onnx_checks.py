@@ -28,6 +28,7 @@ from mlassay.references.evaluator import (
 )
 from mlassay.references.noise import F32_STEPS, with_output_noise
 from mlassay.references.tolerances import (
+    CALIBRATED,
     QUANTIZED,
     Checks,
     UnstableError,
@@ -49,6 +50,7 @@ _METHODS = {
     "f16": "rounding every value to f16",
     "bf16": "rounding every value to bf16",
     "int8": "per-tensor int8 for each product's operands and result, then rounding to f16",
+    "fp8": "per-tensor fp8 (E4M3) for each operator's operands, then rounding to f16",
 }
 
 
@@ -147,20 +149,20 @@ class Simulator:
         found = {}
         for precision in precisions:
             try:
-                found[precision] = self.checks_at(precision, samples)
+                checks = self.checks_at(precision, samples)
+                refuse_weak_checks(checks, precision)
+                found[precision] = checks
             except (EvaluationError, UnstableError) as error:
                 report(f"no tolerance for {precision}: {error}")
         return found
 
     def checks_at(self, precision: str, samples: Sequence[Sequence[Tensor]]) -> Checks:
-        """For one lower precision. Raises `UnstableError` if a check would miss a gross fault."""
+        """For one lower precision. A check may be too weak to catch a gross fault."""
         runs, method = self._lowered_runs(precision, samples), _METHODS[precision]
         if self._precision == QUANTIZED:  # Its own quantizers still make most of the error.
             runs, precision = runs + self._own_runs, "int8"
             method += f", or {self._own_method}"
-        checks = self._checks(runs, precision, method)
-        _refuse_weak_checks(checks, precision)
-        return checks
+        return self._checks(runs, precision, method)
 
     def piece_checks(self, lowered_to: str | None) -> Checks:
         """For values within a model. One that rounding can overturn is left out."""
@@ -168,7 +170,7 @@ class Simulator:
         if lowered_to:
             runs = runs + self._lowered_runs(lowered_to, ())
             precision, method = lowered_to, _METHODS[lowered_to]
-        if lowered_to == "int8":
+        if lowered_to in CALIBRATED:
             runs.append({name: _as_calibrated(values) for name, values in runs[-1].items()})
         found = {}
         for name in self._names:
@@ -202,9 +204,9 @@ class Simulator:
     ) -> list[NamedTensors]:
         model = self._evaluator.graph
         ranges: int8.Ranges = {}
-        if precision == "int8" and samples:
-            products = [node for node in model.graph.node if node.op_type in int8.PRODUCTS]
-            ranges = int8.value_ranges(self.plain, products, samples, self.engine)
+        if precision in CALIBRATED and samples:
+            names = simulation.calibrated_values(model, precision)
+            ranges = int8.value_ranges(self.plain, names, samples, self.engine)
         return self._run(simulation.lowered(model, precision, ranges), self._run_count)
 
     def _checks(self, runs: Sequence[NamedTensors], precision: str, method: str) -> Checks:
@@ -253,7 +255,7 @@ def _as_calibrated(values: Tensor) -> Tensor:
     return int8.Levels.symmetric(limit).rounded(np.clip(values, -limit, limit))
 
 
-def _refuse_weak_checks(checks: Checks, precision: str) -> None:
+def refuse_weak_checks(checks: Checks, precision: str) -> None:
     for name, check in checks.items():
         if faults := accepted_faults(check, precision):
             raise UnstableError(f"the check of '{name}' would accept {faults[0]}")

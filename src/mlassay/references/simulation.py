@@ -72,10 +72,12 @@ _LOWERED_TYPES = {
     "f16": TensorProto.FLOAT16,
     "bf16": TensorProto.BFLOAT16,
     "int8": TensorProto.FLOAT16,
+    "fp8": TensorProto.FLOAT16,
 }
 _SCALE_SPREAD = 0.1
 """Each run's int8 scales are up to so much larger, which gives it rounding errors of its own."""
 _RANGE_SPREAD = 0.25
+_FP8 = float_info(element_type(TensorProto.FLOAT8E4M3FN))
 
 
 def with_noise(model: ModelProto, precision: str) -> ModelProto:
@@ -85,10 +87,21 @@ def with_noise(model: ModelProto, precision: str) -> ModelProto:
 
 
 def lowered(model: ModelProto, precision: str, ranges: Ranges) -> ModelProto:
-    """Simulate f32 values held in f16 or bf16. For int8: quantized products, and f16 elsewhere."""
-    if precision == "int8":
-        model = _Int8Products(model, ranges).rewritten()
+    """Simulate f32 values held in f16 or bf16. For int8 and fp8: quantized, and f16 elsewhere."""
+    if precision in _QUANTIZING:
+        model = _QUANTIZING[precision](model, ranges).rewritten()
     return widened(_Rounding(model, _LOWERED_TYPES[precision]).rewritten(), TO_F32)
+
+
+def calibrated_values(model: ModelProto, precision: str) -> list[str]:
+    """Name the values of the main graph whose ranges `lowered` takes for int8 or fp8."""
+    quantizing = _QUANTIZING[precision](model, {})
+    quantizing.types = value_types(onnx.shape_inference.infer_shapes(model).graph)
+    names = []
+    for node in model.graph.node:
+        names += [node.input[place] for place in quantizing.rounded_operands(node)]
+        names += [name for name in node.output if quantizing.is_rounded_for_all(name, node)]
+    return names
 
 
 def has_untyped_values(model: ModelProto) -> bool:
@@ -202,6 +215,8 @@ class _Rounding(Rewriter):
 class _Int8Products(Int8Rewriter):
     """The coarsest scheme in common use: one symmetric scale for each operand and result."""
 
+    _largest_level: float = LARGEST_LEVEL
+
     def __init__(self, model: ModelProto, ranges: Ranges) -> None:
         super().__init__(model, "int8")
         self._ranges, self._random = ranges, _Random("int8")
@@ -223,12 +238,52 @@ class _Int8Products(Int8Rewriter):
             largest = build.constant(max(-low, high))
         else:
             largest = build("ReduceMax", build("Abs", value), keepdims=0)
-        shares = 1 / LARGEST_LEVEL, (1 + _SCALE_SPREAD) / LARGEST_LEVEL
+        shares = 1 / self._largest_level, (1 + _SCALE_SPREAD) / self._largest_level
         scale = build("Mul", largest, self._random.uniform_like(build, one, *shares))
-        return write_rounding(build, value, build("Max", scale, SMALLEST_SCALE))
+        return self._on_levels(value, build("Max", scale, SMALLEST_SCALE), largest)
+
+    def _on_levels(self, value: str, scale: str, largest: str) -> str:
+        return write_rounding(self.build, value, scale)
 
     def _is_product(self, node: NodeProto) -> bool:
         return node.op_type in PRODUCTS and self.types.get(node.output[0]) == TensorProto.FLOAT
+
+
+class _Fp8Operators(_Int8Products):
+    """MIGraphX's scheme: E4M3 with one scale for each operand of every operator that computes.
+
+    It takes a norm or a Gemm apart first. Rounding the result too stands for the values within.
+    """
+
+    _largest_level = float(_FP8.max)
+
+    def rounded_operands(self, node: NodeProto) -> Sequence[int]:
+        if node.op_type in _EXACT:
+            return ()
+        count = 2 if node.op_type in (*PRODUCTS, *_ARITHMETIC) else 1  # Others may be settings.
+        return [place for place, name in enumerate(node.input[:count]) if self._is_float(name)]
+
+    def is_rounded_for_all(self, tensor: str, maker: NodeProto | None) -> bool:
+        if maker is None or maker.op_type in _EXACT | _ARITHMETIC:
+            return False
+        return self._is_float(tensor)
+
+    def _on_levels(self, value: str, scale: str, largest: str) -> str:
+        build, size = self.build, self.build("Abs", value)
+        normal = build("Max", build("Div", size, scale), np.float32(_FP8.smallest_normal))
+        exponent = build("Floor", build("Div", build("Log", normal), np.float32(np.log(2))))
+        step = build("Mul", build("Pow", np.float32(2), exponent), np.float32(_FP8.eps))
+        rounded = write_rounding(
+            build, value, build("Max", build("Mul", step, scale), SMALLEST_SCALE)
+        )
+        # A real scale puts the largest value on a level, so a scalar stays exact.
+        return build("Where", build("Equal", size, largest), value, rounded)
+
+    def _is_float(self, name: str) -> bool:
+        return self.types.get(name) == TensorProto.FLOAT
+
+
+_QUANTIZING = {"int8": _Int8Products, "fp8": _Fp8Operators}
 
 
 def _is_sum(operator: str) -> bool:

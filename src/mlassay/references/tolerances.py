@@ -37,7 +37,9 @@ INT8_L2_MARGIN = 2
 """Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
 QUANTIZED = "quantized"
 """The precision of a graph that holds its own quantizers."""
-INT8_PRECISIONS = (QUANTIZED, "int8")
+CALIBRATED = ("int8", "fp8")
+"""The precisions whose scales a config learns from samples."""
+COARSE_PRECISIONS = (QUANTIZED, *CALIBRATED)
 ZEROS = "all zeros"
 
 _ENOUGH_ERRORS = 16
@@ -49,7 +51,7 @@ _TIGHTEST = 255
 _SCALE_FAULT = 0.05
 _WIDEST_GAIN = 0.9
 """A lost part is off by 1, so a wider bound on its gain would catch little."""
-_RESOLUTIONS = {"int8": 1 / 127, QUANTIZED: 2.0**-10}
+_RESOLUTIONS = {"int8": 1 / 127, "fp8": 2.0**-10, QUANTIZED: 2.0**-10}
 """Below this share of the largest value, a right stack may round all of a part one way."""
 _TILE_ELEMENTS = 32 * 32
 _THIN = 4
@@ -59,6 +61,10 @@ _INDICES_SHOWN = 4
 
 class UnstableError(ValueError):
     """Rounding changes an output in a way that no tolerance can cover."""
+
+
+class UselessCheckError(UnfitError):
+    """A check would pass an output of zeros."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Errors:
 def tolerance_for(errors: Errors, precision: str = "") -> Tolerance:
     """Return the bounds of a whole output, which every run passes with a margin."""
     largest, relative_l2 = errors.largest, errors.relative_l2
-    l2_margin = INT8_L2_MARGIN if precision in INT8_PRECISIONS else MARGIN
+    l2_margin = INT8_L2_MARGIN if precision in COARSE_PRECISIONS else MARGIN
     return Tolerance(
         atol=two_digits(MARGIN * max(largest, errors.least)),
         rtol=two_digits(errors.rtol),
@@ -240,8 +246,8 @@ def proven(check: Reference, precision: str) -> Reference:
     """
     faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
     needed = set(spots)
-    # An int8 check need only catch half the values, but it catches a 5% scale where it can.
-    if faults or (precision in INT8_PRECISIONS and accepted_faults(check, "")):
+    # An 8-bit check need only catch half the values, but it catches a 5% scale where it can.
+    if faults or (precision in COARSE_PRECISIONS and accepted_faults(check, "")):
         needed.add(gains.WHOLE)
     helping = {name: bound for name, bound in check.spare_gains.items() if name in needed}
     if helping and ZEROS not in faults:  # Noise as large as the values leaves nothing to mend.
@@ -279,7 +285,7 @@ def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tenso
         masks = masks_in(values)
         live = np.where(masks, 0, values)
         yield ZEROS, np.where(masks, values, 0)
-        if precision in INT8_PRECISIONS:
+        if precision in COARSE_PRECISIONS:
             yield "half the values", np.where(masks, values, live * 0.5)
         else:
             yield "a 5% scale", np.where(masks, values, live * (1 + _SCALE_FAULT))
@@ -412,7 +418,7 @@ def refuse_useless_outputs(
 def refuse_useless_checks(checks: Checks, precision: str, origin: object) -> None:
     for name, check in checks.items():
         if ZEROS in accepted_faults(check, precision):
-            raise UnfitError(
+            raise UselessCheckError(
                 f"'{name}' of {origin} depends so much on rounding that zeros would "
                 f"pass its check, with these inputs. Its tolerance: {check.tolerance.basis}"
             )
@@ -461,7 +467,7 @@ def least_error(dtype: np.dtype[Any]) -> float:
 
 
 def _computed_in(check: Reference, precision: str) -> np.dtype[Any]:
-    return DTYPES.get("f16" if precision == "int8" else precision, check.dtype)
+    return DTYPES.get("f16" if precision in CALIBRATED else precision, check.dtype)
 
 
 def _least_error_at(check: Reference, precision: str) -> float:

@@ -49,6 +49,36 @@ def test_the_users_samples_set_the_ranges(ref, tmp_path):
     assert target.test(case).failure.kind == "wrong output"
 
 
+@pytest.mark.slow
+def test_a_tolerance_that_the_case_lacks_is_derived(ref, tmp_path):
+    bf16, own = ref(bf16=True), {"atol": 1e-5}
+    assert not bf16.takes(embedding_case(tmp_path / "by hand", tolerances={"f32": own}))
+    derived = embedding_case(tmp_path / "case", tolerances={"f32": own | {"basis": "So."}})
+    bundled = read_case(bundle_root() / "suites/quantization/float/matmul")
+    for record, least_error in ((bf16.test(derived), 1e-3), (ref(fp8=True).test(bundled), 2e-2)):
+        assert record.extent == "verified", record.failure
+        assert record.outputs[0].relative_l2 > least_error
+
+
+@pytest.mark.slow
+def test_a_derived_tolerance_follows_the_users_samples(ref, tmp_path):
+    case = embedding_case(tmp_path / "case", tolerances={"f32": {"atol": 1e-5, "basis": "So."}})
+    target = ref(fp8=True, calibration={"files": "*.npz"})
+    np.savez(tmp_path / "sample.npz", x=X / 4, ids=IDS)  # The test's own values are clipped.
+    record = target.test(case)
+    assert (record.outcome, record.outputs[0].relative_l2 > 0.2) == ("passed", True)
+    assert record.extent == "ran unchecked"
+
+
+def test_calibrating_is_no_part_of_the_compile_time(ref, tmp_path):
+    target = ref(int8=True, calibration={"samples": 5})
+    record = target.test(embedding_case(tmp_path / "case"))
+    cpu = {step.name: step.cpu_seconds for step in record.steps if step.stage == "quantize"}
+    compiling = sum(step.cpu_seconds for step in record.steps if step.stage == "compile")
+    assert cpu[CALIBRATE] > 0
+    assert record.figures["compile_cpu_seconds"] == pytest.approx(compiling, abs=1e-3)
+
+
 def test_a_sample_that_lacks_an_input_is_an_error_that_names_it(ref, tmp_path):
     np.savez(tmp_path / "sample.npz", x=X)
     record = ref(int8=True, calibration={"files": "*.npz"}).test(embedding_case(tmp_path / "case"))

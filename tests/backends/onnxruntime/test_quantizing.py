@@ -48,7 +48,7 @@ def test_a_quantized_model_is_made_and_verified(ort, tmp_path, int8):
     record, attempt = target.test_with_attempt(case)
     assert record.extent == "verified", record.failure
     assert record.outputs[0].relative_l2 > 2e-3
-    assert "calibrate (holds a compile of its own)" in step_names(record, "quantize")
+    assert {"compile for calibrating", "calibrate"} < set(step_names(record, "quantize"))
     made = {node.op_type for node in onnx.load(attempt.program.files[0]).graph.node}
     assert {"QuantizeLinear", "DequantizeLinear"} <= made
     assert sorted(case.folder.iterdir()) == before

@@ -30,7 +30,7 @@ from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor, type_name
 from mlassay.options import Option, full_path
-from mlassay.records import FailureKind, Stack, Stage, Step
+from mlassay.records import FailureKind, Stack, Stage
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around program.run"
@@ -89,7 +89,9 @@ class MigraphxBackend(Backend):
         job.enter(Stage.COMPILE)
         model = probing.probe_model(job)
         outline = read_outline(model.path)
-        samples = store_samples(job, probing.PROBE_SAMPLES, outline) if options.int8 else None
+        samples = None
+        if options.quantized_to:
+            samples = store_samples(job, probing.PROBE_SAMPLES, outline)
         settings = self._settings({}) | {"exhaustive_tune": False}
         program = self._compile(job, model, outline, settings, samples)
         if run:
@@ -104,14 +106,11 @@ class MigraphxBackend(Backend):
         outline = read_outline(model.path)
         settings = self._settings(self._input_dims(job.case, outline))
         job.compile_flags = options.as_flags()
-        if job.case.precision == options.float_precision:
-            # Its tolerance assumes that what it keeps in f32, such as its norms, stays so.
+        if quantization.keeps_own_floats(job, options):
             settings["float_precision"] = None
-            name = f"none: {job.case.precision} already"
-            job.steps.append(Step(stage=Stage.QUANTIZE, name=name, seconds=0))
-        if options.int8 and quantization.is_quantized(outline):
+        if options.quantized_to and quantization.is_quantized(outline):
             quantization.note_already_quantized(job)
-        elif options.int8:
+        elif options.quantized_to:
             values = quantization.int8_samples(job, options.calibration, self._base)
             samples = store_samples(job, values, outline)
         program = self._compile(job, model, outline, settings, samples)
@@ -255,8 +254,8 @@ class MigraphxBackend(Backend):
     def _settings(self, input_dims: Json) -> Json:
         options = self._options
         keys = {"int8_operators", "float_operators", "fast_math", "exhaustive_tune"}
-        extra = {"float_precision": options.float_precision, "input_dims": input_dims}
-        return options.model_dump(include=keys) | extra
+        lowered = {"quantized_to": options.quantized_to, "float_precision": options.float_precision}
+        return options.model_dump(include=keys) | lowered | {"input_dims": input_dims}
 
     def _compile(
         self, job: Job, model: OnnxModel, outline: Outline, settings: Json, samples: Path | None

@@ -222,10 +222,13 @@ class CBinding:
         options = library.handle("quantize_int8_options_create")
         for name in ins_names:
             library.call("quantize_int8_options_add_op_name", options, name)
-        for sample in calibration:
-            data = _parameters(library, sample)
-            library.call("quantize_int8_options_add_calibration_data", options, data)
-        library.call("quantize_int8", prog.handle, t, options)
+        self._quantize("quantize_int8", prog, t, options, calibration)
+
+    def quantize_fp8(
+        self, prog: CProgram, t: c_void_p, calibration: Sequence[Mapping[str, CArgument]]
+    ) -> None:
+        options = self._library.handle("quantize_fp8_options_create")
+        self._quantize("quantize_fp8", prog, t, options, calibration)
 
     def quantize_fp16(self, prog: CProgram, ins_names: Sequence[str]) -> None:
         self._library.call("quantize_fp16_with_op_names", prog.handle, self._names(ins_names))
@@ -264,6 +267,19 @@ class CBinding:
     def _copied(self, source: CArgument, target: CArgument) -> CArgument:
         self._hip.copy(target.data_ptr(), source.data_ptr(), source.get_shape().bytes())
         return target
+
+    def _quantize(
+        self,
+        call: str,
+        program: CProgram,
+        target: c_void_p,
+        options: c_void_p,
+        calibration: Sequence[Mapping[str, CArgument]],
+    ) -> None:
+        for sample in calibration:
+            data = _parameters(self._library, sample)
+            self._library.call(f"{call}_options_add_calibration_data", options, data)
+        self._library.call(call, program.handle, target, options)
 
     def _names(self, names: Sequence[str]) -> c_void_p:
         handle = self._library.handle("quantize_op_names_create")

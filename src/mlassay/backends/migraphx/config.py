@@ -15,6 +15,8 @@ class MigraphxOptions(QuantizingOptions):
     """MIGraphX's target. `ref` is its slow reference implementation, which needs no GPU."""
     int8: bool = False
     """Calibrate and quantize. With `fp16` or `bf16`, this comes first."""
+    fp8: bool = False
+    """As `int8`, but to E4M3 and for every operator's operands. Native from gfx942 on."""
     fp16: bool = False
     """Lower floating-point operators to f16."""
     bf16: bool = False
@@ -47,8 +49,10 @@ class MigraphxOptions(QuantizingOptions):
     def _options_take_effect(self) -> Self:
         if self.fp16 and self.bf16:
             raise ValueError("give only one of 'fp16' and 'bf16'")
+        if self.int8 and self.fp8:
+            raise ValueError("give only one of 'int8' and 'fp8'")
         needs = {
-            "calibration": (self.int8, "'int8'"),
+            "calibration": (self.int8 or self.fp8, "'int8' or 'fp8'"),
             "int8_operators": (self.int8, "'int8'"),
             "float_operators": (self.fp16 or self.bf16, "'fp16' or 'bf16'"),
             "chip": (self.target == "gpu", "the target 'gpu'"),
@@ -78,4 +82,10 @@ class MigraphxOptions(QuantizingOptions):
 
     @property
     def precision(self) -> str | None:
-        return "int8" if self.int8 else self.float_precision
+        return self.quantized_to or self.float_precision
+
+    @property
+    def quantized_to(self) -> str | None:
+        if self.int8:
+            return "int8"
+        return "fp8" if self.fp8 else None

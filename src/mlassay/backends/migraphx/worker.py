@@ -26,8 +26,8 @@ TYPE_NAMES = {
     **{f"ui{bits}": f"uint{bits}_type" for bits in (8, 16, 32, 64)},
 }
 _INSTRUCTION = re.compile(r"^\S+ = ([a-z][\w:]*).* -> (\w+_type)", re.MULTILINE)
-_INT8_OPERATORS = ("quantizelinear", "quant_convolution", "quant_dot")
-_CALIBRATING = "calibrate and quantize to int8 (holds a compile of its own)"
+_QUANTIZED_OPERATORS = ("quantizelinear", "quant_convolution", "quant_dot")
+_CALIBRATING = "calibrate and quantize to {} (holds a compile of its own)"
 _WIDE_FLOATS = ("float_type", "double_type")
 
 # MIGraphX borrows the memory of its arguments.
@@ -39,9 +39,10 @@ def build(migraphx: Any, request: Json, log: Log) -> tuple[Any, list[Json]]:
     target, counts = migraphx.get_target(request["target"]), []
     with log.phase("compile", "parse"):
         program = migraphx.parse_onnx(request["model"], map_input_dims=request["input_dims"])
-    # Calibration must see the full precision, so int8 comes first.
+    # Calibration must see the full precision, so 8 bits come first.
     if request["samples"]:
-        with log.phase("quantize", _CALIBRATING, on_gpu=_on_gpu(request)):
+        name = _CALIBRATING.format(request["quantized_to"])
+        with log.phase("quantize", name, on_gpu=_on_gpu(request)):
             counts.append(_quantize(migraphx, program, target, request))
     if precision := request["float_precision"]:
         with log.phase("quantize", f"convert to {precision}"):
@@ -125,15 +126,20 @@ def _on_gpu(request: Json) -> bool:
 
 def _quantize(migraphx: Any, program: Any, target: Any, request: Json) -> Json:
     listing, operators = Path(request["samples"]), request["int8_operators"]
-    found = sum(name in operators for name, _ in _instructions(program))
+    before = _instructions(program)
     shapes = program.get_parameter_shapes()
     samples = [
         _arguments(migraphx, shapes, sample, listing.parent)
         for sample in json.loads(listing.read_bytes())
     ]
-    migraphx.quantize_int8(program, target, calibration=samples, ins_names=set(operators))
-    lowered = sum(name in _INT8_OPERATORS for name, _ in _instructions(program))
-    return {"precision": "int8", "found": found, "lowered": lowered}
+    if request["quantized_to"] == "fp8":
+        found = sum(kind in (*_WIDE_FLOATS, "half_type") for _, kind in before)
+        migraphx.quantize_fp8(program, target, calibration=samples)
+    else:
+        found = sum(name in operators for name, _ in before)
+        migraphx.quantize_int8(program, target, calibration=samples, ins_names=set(operators))
+    lowered = sum(name in _QUANTIZED_OPERATORS for name, _ in _instructions(program))
+    return {"precision": request["quantized_to"], "found": found, "lowered": lowered}
 
 
 def _lower_floats(migraphx: Any, program: Any, precision: str, operators: list[str]) -> Json:

@@ -25,7 +25,7 @@ from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import Stack, Stage
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.tolerances import CALIBRATED, QUANTIZED
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around InferenceSession.run"
@@ -54,6 +54,7 @@ class OnnxRuntimeBackend(Backend):
         self.precision = options.precision
         self.gpu = providers.gpu_to_lease(options)
         self.compiles_on_gpu = self.gpu is not None
+        self.built_on = ("migraphx",) if MIGRAPHX_PROVIDER in options.providers else ()
         self._description: Json | None = None
         # A GPU's runtime is not made to be forked, and its compiles dwarf the start-up anyway.
         preload: tuple[str, ...] = ()
@@ -66,9 +67,9 @@ class OnnxRuntimeBackend(Backend):
         return quantization.accepts(case, self.precision, self._options.error_bound(case))
 
     def fit_checks(self, job: Job, invocation: Invocation) -> Invocation:
-        # A model that stays in float meets an int8 tolerance with ease.
+        # A model that stays in float meets an 8-bit tolerance with ease.
         if self._options.provider_quantizes and job.case.precision != QUANTIZED:
-            why = "the provider does not show whether it lowered any operator to int8"
+            why = f"the provider does not show whether it lowered any operator to {self.precision}"
             invocation = replace(invocation, unchecked=(*invocation.unchecked, why))
         return quantization.fit_checks(job, invocation, self._options, self._base)
 
@@ -101,15 +102,17 @@ class OnnxRuntimeBackend(Backend):
         return stack
 
     def compile(self, job: Job) -> Program:
-        model = job.onnx_model()
+        model, options = job.onnx_model(), self._options
         outline = read_outline(model.path)
-        job.compile_flags = self._options.as_flags()
+        job.compile_flags = options.as_flags()
+        if quantization.keeps_own_floats(job, options):
+            options = providers.without_lowering(options, "fp16", "bf16")
         source = SessionSource(model, outline.data_files)
-        if self.precision == "int8":
+        if self.precision in CALIBRATED:
             source = self._int8(job).prepare(job, model, outline)
         if self._options.provider_quantizes:
             job.warnings.append(providers.IGNORED_TABLE)
-        return self._compile(job, source, outline)
+        return self._compile(job, options, source, outline)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         return next(self.calls(job, program, invocation, 0))
@@ -164,7 +167,7 @@ class OnnxRuntimeBackend(Backend):
     def _without_quantizing(self) -> "OnnxRuntimeBackend":
         """Return the back end that shows whether the device itself computes correctly."""
         plain = copy(self)
-        plain._options = providers.without_own_quantizer(self._options)
+        plain._options = providers.without_lowering(self._options, "int8", "fp8")
         return plain
 
     def _int8(self, job: Job) -> Int8Preparation:
@@ -203,10 +206,12 @@ class OnnxRuntimeBackend(Backend):
             self._int8(job).read_table(self._base / options.table)
         elif options.calibrates and (not options.int8 or "MatMul" in options.int8.operators):
             source = self._int8(job).quantize(job, model, outline, probing.PROBE_SAMPLES)
-        return self._compile(job, source, outline)
+        return self._compile(job, options, source, outline)
 
-    def _compile(self, job: Job, source: SessionSource, outline: Outline) -> SessionProgram:
-        options, model = self._options, source.model
+    def _compile(
+        self, job: Job, options: OnnxRuntimeOptions, source: SessionSource, outline: Outline
+    ) -> SessionProgram:
+        model = source.model
         table = source.table if options.provider_quantizes else None
         request = {"model": str(model.path), "session": providers.session_settings(options, table)}
         job.enter(Stage.COMPILE)

@@ -120,9 +120,9 @@ class OnnxRuntimeOptions(QuantizingOptions):
 
     @property
     def precision(self) -> str | None:
-        if self.int8 or self.provider_quantizes:
+        if self.int8 or self._enables("int8"):
             return "int8"
-        return self.float_precision
+        return "fp8" if self._enables("fp8") else self.float_precision
 
     @property
     def float_precision(self) -> str | None:

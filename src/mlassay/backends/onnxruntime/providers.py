@@ -27,7 +27,6 @@ IGNORED_TABLE = (
     "'int8' in the config hands the provider a model that is quantized already."
 )
 _OVERRIDE = re.compile(r"ORT_MIGRAPHX_((FP16|BF16|FP8|INT8)_\w+|\w*CACHE_PATH|\w+_COMPILED?_\w+)")
-_OWN_INT8 = re.compile(r"migraphx_(int8|fp8)_")
 _DEVICE_OPTION = "device_id"
 _NODES_WARNED_OF = 8
 # Without this, uint8 by int8 products saturate on an x86 CPU that lacks VNNI, and a test's verdict
@@ -71,8 +70,10 @@ def with_provider_python(options: OnnxRuntimeOptions) -> OnnxRuntimeOptions:
     return options
 
 
-def without_own_quantizer(options: OnnxRuntimeOptions) -> OnnxRuntimeOptions:
-    kept = {key: value for key, value in options.migraphx.items() if not _OWN_INT8.match(key)}
+def without_lowering(options: OnnxRuntimeOptions, *precisions: str) -> OnnxRuntimeOptions:
+    """Drop the MIGraphX provider's options for these precisions, as it spells them."""
+    dropped = tuple(f"migraphx_{precision}_" for precision in precisions)
+    kept = {key: value for key, value in options.migraphx.items() if not key.startswith(dropped)}
     by_provider = options.provider_options | {MIGRAPHX_PROVIDER: kept}
     return options.model_copy(update={"provider_options": by_provider})
 

@@ -49,8 +49,9 @@ def calibrate(request: Json, output: Path, log: Log) -> None:
             calibrator = _calibrator(request, Path(scratch))
             needed, _ = calibrator.select_tensors_to_calibrate(calibrator.model)
         if needed:
-            with log.phase("quantize", "calibrate (holds a compile of its own)"):
+            with log.phase("quantize", "compile for calibrating"):
                 _start_session(calibrator)
+            with log.phase("quantize", "calibrate"):
                 for sample in json.loads(listing.read_bytes()):
                     calibrator.collect_data(_OneSample(listing.parent, sample))
                 for name, data in calibrator.compute_data().items():

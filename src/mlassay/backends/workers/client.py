@@ -230,8 +230,12 @@ def _split_last_step(job: Job, events: list[Json]) -> Step:
         for start, end in zip(begun, ended, strict=True)
     ]
     # Each phase starts the count of peak memory afresh, so the process reports only the last.
-    peaks = [step.peak_memory_bytes or 0 for step in (process, *phases)]
+    # Each stage bears its own cost, so calibrating is no part of a compile's.
+    peaks = [s.peak_memory_bytes or 0 for s in (process, *phases) if s.stage is process.stage]
     process.peak_memory_bytes = max(peaks) or None
+    if process.cpu_seconds:
+        in_phases = sum(phase.cpu_seconds or 0 for phase in phases)
+        process.cpu_seconds = max(process.cpu_seconds - in_phases, 0)
     process.name, process.seconds = "worker start-up", rest
     job.steps += [process, *phases]
     return job.steps[-1]

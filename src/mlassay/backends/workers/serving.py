@@ -6,6 +6,7 @@ because the worker may run under a Python that has nothing else.
 
 import json
 import math
+import os
 import re
 import sys
 import textwrap
@@ -52,9 +53,10 @@ class Log:
         self.write(stage=stage, phase=name, device="GPU" if on_gpu else "CPU")
         with suppress(OSError):  # Where this is refused, a peak includes the earlier phases.
             Path("/proc/self/clear_refs").write_text(_RESET_PEAK_MEMORY)
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), _cpu_seconds()
         yield
-        self.write(seconds=time.perf_counter() - started, peak_memory_bytes=_peak_memory())
+        seconds, cpu = time.perf_counter() - started, _cpu_seconds() - cpu_before
+        self.write(seconds=seconds, cpu_seconds=cpu, peak_memory_bytes=_peak_memory())
 
 
 def make_calls(request: Json, log: Log, call: Callable[[Path], Any], *, on_gpu: bool) -> Json:
@@ -78,6 +80,12 @@ def clocked(call: Callable[[], object], seconds: float) -> list[float]:
         call()
         latencies.append(1000 * (time.perf_counter() - started))
     return latencies
+
+
+def _cpu_seconds() -> float:
+    """With those of finished children, in which a stack may compile its kernels."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def _peak_memory() -> int | None:
