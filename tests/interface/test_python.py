@@ -129,13 +129,13 @@ def test_python_tests_beside_a_case_are_not_left_out(tmp_path):
 WRONG_ONCE = """
 from mlassay.backends.onnxruntime.backend import OnnxRuntimeBackend
 
-run, offsets = OnnxRuntimeBackend.run, [0, 1]
+calls, offsets = OnnxRuntimeBackend.calls, [0, 1]
 
 def wrong_once(self, job, *rest):
-    results = run(self, job, *rest)
-    return [results[0] + offsets.pop()] if job.case.onnx else results
+    results = next(calls(self, job, *rest))
+    yield [results[0] + offsets.pop()] if job.case.onnx else results
 
-OnnxRuntimeBackend.run = wrong_once
+OnnxRuntimeBackend.calls = wrong_once
 
 def test_mine(assay):
     assay("model.onnx", dims={"batch": 1})

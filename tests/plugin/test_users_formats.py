@@ -146,10 +146,11 @@ def remote_suite(server, tmp_path):
 def test_remote_files_come_once_for_selected_tests_outside_the_deadline(mlassay, server, tmp_path):
     assert mlassay(*RUN, "--skip-all-runs").code == 0
     assert server.requests == []
-    server.faults = [3]
+    server.faults = [3, "truncate"]
     done = mlassay(*RUN, "-n2", "--timeout=2", "-k", "not unselected and not gone")
     assert done.outcomes == {"a/real": "passed", "b/real": "passed"}
-    assert server.requests == [("x.bin", None)]
+    # The other worker asks whether the file has changed. A second download would have to resume.
+    assert server.requests in ([("x.bin", None)], [("x.bin", None)] * 2)
     assert not list((tmp_path / "suite").rglob("*.bin"))
 
 

@@ -130,6 +130,7 @@ def test_tests_of_one_name_are_listed_and_sharded_apart(run, tmp_path, command):
     for shard in (1, 2):
         done = run(
             f"--shard={shard}/2",
+            "--ignore=model.onnx",  # With no Python test beside it, it would be a case.
             expected_run_failures=entries,
             skip_run_tests=["text/*/test_twice"],
         )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from packaging.version import Version
 
 from harness import run_cases
-from mlassay.records import Failure, Results, write_results
+from mlassay.records import Failure, OutputError, Results, write_results
 from mlassay.text import markdown as md
 from mlassay.triage import explaining
 from mlassay.triage.explaining import group_by_cause, passes_of
@@ -127,8 +128,9 @@ def test_flags_are_held_against_a_config_that_compiled_whatever_its_run_gave(mla
 
 def test_a_failure_with_verified_numbers_is_no_pass_and_neither_is_the_same_config():
     unloadable = Failure(stage="run", kind="diagnostic", cause="it cannot be loaded")
+    compared = partial(benchmark, outputs=[OutputError(name="out", matches=True)])
     red, alike = (
-        benchmark(config=name, outcome="failed", failure=unloadable).record for name in "ab"
+        compared(config=name, outcome="failed", failure=unloadable).record for name in "ab"
     )
-    earlier, other = (benchmark(config=name).record for name in "ac")
+    earlier, other = (compared(config=name).record for name in "ac")
     assert passes_of(red, [red, alike, earlier, other]) == [other]

@@ -102,6 +102,8 @@ class CaseFolder(pytest.Directory):
         for case in self._cases:
             by_file.setdefault(_source_file(self.path, case), []).append(case)
         for file, cases in by_file.items():
+            if _is_ignored(file, self.config):
+                continue
             node_id = _file_id(self.nodeid, file)
             yield CaseSource.from_parent(
                 self, path=file, nodeid=node_id, cases=cases, state=self._state

@@ -92,7 +92,7 @@ def test_sdxl_through_the_steps_of_both_model_formats(suites, clip):
     assert not (suites.root / "step.md").exists()  # The workflow appends job_summary.md itself.
     assert "exitstatus" in json.loads((suites.root / "log.json").read_text().splitlines()[-1])
     rows = [row for entry in entries_of(results) for row in entry.rows]
-    assert [row.name for row in rows if row.ms] == ["net/benchmark"]
+    assert [row["name"] for row in rows if row["ms"]] == ["net/benchmark"]
 
     suites.sharktank_quality(
         "clip_cpu",
