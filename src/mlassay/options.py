@@ -43,3 +43,11 @@ def seconds(text: str) -> float:
     if not 0 < (value := float(text)) <= _MOST_SECONDS:
         raise ValueError(text)
     return value
+
+
+CACHE_DIR = Option(
+    "--cache-dir",
+    type=full_path,
+    metavar="DIR",
+    help="the cache's folder (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
+)

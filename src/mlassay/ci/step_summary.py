@@ -9,7 +9,6 @@ from mlassay.report.summary import render_summary
 from mlassay.storage.files import write_atomically
 from mlassay.storage.redaction import redact
 from mlassay.text import markdown as md
-from mlassay.xfails.updates import plan_update
 
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 
@@ -43,6 +42,8 @@ def publish_summary(results: Results, summary_file: Path | None) -> None:
 def _xfail_diff(results: Results) -> str:
     if all(record.outcome.green or record.outcome is Outcome.ERROR for record in results.records):
         return ""
+    from mlassay.xfails.updates import plan_update  # Slow to import, and only this needs it.
+
     try:
         return "".join(edit.diff() for edit in plan_update(results.records).edits)
     except MlassayError:

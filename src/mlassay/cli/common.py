@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from mlassay.pipeline.options import CACHE_DIR
+from mlassay.options import CACHE_DIR
 from mlassay.storage.cache import default_cache_root
 
 

@@ -11,16 +11,10 @@ from mlassay.backends.interface import Toolchains, installed_backends
 from mlassay.cases.suite import NO_DIRECTORIES, Directories, Suite
 from mlassay.config.configs import CONFIG_FILES_VARIABLE, DEFAULT_CONFIG
 from mlassay.errors import UnfitError
-from mlassay.options import Option, count, full_path, is_given
+from mlassay.options import CACHE_DIR, Option, count, full_path, is_given
 from mlassay.storage.cache import REMOTE_CACHE_VARIABLE, default_cache_root
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
-CACHE_DIR = Option(
-    "--cache-dir",
-    type=full_path,
-    metavar="DIR",
-    help="the cache's folder (default: $MLASSAY_CACHE, or ~/.cache/mlassay)",
-)
 _FOLDER = {"type": full_path, "metavar": "DIR"}
 DIRECTORY_OPTIONS = {
     "modules": Option(
