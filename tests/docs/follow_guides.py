@@ -1,4 +1,4 @@
-"""Follow each guide from top to bottom, as written. `make test-guides` runs this.
+"""Follow the README and each guide from top to bottom, as written. `make test-guides` runs this.
 
 Every command in a `console` block is run. It must exit with 0, or as its comment says, and print
 the lines that the guide shows, in that order. Figures may differ, except in a count of tests,
@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 FIGURE = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?")
 FIGURES_THAT_MATTER = {"quantize-a-model": r"leave ([1-9]|10) of 48 nodes in float"}
 
