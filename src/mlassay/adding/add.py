@@ -52,7 +52,7 @@ def _read_model(
     is_repository = isinstance(source, str) and _REPOSITORY.fullmatch(source)
     if is_repository:
         suffix = ""
-    if request.is_sequence and suffix is not None:
+    if request.is_sequence and suffix is not None and not is_repository:
         raise UnfitError("'calls' is for a torch.nn.Module, such as a loaded program's module()")
     if suffix in MLIR_SUFFIXES:
         from mlassay.adding.mlir_model import MlirFile

@@ -60,6 +60,10 @@ def read_module(
     if not isinstance(source, nn.Module):
         raise TypeError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
     name = name or type(source).__name__
+    if hasattr(source, "main_input_name") and not any(one.inputs for one in request.data):
+        from mlassay.adding.transformers_inputs import with_examples
+
+        request = with_examples(source, request, name)
     calls = [_arguments(source, one.inputs) for one in request.data]
     if not calls[0] or any(one.keys() != calls[0].keys() for one in calls):
         raise UnfitError(f"{name} needs example inputs, and the same ones in each data set")
