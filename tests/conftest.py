@@ -27,16 +27,21 @@ settings.load_profile("seeded")
 NO_BROWSER = "Chromium is not installed"
 
 
-def pytest_ignore_collect(collection_path, config):
-    """Leave out a file that is slow as a whole before it is imported: some import torch."""
-    is_left_out = config.option.markexpr == "not slow" and collection_path.match("test_*.py")
-    if is_left_out and "\npytestmark = pytest.mark.slow\n" in collection_path.read_text():
-        return True
-    return None
-
-
 def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk through all of torch.
+    gc.freeze()  # Or each full collection would walk through all that was imported.
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """No test file imports torch at its top, where every worker and every run would pay for it."""
+    gc.disable()  # These imports make millions of objects, and no garbage.
+    try:
+        module = pytest.importorskip("torch", reason="needs the export extra")
+        import mlassay.adding.torch_reading  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+    return module
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -133,11 +133,6 @@ def test_mlir_that_cannot_be_a_case_is_refused(tmp_path, text, options, complain
         mlassay.add(tmp_path / "m.mlir", to=tmp_path / "case", **options)
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch", reason="needs the export extra")
-
-
 @pytest.mark.slow
 def test_a_module_is_one_program_for_inputs_of_several_sizes(torch, tmp_path):
     class Gate(torch.nn.Module):

@@ -1,8 +1,6 @@
 """PyTorch modules as people write them: any signature, and state."""
 
-from collections import namedtuple
 from copy import deepcopy
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,14 +10,14 @@ import pytest
 import mlassay
 from mlassay.cases.builder import read_case
 
-torch = pytest.importorskip("torch", reason="needs the export extra")
-nn = torch.nn
-
-from mlassay.adding.torch_call import FlatCall  # noqa: E402
-
 BOTH = ["iree_cpu_default", "onnxruntime_cpu_default"]
-X = torch.linspace(-1, 2, 16).reshape(2, 8)
-Pair = namedtuple("Pair", "first second")
+
+
+@pytest.fixture
+def samples(torch):
+    import torch_samples
+
+    return torch_samples
 
 
 def verdicts(folder, configs=BOTH):
@@ -32,45 +30,12 @@ def names(specs):
     return [spec.name for spec in specs]
 
 
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-@dataclass
-class Prediction:
-    scores: object
-    skip: object
-    label: str = "a constant"
-
-
-class Everything(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(8, 8)
-        self.register_buffer("level", torch.ones(2, 8))
-        self.register_buffer("fixed", torch.ones(8))
-
-    def forward(self, x, pair, store, rounds=1, mask=None, *, mode="sum"):
-        for _ in range(rounds):
-            x = self.layer(x).tanh()
-        assert mask is None
-        scores = getattr(torch, mode)(x + pair.second + self.level * self.fixed, 1)
-        store["keys"][1:3] = x * 1.75
-        self.level.mul_(0.375).add_(x)
-        return Prediction(scores, pair.first)
-
-
 @pytest.mark.slow
-def test_any_signature_is_taken_and_all_state_is_checked(tmp_path):
-    module, store = Everything(), {"keys": torch.ones(4, 8)}
-    inputs = {"x": X, "pair": Pair(X, X.numpy()), "store": store}
+def test_any_signature_is_taken_and_all_state_is_checked(torch, samples, tmp_path):
+    module, store, x = samples.Everything(), {"keys": torch.ones(4, 8)}, samples.X
+    inputs = {"x": x, "pair": samples.Pair(x, x.numpy()), "store": store}
     inputs |= {"rounds": 2, "mask": None, "mode": "mean"}
-    first = deepcopy(module)(**deepcopy(inputs) | {"pair": Pair(X, X)}).scores
+    first = deepcopy(module)(**deepcopy(inputs) | {"pair": samples.Pair(x, x)}).scores
     folder = mlassay.add(module, to=tmp_path / "case", inputs=inputs, expected=[first])
     assert module.level.eq(1).all()
     assert store["keys"].eq(1).all()
@@ -108,14 +73,16 @@ def write_through_an_alias(self, x):
 @pytest.mark.parametrize(
     "write", [rebind, write_through_a_view, write_data, write_through_an_alias]
 )
-@pytest.mark.parametrize("kind", [nn.Buffer, torch.clone])
-def test_every_way_to_change_a_module_is_state(write, kind):
-    module = Calling(write)
-    module.held = kind(torch.ones(2, 8))
+@pytest.mark.parametrize("kind", ["buffer", "attribute"])
+def test_every_way_to_change_a_module_is_state(torch, samples, write, kind):
+    from mlassay.adding.torch_call import FlatCall
+
+    module = samples.Calling(write)
+    module.held = torch.nn.Buffer(torch.ones(2, 8)) if kind == "buffer" else torch.ones(2, 8)
     module.others = {"same": module.held}
-    flat, changed = FlatCall(module, {"x": X}, 1), deepcopy(module)
-    changed(X)
-    inputs = flat.inputs_of(module, {"x": X})
+    flat, changed = FlatCall(module, {"x": samples.X}, 1), deepcopy(module)
+    changed(samples.X)
+    inputs = flat.inputs_of(module, {"x": samples.X})
     assert list(inputs) == ["x", "held"]
     for _ in range(2):
         outputs = flat.named_outputs(*inputs.values())
@@ -125,13 +92,14 @@ def test_every_way_to_change_a_module_is_state(write, kind):
 
 
 @pytest.mark.slow
-def test_a_saved_program_takes_any_signature_too(tmp_path):
-    class Step(Everything):
+def test_a_saved_program_takes_any_signature_too(torch, samples, tmp_path):
+    class Step(samples.Everything):
         def forward(self, x, parts, *, rounds, store):
-            return {"x": super().forward(x, Pair(*parts), store, rounds).scores, "none": None}
+            prediction = super().forward(x, samples.Pair(*parts), store, rounds)
+            return {"x": prediction.scores, "none": None}
 
     keywords = {"rounds": 2, "store": {"keys": torch.ones(4, 8)}}
-    program = torch.export.export(Step(), (X, [X + 1, X + 2]), keywords)
+    program = torch.export.export(Step(), (samples.X, [samples.X + 1, samples.X + 2]), keywords)
     torch.export.save(program, tmp_path / "m.pt2")
     folder = mlassay.add(tmp_path / "m.pt2", to=tmp_path / "case")
     assert names(read_case(folder).outputs) == ["x.after", "level.after", "store.keys.after"]
@@ -139,11 +107,11 @@ def test_a_saved_program_takes_any_signature_too(tmp_path):
 
 
 @pytest.mark.slow
-def test_fp8_stays_fp8_and_an_operator_that_iree_lacks_is_decomposed(tmp_path):
-    module = Calling(lambda self, x: torch.sinc(x.float()) @ self.weight.float())
+def test_fp8_stays_fp8_and_an_operator_that_iree_lacks_is_decomposed(torch, samples, tmp_path):
+    module = samples.Calling(lambda self, x: torch.sinc(x.float()) @ self.weight.float())
     weight = torch.linspace(-448, 448, 32).reshape(8, 4).to(torch.float8_e4m3fn)
-    module.weight = nn.Parameter(weight, requires_grad=False)
-    folder = mlassay.add(module, to=tmp_path / "case", inputs=[X.to(torch.float8_e5m2)])
+    module.weight = torch.nn.Parameter(weight, requires_grad=False)
+    folder = mlassay.add(module, to=tmp_path / "case", inputs=[samples.X.to(torch.float8_e5m2)])
     assert read_case(folder).inputs[0].dtype == "f8E5M2"
     text = (folder / "model.mlir").read_text()
     assert "tensor<8x4xf8E4M3FN>" in text
@@ -154,49 +122,39 @@ def test_fp8_stays_fp8_and_an_operator_that_iree_lacks_is_decomposed(tmp_path):
 @pytest.mark.parametrize(
     ("function", "complaint"),
     [
-        (lambda _, x: x + torch.randn_like(x), "draws random numbers in aten.randn_like"),
-        (lambda _, x: nn.functional.dropout(x), "aten.dropout.default in training mode"),
+        (lambda torch, x: x + torch.randn_like(x), "draws random numbers in aten.randn_like"),
+        (lambda torch, x: torch.nn.functional.dropout(x), "aten.dropout.default in training mode"),
         (lambda _, x: None, "returns no tensor and changes none"),
         (lambda _, x: x.lost, "PyTorch cannot run Calling: AttributeError"),
     ],
 )
-def test_a_refusal_names_the_cause(tmp_path, function, complaint):
+def test_a_refusal_names_the_cause(torch, samples, tmp_path, function, complaint):
+    module = samples.Calling(lambda _, x: function(torch, x))
     with pytest.raises(mlassay.UnfitError, match=complaint):
-        mlassay.add(Calling(function), to=tmp_path / "case", inputs=[X])
+        mlassay.add(module, to=tmp_path / "case", inputs=[samples.X])
 
 
-def test_a_program_that_was_saved_in_training_mode_is_refused(tmp_path):
-    torch.export.save(torch.export.export(nn.BatchNorm1d(8), (X,)), tmp_path / "m.pt2")
+def test_a_program_that_was_saved_in_training_mode_is_refused(torch, samples, tmp_path):
+    program = torch.export.export(torch.nn.BatchNorm1d(8), (samples.X,))
+    torch.export.save(program, tmp_path / "m.pt2")
     with pytest.raises(mlassay.UnfitError, match=r"batch_norm.* in training mode. Call eval\(\)"):
         mlassay.add(tmp_path / "m.pt2", to=tmp_path / "case")
 
 
-def test_calls_that_differ_in_a_constant_are_not_one_program(tmp_path):
-    class Scale(nn.Module):
+def test_calls_that_differ_in_a_constant_are_not_one_program(torch, samples, tmp_path):
+    class Scale(torch.nn.Module):
         def forward(self, x, factor):
             return x * factor
 
     with pytest.raises(mlassay.UnfitError, match="'output_0' would be wrong in call 1"):
-        mlassay.add(Scale(), to=tmp_path / "case", calls=[[X, 2], [X, 3]])
-
-
-@dataclass
-class Past:
-    keys: object = None
-
-
-class Decoder(nn.Module):
-    def forward(self, x, past):
-        keys = x * 1.75
-        past.keys = keys if past.keys is None else torch.cat([past.keys, keys])
-        return (x @ past.keys.T).softmax(1) @ past.keys
+        mlassay.add(Scale(), to=tmp_path / "case", calls=[[samples.X, 2], [samples.X, 3]])
 
 
 @pytest.mark.slow
-def test_a_sequence_carries_a_growing_cache_and_a_wrong_step_is_named(tmp_path):
-    tokens, past = torch.linspace(-9, 9, 40).sin().reshape(5, 8), Past()
+def test_a_sequence_carries_a_growing_cache_and_a_wrong_step_is_named(torch, samples, tmp_path):
+    tokens, past = torch.linspace(-9, 9, 40).sin().reshape(5, 8), samples.Past()
     calls = [[x, past] for x in tokens.split([3, 1, 1])]
-    folder = mlassay.add(Decoder(), to=tmp_path / "case", calls=calls)
+    folder = mlassay.add(samples.Decoder(), to=tmp_path / "case", calls=calls)
     assert past.keys is None
     steps = read_case(folder).data_sets
     assert [step.inputs[1].shape for step in steps] == [(0, 8), (3, 8), (4, 8)]
@@ -220,7 +178,7 @@ def test_a_sequence_carries_a_growing_cache_and_a_wrong_step_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_transformers_model_is_taken_with_its_default_cache(tmp_path):
+def test_a_transformers_model_is_taken_with_its_default_cache(torch, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
@@ -232,7 +190,7 @@ def test_a_transformers_model_is_taken_with_its_default_cache(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(tmp_path, monkeypatch):
+def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(torch, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)

@@ -73,8 +73,7 @@ def test_a_global_is_checked_and_weights_come_from_an_archive(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_mutable_argument_is_checked_against_pytorch(tmp_path):
-    pytest.importorskip("torch", reason="needs the export extra")
+def test_a_mutable_argument_is_checked_against_pytorch(torch, tmp_path):
     (tmp_path / "m.mlir").write_text(ARGUMENT)
     folder = mlassay.add(tmp_path / "m.mlir", to=tmp_path / "case", inputs=[X, X + 3])
     state = read_case(folder).outputs[1]

@@ -35,9 +35,8 @@ def test_one_folder_takes_one_suite(export, suite):
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory):
+def network(torch, tmp_path_factory):
     """A graph without weights, PyTorch's result, and a way to evaluate the graph and its kin."""
-    torch = pytest.importorskip("torch", reason="needs the export extra")
     from mlassay.adding.torch_export import traced, weightless_graph
 
     torch.manual_seed(0)

@@ -8,16 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-pytest.importorskip("torch", reason="needs the export extra")
-
-import torch
-from diffusers import StableDiffusionXLPipeline
-
 from mlassay.cases.builder import read_case
-from mlassay.recipes.sdxl.architectures import TINY, construct
-from mlassay.recipes.sdxl.catalog import PROMPT_TOKENS, RECIPES
-from mlassay.recipes.sdxl.denoising import STEPS, euler_scheduler
-from mlassay.recipes.sdxl.evaluation import arguments
 from mlassay.records import Extent, FailureKind, Outcome
 
 pytestmark = pytest.mark.slow
@@ -40,14 +31,21 @@ class Tokenizer:
         return []  # The pipeline looks here for textual inversions only.
 
     def __call__(self, prompts, **_):
+        import torch
+
         rows = [[49406, *map(int, prompt.split()), 49407] for prompt in prompts]
         padded = [row + [self.padding] * (77 - len(row)) for row in rows]
         return SimpleNamespace(input_ids=torch.tensor(padded))
 
 
 @pytest.fixture(scope="module")
-def pipeline():
+def pipeline(torch):
     """In f32, with values that f16 holds exactly, initialized by the libraries and not by us."""
+    from diffusers import StableDiffusionXLPipeline
+
+    from mlassay.recipes.sdxl.architectures import TINY, construct
+    from mlassay.recipes.sdxl.denoising import euler_scheduler
+
     torch.manual_seed(0)
     models = {scope: construct(TINY, scope).half().float().eval() for scope in SCOPES}
     return StableDiffusionXLPipeline(
@@ -82,6 +80,10 @@ def scaled(key, factor):
 def test_the_pinned_image_is_the_one_that_diffusers_own_pipeline_makes(
     export, suite, pipeline, saved
 ):
+    from mlassay.recipes.sdxl.catalog import PROMPT_TOKENS, RECIPES
+    from mlassay.recipes.sdxl.denoising import STEPS
+    from mlassay.recipes.sdxl.evaluation import arguments
+
     assert not export("tiny/pipeline", "--checkpoint", saved)
     pipeline.tokenizer, pipeline.tokenizer_2 = Tokenizer(49407), Tokenizer(0)
     pipeline.image_processor.register_to_config(do_normalize=False)

@@ -7,19 +7,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-pytest.importorskip("torch", reason="needs the export extra")
-
 from mlassay.cases.builder import copy_case, has_case, read_case
-from mlassay.recipes.sdxl.architectures import FULL, TINY, skeleton
-from mlassay.recipes.sdxl.catalog import RECIPES
-from mlassay.recipes.sdxl.evaluation import run
-from mlassay.recipes.sdxl.seeding import seeded_weight
 from mlassay.recipes.selection import bundled_suite
 from mlassay.records import Extent
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 
 NORM = "blocks/group_norm"
+NAMES = sorted(
+    f"{path.parts[-3]}/{path.parts[-2]}" for path in bundled_suite().glob("*/*/case.json")
+)
 
 DECIMAL = re.compile(r"(\d+\.\d+)")
 
@@ -32,14 +29,21 @@ def pinned(export, suite, tmp_path):
     return suite / NORM
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_bundled_case_has_the_inputs_of_its_recipe(name):
-    case, recipe = read_case(bundled_suite() / name), RECIPES[name]
-    assert (case.description, case.inputs) == (recipe.description, recipe.inputs)
+def test_each_bundled_case_has_the_inputs_of_its_recipe():
+    from mlassay.recipes.sdxl.catalog import RECIPES
+
+    assert sorted(RECIPES) == NAMES
+    for name, recipe in RECIPES.items():
+        case = read_case(bundled_suite() / name)
+        assert (case.description, case.inputs) == (recipe.description, recipe.inputs), name
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("full/")])
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("full/")])
 def test_pytorch_still_gives_the_bundled_reference(name):
+    from mlassay.recipes.sdxl.catalog import RECIPES
+    from mlassay.recipes.sdxl.evaluation import run
+    from mlassay.recipes.sdxl.seeding import seeded_weight
+
     stored = read_case(bundled_suite() / name).weights["seeded"].outputs
     for values, output in zip(run(RECIPES[name], seeded_weight, "f32"), stored, strict=True):
         # On another CPU some of a quantized network's values round to the next level.
@@ -48,6 +52,8 @@ def test_pytorch_still_gives_the_bundled_reference(name):
 
 
 def test_the_tiny_unet_has_every_kind_of_block_of_the_full_one():
+    from mlassay.recipes.sdxl.architectures import FULL, TINY, skeleton
+
     def kinds(size):
         return {type(module).__name__ for module in skeleton(size, "unet").modules()}
 
