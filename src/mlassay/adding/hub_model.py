@@ -1,10 +1,6 @@
 """A transformers repository on the Hugging Face hub.
 
 Its case names the published weights, pinned to a commit, in place of a copy.
-
-A decoder gets two steps: a prefill of 16 tokens, and one token with the cache. With --dim, --range
-or --expected it gets one call, as other text models do: 16 tokens, of which 2 are padding. An image
-has the config's size or 224x224, and speech is 16,000 samples or a spectrogram.
 """
 
 import re

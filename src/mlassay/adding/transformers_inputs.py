@@ -1,4 +1,9 @@
-"""Example inputs that suit the task of a transformers model."""
+"""Example inputs that suit the task of a transformers model.
+
+A decoder gets two steps: a prefill of 16 tokens, and one token with the cache. With --dim, --range
+or --expected it gets one call, as other text models do: 16 tokens, of which 2 are padding. An image
+has the config's size or 224x224, and speech is 16,000 samples or a spectrogram.
+"""
 
 import inspect
 from dataclasses import replace
@@ -16,7 +21,6 @@ _IMAGE_SIDE, _AUDIO_SAMPLES = 224, 16_000
 
 
 def with_examples(module: Any, request: AddRequest, source: str) -> AddRequest:
-    """A decoder gets a prefill and then a step with its cache. Any other model gets one call."""
     config, main = module.config, module.main_input_name
     takes = inspect.signature(module.forward).parameters
     vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
