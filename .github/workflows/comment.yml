@@ -6,6 +6,8 @@ on: # zizmor: ignore[dangerous-triggers]
   workflow_run:
     workflows: [Pull request]
     types: [completed]
+  # A repository that calls gate.yml calls this on its own `workflow_run`, for its forks.
+  workflow_call:
 
 permissions: {}
 
@@ -25,6 +27,8 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          repository: ${{ job.workflow_repository }}
+          ref: ${{ job.workflow_sha }}
       - uses: ./.github/actions/setup
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:

@@ -19,15 +19,4 @@ runs:
       env:
         NEEDS: ${{ inputs.needs }}
     - if: always()
-      uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
-      with:
-        name: verdict
-        path: build/ci/verdict.json
-        overwrite: true
-    - if: always()
-      uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
-      with:
-        name: proposed-lists
-        path: build/ci/proposed/
-        if-no-files-found: ignore
-        overwrite: true
+      uses: ./.github/actions/keep-verdict

@@ -80,7 +80,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[tuple[str, Path]], list[str]]
             value = words.pop(0)
         if value:
             outputs += _files_of(meant[0], full_path(value))
-    if list(arguments[:2]) == ["github", "summary"]:
+    if list(arguments[:2]) in (["github", "summary"], ["github", "check"]):
         from mlassay.ci.jobs import VERDICT_FILE  # Slow to import, and only this needs it.
 
         outputs.append(("", VERDICT_FILE))

@@ -11,6 +11,7 @@ from mlassay.config.reading import Document, did_you_mean
 from mlassay.errors import UnfitError
 
 PLAN_FILE = Path(".github/plan.json5")
+CALLER_JOB = "check"
 
 
 class Kind(Enum):
@@ -97,3 +98,16 @@ class WorkflowPlan(Document):
         shared = {Kind.TESTS: self.test_arguments, Kind.BENCHMARKS: self.benchmark_arguments}
         own = shlex.split(self.checks[check])[len(start) :]
         return [*start, *shlex.split(shared.get(_STARTS[start], "")), *own]
+
+
+def callers_plan(tests: str, gate: str) -> WorkflowPlan:
+    """Return the plan of gate.yml, whose caller gives the arguments of its two checks."""
+    # The gate comes first, since the cost of a compile from the cache is not judged.
+    checks = {"gate": f"mlassay bench {gate}", "tests": f"mlassay run {tests}"}
+    for name, command in checks.items():
+        try:
+            shlex.split(command)
+        except ValueError as error:
+            raise UnfitError(f"the arguments of '{name}' cannot be split: {error}") from error
+    job = PlannedJob(name="mlassay", checks=tuple(checks))
+    return WorkflowPlan(file_format="mlassay_ci_plan_v1", checks=checks, jobs={CALLER_JOB: job})

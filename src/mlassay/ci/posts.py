@@ -183,10 +183,44 @@ class RunEvent(Stored):
     workflow_run: WorkflowRun
 
 
+class _Head(Stored):
+    sha: str
+    ref: str
+    repo: _HeadRepository | None
+
+
+class _Pull(Stored):
+    head: _Head
+
+
+class _PullEvent(Stored):
+    pull_request: _Pull
+
+
 def finished_run() -> WorkflowRun:
-    if not (event := os.environ.get("GITHUB_EVENT_PATH")):
-        raise UnfitError("set GITHUB_EVENT_PATH to the payload of a workflow_run event")
-    return read_stored(Path(event), RunEvent).workflow_run
+    return read_stored(_payload("workflow_run"), RunEvent).workflow_run
+
+
+def own_run(conclusion: str) -> WorkflowRun:
+    """Describe the pull request's run that this job belongs to, as if it had ended."""
+    head = read_stored(_payload("pull_request"), _PullEvent).pull_request.head
+    if not (url := job_url()):
+        raise UnfitError("set GITHUB_SERVER_URL and GITHUB_RUN_ID to name this run")
+    return WorkflowRun(
+        id=int(os.environ["GITHUB_RUN_ID"]),
+        event="pull_request",
+        conclusion=conclusion,
+        html_url=url,
+        head_sha=head.sha,
+        head_branch=head.ref,
+        head_repository=head.repo,
+    )
+
+
+def _payload(event: str) -> Path:
+    if not (path := os.environ.get("GITHUB_EVENT_PATH")):
+        raise UnfitError(f"set GITHUB_EVENT_PATH to the payload of a {event} event")
+    return Path(path)
 
 
 def post_comment(

@@ -9,6 +9,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from typing import get_args
 
 from pydantic import RootModel
 
@@ -16,17 +17,19 @@ from mlassay.bench.results import read_any_results
 from mlassay.ci.history_branch import append_to_branch
 from mlassay.ci.jobs import RESULTS_FOLDER, VERDICT_FILE, Part, WorkflowVerdict, run_job
 from mlassay.ci.judging import (
+    CheckResult,
     JobEnding,
     judge_jobs,
     propose_lists,
     render_workflow,
     workflow_verdict,
 )
-from mlassay.ci.plan import PLAN_FILE, WorkflowPlan
+from mlassay.ci.plan import CALLER_JOB, PLAN_FILE, WorkflowPlan, callers_plan
 from mlassay.ci.posts import (
     VERDICT_LIMIT,
     Repository,
     finished_run,
+    own_run,
     post_comment,
     read_verdict,
     track_issue,
@@ -60,6 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs.add_argument("--needs", metavar="JSON", help="in a workflow, toJSON(needs)")
     timing_common.add_summary_file(summary)
 
+    check = add_action(actions, "check", _check)
+    check.add_argument("--tests", required=True, metavar="ARGUMENTS", help="for 'mlassay run'")
+    check.add_argument("--gate", required=True, metavar="ARGUMENTS", help="for 'mlassay bench'")
+    timing_common.add_summary_file(check)
+
     add = add_action(actions, "history", _history).add_argument
     text = "the jobs' results (default: %(default)s)"
     add("--results", type=Path, default=RESULTS_FOLDER, metavar="DIR", help=text)
@@ -67,7 +75,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--remote", default="origin", help="a git remote or its URL (default: %(default)s)")
     add("--branch", default="history", help="the history's branch (default: %(default)s)")
 
-    for posting in (add_action(actions, "comment", _comment), add_action(actions, "issue", _issue)):
+    comment = add_action(actions, "comment", _comment)
+    text = "comment from within a pull request's run, whose checks ended so"
+    comment.add_argument("--ending", choices=get_args(JobEnding), help=text)
+    for posting in (comment, add_action(actions, "issue", _issue)):
         add = posting.add_argument
         text = "the file that 'github summary' wrote (default: %(default)s)"
         add("--verdict", type=Path, default=VERDICT_FILE, metavar="FILE", help=text)
@@ -107,10 +118,20 @@ def _triage(args: argparse.Namespace) -> int:
 def _summary(args: argparse.Namespace) -> int:
     """Summarize the jobs, and suggest XFAIL updates. The exit code is 1 if a job is red."""
     plan = read_document(PLAN_FILE, WorkflowPlan)
-    results = judge_jobs(plan, _endings(args, plan))
+    return _summarize(judge_jobs(plan, _endings(args, plan)), args.summary_file)
+
+
+def _check(args: argparse.Namespace) -> int:
+    """Run a gate and tests without a plan, and write their summary. The exit code is 1 if red."""
+    plan = callers_plan(args.tests, args.gate)
+    run_job(plan, CALLER_JOB, None)
+    return _summarize(judge_jobs(plan, {CALLER_JOB: "success"}), args.summary_file)
+
+
+def _summarize(results: list[CheckResult], summary_file: Path | None) -> int:
     notes, red = propose_lists(results), any(result.red for result in results)
-    if (room := summary_room(args.summary_file)) is not None:
-        write_summary(args.summary_file, render_workflow(results, notes, room))
+    if (room := summary_room(summary_file)) is not None:
+        write_summary(summary_file, render_workflow(results, notes, room))
     brief = render_workflow(results, notes, VERDICT_LIMIT - room_for_triage())
     write_stored(
         VERDICT_FILE, WorkflowVerdict(file_format="mlassay_ci_verdict_v1", red=red, markdown=brief)
@@ -154,7 +175,7 @@ def _history(args: argparse.Namespace) -> int:
 
 def _comment(args: argparse.Namespace) -> int:
     """Write or update the comment on the pull request that a finished run tested."""
-    finished = finished_run()
+    finished = own_run(args.ending) if args.ending else finished_run()
     for line in post_comment(Repository(), finished, read_verdict(args.verdict), args.author):
         print(line)
     return 0

@@ -1,6 +1,8 @@
 """The workflows, executed from their files by `act`. Run these with .ci/check_workflows."""
 
+import compileall
 import json
+import re
 import shutil
 
 import pytest
@@ -11,10 +13,10 @@ from mlassay.history.series import load_history
 from mlassay.history.store import entries_of
 from mlassay.records import read_results
 from perf_samples import benchmark, run_of, stepped
-from support import write_faulty_tools
+from support import CHECKOUT, write_faulty_tools
 from workflows.stand_ins.api import FORK_ID
 from workflows.stand_ins.hub import MI250, PINNED, Hub
-from workflows.stand_ins.project import git
+from workflows.stand_ins.project import Clone, git
 
 HOSTED_ON_PULL = {"tests", "cpu-models", "cpu-ops", "gfx90a-compile", "summary"}
 HOSTED_AT_NIGHT = {
@@ -22,9 +24,16 @@ HOSTED_AT_NIGHT = {
 }
 
 
+@pytest.fixture(scope="session")
+def package(tmp_path_factory):
+    copy = shutil.copytree(CHECKOUT / "src", tmp_path_factory.mktemp("package") / "src")
+    compileall.compile_dir(copy, quiet=1)
+    return copy
+
+
 @pytest.fixture
-def hub(tmp_path, api):
-    return Hub(tmp_path, api)
+def hub(tmp_path, api, package):
+    return Hub(tmp_path, api, package)
 
 
 def files_in(folder):
@@ -128,6 +137,10 @@ def test_the_action_tests_the_build_that_it_is_given(hub, tmp_path):
     (tmp_path / "new.whl").touch()
     given = {"python": "tools/python", "wheels": str(tmp_path), "iree-bin-dir": str(build)}
     given |= {"config-files": "iree_gfx90a_tuned", "arguments": "suites/sdxl -k 'not unet'"}
+    given |= {
+        "base-wheels": str(tmp_path),
+        "gate-arguments": "'suites/sdxl/tiny/unet' --skip-all-runs",
+    }
     steps = [
         {"uses": PINNED["checkout"]},
         {"id": "suite", "uses": "./.github/actions/suite", "with": given},
@@ -143,3 +156,38 @@ def test_the_action_tests_the_build_that_it_is_given(hub, tmp_path):
     assert (record.case, record.config) == ("sdxl/tiny/vae_decoder", "iree_gfx90a_tuned")
     assert "new" in record.failure.cause
     assert "## ❌ 1 failed" in run.summaries["own"]
+    assert "## ❌ Failure: 1 failed" in run.summaries["own"]
+    assert "sdxl/tiny/unet [iree_gfx90a_tuned]: compiled only" in run.log  # By the base.
+
+
+def test_the_caller_in_the_docs_gets_the_gate_and_the_comment(hub):
+    blocks = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/ci.md").read_text(), re.DOTALL)
+    (caller,) = (text for text in blocks if "gate.yml@" in text)
+    (commenter,) = (text for text in blocks if "comment.yml@" in text)
+    assert len(caller.splitlines()) <= 20
+
+    compiler = hub.running = Clone(hub.folder / "compiler")
+    compiler.write(".github/workflows/mlassay.yml", caller)
+    compiler.write(".github/workflows/comment.yml", commenter)
+    compiler.write("build_wheels.sh", '#!/bin/sh\ncp -R tools "$1"\n').chmod(0o755)
+    # The change is a true regression in size: the real compiler no longer strips its kernels.
+    stripping = 'set -- "$@" --iree-llvmcpu-debug-symbols=false'
+    tools = write_faulty_tools(compiler.folder / "tools", compiler=stripping)
+    compiler.main = compiler.push("main")
+    shutil.rmtree(tools)
+    write_faulty_tools(tools)
+    pull = hub.api.add_pull(sha := compiler.push("change"))
+
+    run = hub.start_for_pull(pull, workflow="mlassay.yml")
+    assert (run.conclusion, run.jobs_with("success")) == ("failure", {"wheels", "comment"})
+    (comment,) = hub.api.comments
+    assert f"For {sha}," in comment["body"]
+    for text in (comment["body"], run.summaries["check"]):
+        assert "| mlassay | gate | ❌ Regression: " in text
+        assert "| mlassay | tests | ✅ 2 passed (2 verified) |" in text
+
+    # The same run, had it been a fork's.
+    hub.api.comments.clear()
+    pull["head"]["repo"]["id"] = FORK_ID
+    assert hub.comment_on(run, sha, FORK_ID).conclusion == "success"
+    assert "| mlassay | gate | ❌ Regression: " in hub.api.comments[0]["body"]

@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 INPUTS = {
-    "checkout": ("persist-credentials", "ref", "path"),
+    "checkout": ("persist-credentials", "repository", "ref", "path"),
     "setup-python": ("python-version",),
     "upload-artifact": ("name", "path", "overwrite", "if-no-files-found"),
     "download-artifact": ("name", "pattern", "merge-multiple", "path", "run-id", "github-token"),
@@ -29,6 +29,8 @@ def write_action(name, folder):
         "env": {"INPUTS": "${{ toJSON(inputs) }}"},
     }
     inputs = {key: {"description": key} for key in INPUTS[name]}
+    if name == "checkout":
+        inputs["repository"]["default"] = "the run's own"
     action = {"name": name, "inputs": inputs, "runs": {"using": "composite", "steps": [step]}}
     (folder / name).mkdir(parents=True, exist_ok=True)
     (folder / name / "action.yml").write_text(json.dumps(action))
@@ -41,10 +43,13 @@ def artifacts(run_id=None):
 
 def checkout(given):
     (folder := Path(given["path"])).mkdir(parents=True, exist_ok=True)
+    remote, ref = os.environ["REMOTE"], given["ref"] or os.environ["GITHUB_SHA"]
+    if not given["repository"]:  # act leaves job.workflow_repository and job.workflow_sha empty.
+        remote, ref = os.environ["WORKFLOW_REMOTE"], "main"
     for arguments in (
         ["init"],
-        ["remote", "add", "origin", os.environ["REMOTE"]],
-        ["fetch", "origin", given["ref"] or os.environ["GITHUB_SHA"]],
+        ["remote", "add", "origin", remote],
+        ["fetch", "origin", ref],
         ["checkout", "FETCH_HEAD"],
     ):
         subprocess.run(["git", *arguments], cwd=folder, check=True, capture_output=True)

@@ -1,10 +1,8 @@
 """A repository on GitHub: its project, its API and its runs, which `act` executes."""
 
-import compileall
 import json
 import os
 import re
-import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
@@ -25,14 +23,17 @@ _EVENT = {"repository": {"default_branch": "main"}, "ref": "refs/heads/main"}
 
 
 class Hub:
-    def __init__(self, folder, api):
+    def __init__(self, folder, api, package):
         # By default act's servers listen on the machine's outward address.
         assert not _has_routes(), "run these in a network namespace: use .ci/check_workflows"
         self.folder, self.api, self.project = folder, api, Project(folder)
-        self.calls = folder / "calls.txt"
-        self.package = shutil.copytree(CHECKOUT / "src", folder / "package")
-        compileall.compile_dir(self.package, quiet=1)
+        self.calls, self.package = folder / "calls.txt", package
+        self.running = self.project
+        """The repository whose workflows start."""
         self.actions = {use: write_action(name, folder / "actions") for name, use in PINNED.items()}
+        self.actions["OWNER/mlassay@COMMIT"] = self.project.folder
+        for name, tag in (("checkout", "v6"), ("upload-artifact", "v7")):  # As the docs have them.
+            self.actions[f"actions/{name}@{tag}"] = self.actions[PINNED[name]]
         self.run_count = 0
 
     def start(self, workflow, event_name, event=None, variables=None):
@@ -40,12 +41,13 @@ class Hub:
         self.run_count += 1
         return Run(self, workflow, event_name, _EVENT | (event or {}), variables or {})
 
-    def start_for_pull(self, pull, variables):
+    def start_for_pull(self, pull, variables=None, workflow="pull-request.yml"):
         head = pull["head"]
         name = "someone/suite" if head["repo"]["id"] == FORK_ID else REPOSITORY
-        details = {"head": {"repo": {"full_name": name}}, "base": {"sha": self.project.main}}
+        head = head | {"repo": head["repo"] | {"full_name": name}}
+        details = {"head": head, "base": {"sha": self.running.main}}
         event = {"pull_request": details, "number": pull["number"]}
-        return self.start("pull-request.yml", "pull_request", event, variables)
+        return self.start(workflow, "pull_request", event, variables)
 
     def comment_on(self, run, sha, source=OWN_ID, branch="change"):
         event = run_event(sha, run.id, run.event_name, run.conclusion)
@@ -62,7 +64,7 @@ class Run:
         self.artifacts.mkdir(parents=True)
         self.endings, self.summaries, self.log = {}, defaultdict(str), ""
         (event_file := hub.folder / "event.json").write_text(json.dumps(event))
-        file = hub.project.folder / ".github/workflows" / workflow
+        file = hub.running.folder / ".github/workflows" / workflow
         command = [
             *("act", event_name, "--json", f"--workflows={file}", f"--eventpath={event_file}"),
             *("--no-cache-server", "--action-offline-mode", "--no-skip-checkout"),
@@ -76,7 +78,7 @@ class Run:
         ]
         own = {"ACT_DISABLE_VERSION_CHECK": "1", "XDG_CONFIG_HOME": str(hub.folder / "config")}
         done = subprocess.run(
-            command, cwd=hub.project.folder, env=os.environ | own, capture_output=True, text=True
+            command, cwd=hub.running.folder, env=os.environ | own, capture_output=True, text=True
         )
         for line in done.stdout.splitlines():
             self._read(json.loads(line))
@@ -94,7 +96,8 @@ class Run:
             "ARTIFACTS": self.artifacts.parent,
             "CALLS": hub.calls,
             "PACKAGE": hub.package,
-            "REMOTE": hub.project.remote,
+            "REMOTE": hub.running.remote,
+            "WORKFLOW_REMOTE": hub.project.remote,
             "PYTEST_XDIST_AUTO_NUM_WORKERS": 0,  # Workers cost more than two cases do.
         }
 

@@ -17,6 +17,7 @@ from support import ABS, CHECKOUT, write_config
 
 CASES = ("unet", "vae_decoder")
 _GROUPS = ("sdxl/tiny", "sdxl/full", "quantization/float", "models", "onnx_ops")
+_IREE = find_spec("iree").submodule_search_locations[0]
 _MAKEFILE = """\
 .venv/run.stamp:
 \t@echo make $@ >> $(CALLS); tools/python -m venv --clear .venv
@@ -32,7 +33,9 @@ _TOOLS = {
 while [ $# -gt 0 ]; do
   case $1 in
     --constraint) test -f "$2" || exit 1 ;;
-    --target) mkdir "$2" && ln -s "{find_spec("iree").submodule_search_locations[0]}" "$2" ;;
+    --find-links) build=$2 ;;
+    --target)
+      if [ -n "$build" ]; then cp -R "$build" "$2"; else mkdir "$2" && ln -s "{_IREE}" "$2"; fi ;;
   esac
   shift
 done""",
@@ -51,10 +54,29 @@ def bare_remote(folder):
     return folder / "remote.git"
 
 
-class Project:
+class Clone:
+    """An empty repository."""
+
     def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
         self.remote, self.folder = bare_remote(folder), folder / "project"
         git(folder, "clone", self.remote, self.folder)
+
+    def write(self, name, text):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def push(self, branch):
+        git(self.folder, "add", "--all")
+        git(self.folder, "commit", "--allow-empty", "--message", "A change")
+        git(self.folder, "push", "origin", f"HEAD:refs/heads/{branch}")
+        return git(self.folder, "rev-parse", "HEAD").strip()
+
+
+class Project(Clone):
+    def __init__(self, folder):
+        super().__init__(folder)
         shutil.copytree(CHECKOUT / ".github", self.folder / ".github")
         plan = (CHECKOUT / ".github/plan.json5").read_text()
         self.write(".github/plan.json5", plan.replace("--budget 30", "--budget 0.01"))
@@ -75,11 +97,6 @@ class Project:
         for name in sorted(set(re.findall(r"sdxl/layers/\w+", plan))):
             self.write_case(name)
         self.main = self.push("main")
-
-    def write(self, name, text):
-        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        return path
 
     def write_config(self, name, **keys):
         write_config(self.folder / f"configs/{name}.json", config_name=name, **keys)
@@ -105,9 +122,3 @@ class Project:
             file = {"file_format": "mlassay_baseline_v1", "config": config, "hardware": None}
             name = f"benchmarks/baselines/{config}/compile-only.json"
             self.write(name, json.dumps(file | {"cases": cases}))
-
-    def push(self, branch):
-        git(self.folder, "add", "--all")
-        git(self.folder, "commit", "--allow-empty", "--message", "A change")
-        git(self.folder, "push", "origin", f"HEAD:refs/heads/{branch}")
-        return git(self.folder, "rev-parse", "HEAD").strip()
