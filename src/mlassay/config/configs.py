@@ -35,6 +35,7 @@ CONFIG_FILES_VARIABLE = "IREE_TEST_CONFIG_FILES"
 
 SectionT = TypeVar("SectionT", bound="Section")
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
+ExpectedOutcome = Literal["pass", "skip", "fail-import", "fail-compile", "fail-run"]
 
 
 class Section(Document):
@@ -90,6 +91,9 @@ class ConfigFile(Lists):
     """For the tests that are timed, by their names as in a list."""
     tolerance_factor: Positive = DEFAULT_TIME_FACTOR
     """A timed test fails if it takes longer than its golden time multiplied by this."""
+    tests_and_expected_outcomes: dict[str, ExpectedOutcome] | None = None
+    """As in iree-test-suites' `onnx_models`, by a Python test's FILE::NAME. The key `default` is
+    for all other tests, which are skipped without it."""
 
     @model_validator(mode="before")
     @classmethod

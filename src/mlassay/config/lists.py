@@ -155,6 +155,8 @@ class Listing:
     file: Path
     suite: str | None = None
     """The only suite to which it applies, if it comes from a suite's own lists."""
+    place: str = ""
+    """Where in the file it comes from, if that is not the list itself."""
 
 
 def listings_of(lists: Lists, file: Path, suite: str | None = None) -> list[Listing]:
@@ -169,17 +171,21 @@ class ListIndex:
     """Finds a case's entries without a pass over every list."""
 
     def __init__(self, listings: Iterable[Listing]) -> None:
-        self.listings = list(listings)
+        self.listings: list[Listing] = []
         self._by_name: dict[PathParts, list[Listing]] = defaultdict(list)
         self._globs_by_last_part: dict[str | None, list[Listing]] = defaultdict(list)
-        for listing in self.listings:
-            parts = parts_of(listing.entry.case)
-            if is_glob(parts[-1]):
-                self._globs_by_last_part[None].append(listing)
-            elif is_glob(listing.entry.case):
-                self._globs_by_last_part[parts[-1]].append(listing)
-            else:
-                self._by_name[parts].append(listing)
+        for listing in listings:
+            self.add(listing)
+
+    def add(self, listing: Listing) -> None:
+        self.listings.append(listing)
+        parts = parts_of(listing.entry.case)
+        if is_glob(parts[-1]):
+            self._globs_by_last_part[None].append(listing)
+        elif is_glob(listing.entry.case):
+            self._globs_by_last_part[parts[-1]].append(listing)
+        else:
+            self._by_name[parts].append(listing)
 
     def naming(self, folder: PathParts, variant: str, suite: str | None) -> list[Listing]:
         """Return the entries that name this case, as a whole or with these weights."""

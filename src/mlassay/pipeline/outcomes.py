@@ -150,4 +150,6 @@ def _why_wrong(listing: Listing, failure: Failure) -> str:
 
 
 def _place(listing: Listing) -> str:
+    if listing.place:
+        return f"{listing.place} in {listing.file.name}"
     return f"'{listing.entry.case}' in {listing.list_name} of {listing.file.name}"

@@ -139,7 +139,7 @@ class Collection:
             # pytest's own checks are slow, and would drop cases under `build` without a word.
             return _is_ignored(collection_path, config)
         if not collection_path.is_dir():
-            return True if config.option.cases_only else None
+            return None
         if not can_enter(collection_path):
             return True  # The walk has accounted for it.
         return True if self._state.finder.is_left_out(collection_path) else None

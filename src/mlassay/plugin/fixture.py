@@ -95,15 +95,19 @@ def case_and_config(file: Path, test: str, configs: Iterable[str]) -> tuple[str,
 
     `file` is relative. The config is empty if the test's parameters hold none of `configs`.
     """
-    config = ""
-    for name in sorted(configs, key=len, reverse=True):
-        test, found = re.subn(rf"(?<=[\[-]){re.escape(name)}(-|(?=\]))", "", test, count=1)
-        if found:
-            config = name
-            break
+    test, config = split_config(test, configs)
     # A parameter keeps its minus sign, or the tests for 1 and -1 would be one case.
     words = re.findall(r"(?:(?<=[\[-])-)?[\w.]+", test)
     return (file.parent / file.stem / "-".join(words)).as_posix(), config
+
+
+def split_config(test: str, configs: Iterable[str]) -> tuple[str, str]:
+    """Return the name that the test would have without `assay`, and its config."""
+    for name in sorted(configs, key=len, reverse=True):
+        rest, found = re.subn(rf"(?<=[\[-]){re.escape(name)}(-|(?=\]))", "", test, count=1)
+        if found:
+            return rest.removesuffix("[]"), name
+    return test, ""
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -21,7 +21,7 @@ from mlassay.config.lists import ListName
 from mlassay.errors import MlassayError
 from mlassay.pipeline.outcomes import list_for
 from mlassay.pipeline.target import Target
-from mlassay.plugin import fixture, patches
+from mlassay.plugin import fixture, onnx_models, patches
 from mlassay.plugin.collection import CaseItem, Collection, subject_of, tests_by_id
 from mlassay.plugin.distribution import Distribution, LostWorkers
 from mlassay.plugin.options import add_options, set_defaults
@@ -96,6 +96,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Collection(state))
     config.pluginmanager.register(distribution)
     config.pluginmanager.register(fixture)
+    config.pluginmanager.register(onnx_models)
     signals = ExitStack()
     config.add_cleanup(signals.close)
     signals.enter_context(signals_as_interrupts())

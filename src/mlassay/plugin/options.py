@@ -10,6 +10,7 @@ import pytest
 from pytest_timeout import get_env_settings
 
 from mlassay.cases.walk import locate
+from mlassay.config.configs import CONFIG_FILES_VARIABLE
 from mlassay.errors import MlassayError
 from mlassay.machine.facts import bundle_root
 from mlassay.options import Option, full_path
@@ -19,6 +20,7 @@ from mlassay.plugin import patches
 from mlassay.storage.cache import digest_of
 
 _MOST_SHARDS = 256  # The most jobs that an Actions matrix may have.
+_CONFIG_FILE_VARIABLE = "IREE_TEST_CONFIG_FILE"
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -56,6 +58,11 @@ SESSION_OPTIONS = (
         metavar="DIR",
         help="write the summary and the results here, as job_summary.md and job_summary.json",
     ),
+    Option(
+        "--test-config-file",
+        metavar="CONFIG",
+        help=f"one more config, as onnx_models names it (default: ${_CONFIG_FILE_VARIABLE})",
+    ),
     Option("--cache-modules", action="store_true", help="has no effect: modules are always cached"),
     Option("--cases-only", action="store_true", help=argparse.SUPPRESS),
 )
@@ -79,6 +86,8 @@ def set_defaults(config: pytest.Config) -> None:
         _default_to_bundled_suites(config)
         _translate_iree_options(config)
         _keep_pytests_cache_out_of_suites(config)
+    if name := config.option.test_config_file:
+        config.option.config_files = [*(config.option.config_files or ()), name]
 
 
 def run_options(config: pytest.Config) -> RunOptions:
@@ -118,6 +127,8 @@ def _default_to_bundled_suites(config: pytest.Config) -> None:
 def _translate_iree_options(config: pytest.Config) -> None:
     """Express the options of IREE's workflows in terms of our own."""
     given = config.option
+    if not (given.config_files or os.environ.get(CONFIG_FILES_VARIABLE)):
+        given.test_config_file = given.test_config_file or os.environ.get(_CONFIG_FILE_VARIABLE)
     summaries: Path | None = given.job_summary_path
     if tests := given.test_file_directory:
         inside = [path for path in config.args if full_path(path).is_relative_to(tests)]

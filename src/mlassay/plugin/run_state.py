@@ -88,7 +88,7 @@ class RunState:
         self.workspace.check_writable()
         targets = self.targets
         cases = self._given_cases()
-        if not cases:
+        if not (cases or self._config.option.test_config_file):  # Its tests are in Python.
             return
         if self.runs_here:
             probe_all(targets, cases)

@@ -70,8 +70,16 @@ def plan_update(records: Iterable[Record], given: Sequence[Config] = ()) -> Upda
         elif not record.config_file:  # A Python test that ended without a result.
             tries[Path(), record.label].append(record)
     latest = list(map(_latest, tries.values()))
-    tests = [_listed_test(configs[r.config, r.config_file], r) for r in latest if r.config_file]
+    tests, by_hand = [], []
+    for record in latest:
+        if not (config := configs.get((record.config, record.config_file))):
+            continue
+        if config.settings.tests_and_expected_outcomes is None:
+            tests.append(_listed_test(config, record))
+        elif not record.outcome.green and record.outcome is not Outcome.ERROR:
+            by_hand.append(f"{record.label}: edit tests_and_expected_outcomes in {config.path}")
     update = _ListPlanner(tests).update()
+    update.left_alone += by_hand
     for record in latest:
         if record.failure and record.outcome is Outcome.ERROR:
             why = f"an error is never listed: {record.failure.cause}"
