@@ -94,7 +94,8 @@ class Project(Clone):
             for case in CASES:
                 self.write_case(f"{group}/{case}")
         self.write("suites/sdxl/layers/suite.json", json.dumps(suite | {"on_request": True}))
-        for name in sorted(set(re.findall(r"sdxl/layers/\w+", plan))):
+        self.layers = sorted(set(re.findall(r"sdxl/layers/\w+", plan)))
+        for name in self.layers:
             self.write_case(name)
         self.main = self.push("main")
 
@@ -118,7 +119,7 @@ class Project(Clone):
     def write_baselines(self, dispatches):
         for config in ("iree_gfx90a_default", "iree_gfx90a_tuned", "iree_gfx90a_o3"):
             figures = {"recorded": "2026-03-01", "dispatch_count": dispatches}
-            cases = {f"sdxl/full/{case}": figures for case in CASES}
+            cases = dict.fromkeys([*self.layers, *(f"sdxl/full/{case}" for case in CASES)], figures)
             file = {"file_format": "mlassay_baseline_v1", "config": config, "hardware": None}
             name = f"benchmarks/baselines/{config}/compile-only.json"
             self.write(name, json.dumps(file | {"cases": cases}))
