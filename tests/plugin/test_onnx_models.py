@@ -123,6 +123,15 @@ def test_the_suite_runs_as_it_is_and_is_held_to_its_outcomes(tmp_path, server, m
     assert sum("edit tests_and_expected_outcomes" in line for line in update.left_alone) == 2
 
 
+def test_with_no_config_nothing_is_downloaded(mlassay, tmp_path, server):
+    test = "def test_one(compare_between_iree_and_onnxruntime):\n"
+    call = f"    compare_between_iree_and_onnxruntime(model_url={server.url('one.onnx')!r})\n"
+    (tmp_path / "one_test.py").write_text(test + call)
+    done = mlassay("run", ".", "-rs")
+    assert "give --test-config-file" in done.output
+    assert server.requests == []
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -3,19 +3,21 @@
 This gives them their fixture, and holds them to a config's `tests_and_expected_outcomes`.
 """
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from mlassay.cases.case import Case
-from mlassay.config.configs import Config
+from mlassay.config.configs import CONFIG_FILES_VARIABLE, Config
 from mlassay.config.lists import ListEntry, Listing, ListName, parts_of
 from mlassay.numerics.element_types import DTYPES, is_integer
 from mlassay.plugin.collection import subject_of
 from mlassay.plugin.fixture import Assay, split_config
 from mlassay.plugin.run_state import STATE
 
+_FIXTURE = "compare_between_iree_and_onnxruntime"
 _ZOO = "hf://onnxmodelzoo/legacy_models/"
 _LISTS = {
     "fail-import": ListName.COMPILE_FAILURES,
@@ -34,15 +36,19 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     if not config.option.cases_only or collection_path.is_dir():
         return None
     is_test = collection_path.name.endswith("_test.py") and collection_path.is_file()
-    if is_test and b"compare_between_iree_and_onnxruntime" in collection_path.read_bytes():
+    if is_test and _FIXTURE.encode() in collection_path.read_bytes():
         return None
     return True
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    names_config = config.option.config_files or os.environ.get(CONFIG_FILES_VARIABLE)
     for item in items:
-        if subject := subject_of(item):
+        if not names_config and _FIXTURE in getattr(item, "fixturenames", ()):
+            # A run of a whole checkout must not fetch gigabytes that nobody asked for.
+            item.add_marker(pytest.mark.skip("it downloads its model: give --test-config-file"))
+        elif subject := subject_of(item):
             case, target = subject
             if target.config.settings.tests_and_expected_outcomes is not None:
                 _expect(item, case, target.config)
