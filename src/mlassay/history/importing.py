@@ -3,15 +3,12 @@
 Each reader returns an `Imported`, and `entry_of_new` turns that into an entry for the store.
 """
 
-import csv
-import io
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
-from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Literal, NamedTuple
@@ -34,13 +31,12 @@ from mlassay.history.spellings import (
 from mlassay.history.store import Header, HistoryEntry, HistoryRow, Key
 from mlassay.records import parse_stored
 from mlassay.storage.files import MIB, read_text
+from mlassay.text.spreadsheets import SheetHeader, find_header, refuse_repeated_columns, rows_below
 
 IMPORT_LIMIT = 128 * MIB
 
 _TIME_WORDS = {"time", "latency", "duration", "value"}
 _UNIT_COLUMNS = {"unit", "units", "time_unit"}
-_DELIMITERS = ",;\t|"
-_LINES_BEFORE_HEADER = 50
 _NO_TIME = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
 _AGGREGATE = re.compile(r"(.+)_(mean|median|stddev|cv|BigO|RMS)")
 
@@ -89,14 +85,6 @@ def entry_of_new(
     return HistoryEntry(header, rows)
 
 
-class _CsvLayout(NamedTuple):
-    delimiter: str
-    line: int
-    """The header's."""
-    names: list[str]
-    time_column: int
-
-
 class _Cells(NamedTuple):
     line: int
     date: str
@@ -116,8 +104,11 @@ def read_csv(
     `unit` is for times whose cell, row and header all name none.
     """
     text = read_text(path, IMPORT_LIMIT)
-    layout = _find_header(path, text)
-    rows = list(_data_rows(path, text, layout))
+    layout = find_header(
+        path, text, _is_header, "date, benchmark and a time, such as ms or seconds"
+    )
+    time_column = _time_column(path, layout)
+    rows = list(_data_rows(path, text, layout, time_column))
     timed = [row for row in rows if row.time.lower() not in _NO_TIME]
     if not timed:
         raise BadFileError(f"{path}: has no times below its header")
@@ -126,7 +117,7 @@ def read_csv(
             raise BadFileError(f"{path}:{row.line}: has a time, but no benchmark")
         if not row.date:
             raise BadFileError(f"{path}:{row.line}: has a time, but no date")
-    header_unit = _unit_of_column(layout.names[layout.time_column])
+    header_unit = _unit_of_column(layout.names[time_column])
     if unit and header_unit not in (None, unit):
         raise BadFileError(f"{path}:{layout.line}: says {header_unit}, but --unit says {unit}")
     # Spreadsheets use semicolons where the comma is the decimal mark, but so do some other tools.
@@ -164,28 +155,17 @@ def _unit_of_row(path: Path, row: _Cells, of_column: str | None) -> str:
     return of_column
 
 
-def _find_header(path: Path, text: str) -> _CsvLayout:
-    """The delimiter is the one that splits some line into the three names."""
-    for number, line in enumerate(islice(io.StringIO(text, newline=""), _LINES_BEFORE_HEADER), 1):
-        for delimiter in _DELIMITERS:
-            names = [_column_name(cell) for cell in line.split(delimiter)]
-            if not ({"date", "benchmark"} <= set(names) and _time_columns(names)):
-                continue
-            names = list(map(_column_name, _fields(line, delimiter)))
-            times = _time_columns(names)
-            for name in ("date", "benchmark", *times):
-                if names.count(name) > 1:
-                    raise BadFileError(f"{path}:{number}: has two columns named '{name}'")
-            if len(times) > 1:
-                choices = " and ".join(f"'{name}'" for name in times)
-                raise BadFileError(f"{path}:{number}: {choices} may each be the time: keep one")
-            if times and {"date", "benchmark"} <= set(names):
-                return _CsvLayout(delimiter, number, names, names.index(times[0]))
-    raise BadFileError(
-        f"{path}: none of its first {_LINES_BEFORE_HEADER} lines is a header with the columns "
-        "date, benchmark and a time, such as ms or seconds; "
-        f"it starts with {text.lstrip()[:60].splitlines()[:1] or 'nothing'}"
-    )
+def _time_column(path: Path, header: SheetHeader) -> int:
+    times = _time_columns(header.names)
+    refuse_repeated_columns(path, header, ("date", "benchmark", *times))
+    if len(times) > 1:
+        choices = " and ".join(f"'{name}'" for name in times)
+        raise BadFileError(f"{path}:{header.line}: {choices} may each be the time: keep one")
+    return header.names.index(times[0])
+
+
+def _is_header(names: list[str]) -> bool:
+    return {"date", "benchmark"} <= set(names) and bool(_time_columns(names))
 
 
 def _time_columns(names: list[str]) -> list[str]:
@@ -202,45 +182,17 @@ def _unit_of_column(name: str) -> str | None:
     return None if "per" in before else unit_named(last)
 
 
-def _fields(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-
-def _column_name(cell: str) -> str:
-    return re.sub(r"^\W+|\W+$", "", cell).lower()
-
-
-def _data_rows(path: Path, text: str, layout: _CsvLayout) -> Iterator[_Cells]:
-    delimiter, header_line, header, time_column = layout
+def _data_rows(path: Path, text: str, header: SheetHeader, time_column: int) -> Iterator[_Cells]:
+    names = header.names
     # Where there is no column of units, the empty cell past the last one stands in for it.
-    unit_column = len(header)
-    if not _unit_of_column(header[time_column]):
+    unit_column = len(names)
+    if not _unit_of_column(names[time_column]):
         unit_column = next(
-            (i for i, name in enumerate(header) if name in _UNIT_COLUMNS), unit_column
+            (i for i, name in enumerate(names) if name in _UNIT_COLUMNS), unit_column
         )
-    columns = [header.index("date"), header.index("benchmark"), time_column, unit_column]
-    lines = islice(io.StringIO(text, newline=""), header_line, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    ended = header_line
-    try:
-        for fields in reader:
-            line, ended = ended + 1, header_line + reader.line_num
-            cells = [" ".join(field.split()) for field in fields] + [""] * (len(header) + 1)
-            if not any(cells) or (cells[0].startswith("#") and not cells[time_column]):
-                continue
-            if any(cells[len(header) :]):
-                raise BadFileError(
-                    f"{path}:{line}: has more cells than the header; "
-                    f"put quotes round any that holds '{delimiter}'"
-                )
-            row = _Cells(line, *(cells[column] for column in columns))
-            if ended > line and not row.time:
-                raise BadFileError(f"{path}:{line}: a quote opens here and takes in later lines")
-            # Sheets that were joined repeat their header.
-            if _column_name(row.time) != header[time_column]:
-                yield row
-    except csv.Error as error:
-        raise BadFileError(f"{path}:{ended + 1}: not valid CSV: {error}") from error
+    columns = [names.index("date"), names.index("benchmark"), time_column, unit_column]
+    for line, cells in rows_below(path, text, header, time_column):
+        yield _Cells(line, *(cells[column] for column in columns))
 
 
 class _GoogleContext(BaseModel):
