@@ -5,8 +5,9 @@ To add a metric, add a row to `METRICS`, and have a back end put its figure into
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 
 from mlassay.kernels import Kernel
 
@@ -17,6 +18,9 @@ class Unit(StrEnum):
     MILLISECONDS = "ms"
     SECONDS = "s"
     RATIO = "ratio"
+    PERCENT = "%"
+    DECIBELS = "dB"
+    SIMILARITY = ""
 
 
 class Direction(StrEnum):
@@ -50,6 +54,8 @@ class Metric:
     """A compiler may give some of it for a gain in another metric. That is no regression."""
     proves_gain: bool = True
     """A better figure alone shows a better program. Code that got smaller may well be slower."""
+    of_outputs: bool = False
+    """It is measured against the float model, on the samples of a row of a model list."""
 
     @property
     def title(self) -> str:
@@ -127,6 +133,16 @@ COMPILE_MEMORY = Metric(
 )
 RUN_MEMORY = Metric("run_peak_bytes", "run-memory", Unit.BYTES, slack=0.25, floor=64 << 20)
 """A benchmark measures it, not a test. So it is in no record, and no row of `METRICS`."""
+UNVERIFIED_TIME = replace(TIME, name="unverified_ms", label="unverified-time")
+"""In a history: times of wrong output, and unchecked times of what other nights verified."""
+
+_accuracy = partial(Metric, worse=Direction.LOWER, slack=0.02, of_outputs=True)
+TOP_1 = _accuracy("top_1", "top-1", Unit.PERCENT, heading="Top-1 agreement")
+TOP_5 = _accuracy("top_5", "top-5", Unit.PERCENT, heading="Top-5 agreement")
+NEXT_TOKEN = _accuracy("next_token", "next-token", Unit.PERCENT, heading="Next-token agreement")
+COSINE = _accuracy("cosine", "cosine", Unit.SIMILARITY, slack=0.002, heading="Cosine similarity")
+PSNR = _accuracy("psnr_db", "psnr", Unit.DECIBELS, slack=0.05, heading="PSNR")
+ACCURACY = [TOP_1, TOP_5, NEXT_TOKEN, COSINE, PSNR]
 
 METRICS = [
     TIME,
@@ -139,6 +155,7 @@ METRICS = [
     TUNED,
     COMPILE_TIME,
     COMPILE_MEMORY,
+    *ACCURACY,
 ]
 
 Figures = Mapping[str, float]
@@ -147,7 +164,7 @@ Figures = Mapping[str, float]
 
 def program_metrics() -> list[Metric]:
     """Return the metrics that a compile gives, without running anything."""
-    return [metric for metric in METRICS if not metric.sampled]
+    return [metric for metric in METRICS if not (metric.sampled or metric.of_outputs)]
 
 
 def kernel_figures(kernels: Sequence[Kernel]) -> dict[str, float]:

@@ -75,7 +75,7 @@ class FailureKind(StrEnum):
     WRONG_OUTPUT = "wrong output"
     TIMEOUT = "timeout"
     GOLDEN = "golden value"
-    """A figure is over the limit that the test sets. No list excuses it: the limit is edited."""
+    """A figure is beyond the limit that the test sets. No list excuses it: the limit is edited."""
     MACHINE = "machine fault"
     CASE = "case fault"
     HARNESS = "harness fault"
@@ -175,6 +175,19 @@ class GoldenCheck(Stored):
         return self.value <= self.limit
 
 
+class AccuracyCheck(Stored):
+    """One figure of agreement with the float model: its mean over the samples."""
+
+    metric: str
+    value: float
+    least: float | None = None
+    samples: int
+
+    @property
+    def passes(self) -> bool:
+        return self.least is None or self.value >= self.least
+
+
 class Stack(Stored):
     """The compiler, runtime and device under test."""
 
@@ -232,6 +245,8 @@ class Record(Measured):
     case_folder: str = ""
     suite: str | None = None
     layer: LayerFacts | None = None
+    precision: str = ""
+    """For a row of a model list: the one that it asks for."""
     config: str
     config_file: str = ""
     own_config: bool = False
@@ -260,6 +275,7 @@ class Record(Measured):
     steps: list[Step] = []
     outputs: list[OutputError] = []
     goldens: list[GoldenCheck] = []
+    accuracy: list[AccuracyCheck] = []
     dispatch_count: int | None = None
     binary_bytes: int | None = None
     metrics: dict[str, int | float] = {}

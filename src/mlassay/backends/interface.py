@@ -128,6 +128,8 @@ class Timing:
     latencies_ms: tuple[float, ...]
     kernels_ms: Mapping[str, float] = field(default_factory=dict)
     """Time per inference by kernel, where the stack reports it."""
+    launches: Mapping[str, int] = field(default_factory=dict)
+    """Of each of those kernels in one inference, if the program's own kernels do not say."""
 
 
 class Backend(ABC):

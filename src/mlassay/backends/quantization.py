@@ -99,6 +99,21 @@ class QuantizingOptions(WorkerOptions):
         whole_model_only: Any = {"calibration": {"files"}, **dict.fromkeys(_BY_CASE, True)}
         return self.model_validate(self.model_dump(exclude_unset=True, exclude=whole_model_only))
 
+    def _keys_to_lower(
+        self, eight_bits: str | None, floats: str | None, samples: str | None
+    ) -> Json:
+        """Return the keys that `lowered` starts from, less any shared one without an effect."""
+        keys = self.model_dump(exclude_unset=True)
+        if not eight_bits:
+            keys.pop("calibration", None)
+        elif samples:
+            keys["calibration"] = keys.get("calibration", {}) | {"files": samples}
+        if eight_bits != "int8":
+            keys.pop("float_nodes", None)
+        if (eight_bits or floats) != self.precision:
+            keys.pop("max_relative_l2", None)
+        return keys
+
     def with_target(self, case: Case, float_nodes: Sequence[str], bound: float) -> Self:
         """Return the settings with these nodes of the case in float, and this error allowed."""
         settings, name = self.model_dump(exclude_unset=True), glob.escape(case.name)

@@ -52,6 +52,8 @@ class Baseline(Measured):
     peak_memory_bytes: int | None = None
     batch_size: PositiveInt = 1
     process_medians_ms: list[Milliseconds] = []
+    unchecked: bool | None = None
+    """The times are of a program that ran unchecked. Earlier releases did not say."""
     compile_host: str | None = None
     """The hardware on which the compile cost was measured."""
     pass_seconds: dict[str, float] = {}
@@ -190,6 +192,7 @@ def _baseline_of(benchmark: Benchmark) -> Baseline:
         fingerprint=fingerprint_of(record) if benchmark.samples_ms else None,
         batch_size=benchmark.batch_size,
         process_medians_ms=[float(f"{time:.6g}") for time in benchmark.process_medians],
+        unchecked=benchmark.unchecked if benchmark.samples_ms else None,
         compile_host=program.host if COMPILE_TIME.name in program.figures else None,
         pass_seconds=dict(program.passes),
         kernels=record.kernels,
@@ -214,7 +217,7 @@ class Check:
     benchmark: Benchmark
     baseline: Baseline | None = None
     time: Judgement | None = None
-    """None unless both have times."""
+    """None unless both have times, and both are verified or both unchecked."""
 
     @cached_property
     def program(self) -> ProgramComparison:
@@ -247,7 +250,9 @@ def check_all(benchmarks: Sequence[Benchmark], baselines: Baselines, rules: Rule
     found = [baselines.find(b.record) if can_be_baseline(b) else None for b in benchmarks]
     pairs = {}
     for index, (benchmark, baseline) in enumerate(zip(benchmarks, found, strict=True)):
-        if baseline and baseline.process_medians_ms and benchmark.samples_ms:
+        if baseline is None or baseline.unchecked not in (None, benchmark.unchecked):
+            continue
+        if baseline.process_medians_ms and benchmark.samples_ms:
             pairs[index] = _times(baseline, benchmark), times_of(benchmark)
     judged = dict(zip(pairs, judge(list(pairs.values()), rules), strict=True))
     return [Check(b, found[index], judged.get(index)) for index, b in enumerate(benchmarks)]

@@ -1,4 +1,4 @@
-"""A benchmark run: for each case, verify it under each target, and only then time it."""
+"""A benchmark run: for each case, test it under each target, and then time it."""
 
 import shlex
 import time
@@ -13,12 +13,14 @@ from mlassay.backends.interface import COMPILE_FLAG, TIME_KERNELS, old_build_opt
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, share_processes, time_subjects
 from mlassay.cases.case import OPT_IN_MARK, Case
+from mlassay.config.configs import Config
 from mlassay.errors import UnfitError
 from mlassay.metrics import COMPILE_TIME, program_metrics
 from mlassay.pipeline.next_step import command_for, name_of, name_of_config
+from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import Extent, Record, Stage
+from mlassay.records import Extent, FailureKind, Record, Stage
 
 Side = Sequence[Target]
 """The targets of one run. With two sides, the n-th of each take turns."""
@@ -50,12 +52,14 @@ def benchmark_all(
     budget: SamplingBudget,
     announce: Callable[[Benchmark], None],
     cost_in_doubt: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
+    is_selected: Callable[[Case, Config], bool] = lambda _case, _config: True,
 ) -> list[BenchmarkRun]:
     """Return a run for each side. An interrupt ends them early, with what they have.
 
     `cost_in_doubt` tells from one case's benchmarks whether its compile cost needs confirming.
     """
     turns = _plan_turns(sides, cases)
+    turns = [(targets, case) for targets, case in turns if is_selected(case, targets[-1].config)]
     started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
     done: list[list[Benchmark]] = []
     try:
@@ -129,14 +133,24 @@ def _input_bytes(subject: BenchmarkSubject) -> int:
 
 
 def verify(target: Target, case: Case) -> tuple[Benchmark, BenchmarkSubject | None]:
-    """Test the case. Only one that ran without a failure, expected or not, may be timed."""
+    """Test the case. A program that ran to its end is timed, whether it is right or wrong."""
     record, attempt = target.test_with_attempt(case, second_call=True)
     benchmark = Benchmark(record=record, batch_size=case.batch_size)
     if record.kernels:
         _note_kernels_command(benchmark, target, case)
-    if attempt is None or attempt.failure or attempt.extent not in _RAN:
+    if attempt is None or attempt.invocation is None:
+        return benchmark, None
+    benchmark.wrong = _gave_wrong_output(attempt)
+    if not benchmark.wrong and (attempt.failure or attempt.extent not in _RAN):
         return benchmark, None
     return benchmark, BenchmarkSubject(benchmark, attempt)
+
+
+def _gave_wrong_output(attempt: Attempt) -> bool:
+    failure = attempt.failure
+    if failure is None or failure.stage is not Stage.COMPARE:
+        return False
+    return failure.kind in (FailureKind.WRONG_OUTPUT, FailureKind.GOLDEN)
 
 
 def _note_kernels_command(benchmark: Benchmark, target: Target, case: Case) -> None:

@@ -4,13 +4,13 @@
 Baselines and bisection call `judge` too, so one set of rules decides what "slower" means.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
-from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
+from mlassay.bench.results import Benchmark, BenchmarkRun, Standing, hardware_of
 from mlassay.bench.statistics import (
     FEWEST_PROCESSES,
     Effect,
@@ -76,8 +76,8 @@ class Overall:
 
     effect: Effect
     count: int
-    unchecked: int
-    """How many of them ran unchecked, on either side."""
+    unchecked: bool
+    """They ran unchecked, on one side or both. Otherwise all are verified."""
 
 
 @dataclass(frozen=True)
@@ -134,13 +134,15 @@ def assess(program: ProgramComparison, time: Change | None) -> Assessment:
     return Assessment.NO_WORSE if is_timed or program.same_code is None else Assessment.UNTIMED
 
 
-def overall(rows: Iterable[tuple[Judgement | None, bool]]) -> Overall | None:
-    """Each row says too whether it ran unchecked. None unless several rows have an effect."""
-    compared = [(judged.times, unchecked) for judged, unchecked in rows if judged and judged.effect]
-    if len(compared) < 2:
-        return None
-    times, unchecked = zip(*compared, strict=True)
-    return Overall(geometric_mean_effect(times), len(times), sum(unchecked))
+def overall(rows: Sequence[tuple[Judgement | None, Standing]]) -> list[Overall]:
+    """Return a mean of the verified rows, and one of the unchecked, where there are several."""
+    means = []
+    for wanted in (Standing.VERIFIED, Standing.UNCHECKED):
+        times = [one.times for one, standing in rows if one and one.effect and standing is wanted]
+        if len(times) > 1:
+            unchecked = wanted is Standing.UNCHECKED
+            means.append(Overall(geometric_mean_effect(times), len(times), unchecked))
+    return means
 
 
 def _effect(old: Times, new: Times) -> Effect | None:
@@ -183,6 +185,8 @@ class Gap(StrEnum):
 
     FAILED = "failed"
     MISSING = "missing"
+    UNLIKE = "not comparable"
+    """Both have a time, but the outputs behind them differ in their `Standing`."""
     ADDED = "added"
     UNTIMED = "not timed"
     COMPILED = "compiled only"
@@ -212,8 +216,10 @@ class ComparedBenchmark:
         return self.judgement.effect if self.judgement else None
 
     @property
-    def unchecked(self) -> bool:
-        return any(side.unchecked for side in (self.old, self.new) if side)
+    def standing(self) -> Standing:
+        """That of the side of which less is known."""
+        sides = [side.standing for side in (self.old, self.new) if side]
+        return max(sides, key=list(Standing).index)
 
     @cached_property
     def program(self) -> ProgramComparison | None:
@@ -258,8 +264,8 @@ class RunComparison:
         return bad or bool(self.worse_programs) or self.new.incomplete is not None
 
     @property
-    def overall(self) -> Overall | None:
-        return overall((row.judgement, row.unchecked) for row in self.rows)
+    def overall(self) -> list[Overall]:
+        return overall([(row.judgement, row.standing) for row in self.rows])
 
     @property
     def worse_programs(self) -> list[ComparedBenchmark]:
@@ -330,12 +336,18 @@ def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:
     return {b.record.label if by_config else b.record.name: b for b in run.benchmarks}
 
 
+def _are_alike(old: Benchmark, new: Benchmark) -> bool:
+    """Another stack may be unchecked only because the references are its own."""
+    backends = {side.record.stack.backend for side in (old, new) if side.record.stack}
+    return old.standing is new.standing or (len(backends) > 1 and not (old.wrong or new.wrong))
+
+
 def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:
     if new and not new.record.outcome.green:
         return Gap.FAILED
     had, has = bool(old and old.samples_ms), bool(new and new.samples_ms)
-    if had and has:
-        return None
+    if old and new and had and has:
+        return None if _are_alike(old, new) else Gap.UNLIKE
     if had or new is None:
         return Gap.MISSING
     if has or old is None:

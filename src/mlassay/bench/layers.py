@@ -129,4 +129,6 @@ def _work(result: LayerResult) -> int:
 
 
 def _ms(benchmark: Benchmark | None) -> float | None:
-    return median(benchmark.process_medians) if benchmark and benchmark.samples_ms else None
+    if benchmark is None or benchmark.wrong or not benchmark.samples_ms:
+        return None
+    return median(benchmark.process_medians)

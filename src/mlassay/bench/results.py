@@ -1,6 +1,7 @@
 """The versioned record of a benchmark run, with the raw samples from which all else follows."""
 
 from datetime import UTC, datetime
+from enum import StrEnum
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Literal, Self
@@ -28,6 +29,14 @@ Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Samples = Annotated[list[Milliseconds], Field(min_length=1)]
 
 
+class Standing(StrEnum):
+    """What is known of the output behind a time. A wrong program may be fast by doing less."""
+
+    VERIFIED = "verified"
+    UNCHECKED = "unchecked"
+    WRONG = "wrong"
+
+
 class Latency(Stored):
     median_ms: float
     """The median of the processes' medians."""
@@ -43,16 +52,20 @@ class Benchmark(Stored):
 
     record: Record
     batch_size: PositiveInt = 1
+    wrong: bool = False
+    """Its output did not pass. It is timed all the same, and the record keeps its verdict."""
     timer: str = ""
     command: Redacted = ""
     samples_ms: list[Samples] = []
-    """One list for each process. Empty if the case was only compiled, or failed."""
+    """One list for each process. Empty if the case was only compiled, or did not run to its end."""
     precise: bool = False
     """The interval was as tight as asked before the time budget ended."""
     peak_memory_bytes: int | None = None
     """Of the timed process, on the host."""
     kernels_ms: dict[str, float] = {}
     """Each kernel's time in one call, over all its launches."""
+    launches: dict[str, int] = {}
+    """How often one call launches each kernel, where it is the profile that says so."""
     pairing: str | None = None
     """Shared with the benchmark with which this one took turns."""
     kernels_command: Redacted = ""
@@ -85,7 +98,14 @@ class Benchmark(Stored):
 
     @property
     def unchecked(self) -> bool:
-        return self.record.extent is Extent.RAN_UNCHECKED
+        return self.standing is Standing.UNCHECKED
+
+    @property
+    def standing(self) -> Standing:
+        if self.wrong:
+            return Standing.WRONG
+        is_unchecked = self.record.extent is Extent.RAN_UNCHECKED
+        return Standing.UNCHECKED if is_unchecked else Standing.VERIFIED
 
 
 class BenchmarkRun(Stored):

@@ -1,4 +1,4 @@
-"""Timing verified programs, process after process, until the answer is tight or time is up."""
+"""Timing programs, process after process, until the answer is tight or time is up."""
 
 import math
 import time
@@ -45,7 +45,7 @@ class SamplingBudget:
 
 @dataclass
 class BenchmarkSubject:
-    """A program that has passed its check, and the benchmark that takes its times."""
+    """A program that has been tested, and the benchmark that takes its times."""
 
     benchmark: Benchmark
     attempt: Attempt
@@ -55,6 +55,8 @@ class BenchmarkSubject:
     shared_call: object | None = None
     """If set, it is timed in one process with others, and this is what the back end needs."""
     command: str = ""
+    failed: bool = False
+    """The timer failed on it."""
 
     def add(self, timing: Timing) -> None:
         """Thin a quick program's samples evenly: all of them would be megabytes of results."""
@@ -104,7 +106,7 @@ def _take_turns(cases: list[list[BenchmarkSubject]], budget: SamplingBudget) -> 
             _sample(subjects, budget)
         rounds += 1
         for sides in unfinished:
-            sides[:] = [subject for subject in sides if subject.benchmark.record.outcome.green]
+            sides[:] = [subject for subject in sides if not subject.failed]
         unfinished = [sides for sides in unfinished if sides and not _is_precise(sides, budget)]
     for sides in cases:
         pairing = uuid.uuid4().hex if len(sides) > 1 else None
@@ -136,7 +138,7 @@ def _sample(subjects: Sequence[BenchmarkSubject], budget: SamplingBudget) -> Non
             return
         for subject in subjects:
             _sample([subject], budget)
-        if all(subject.benchmark.record.outcome.green for subject in subjects):
+        if not any(subject.failed for subject in subjects):
             warning = f"a process that timed several layers failed, and none fails alone: {error}"
             first.attempt.job.warnings.append(warning)
         return
@@ -162,8 +164,11 @@ def _margin(subjects: Sequence[BenchmarkSubject]) -> float:
 
 
 def _note_failure(subject: BenchmarkSubject, failure: Failure) -> None:
-    """No list excuses it: the lists are about the test, which this program has just passed."""
-    record = subject.benchmark.record
+    """No list excuses it: the lists are about the test. A wrong program keeps its verdict."""
+    record, subject.failed = subject.benchmark.record, True
+    if subject.benchmark.wrong:
+        record.warnings.append(f"it could not be timed: {failure.cause}")
+        return
     record.failure = failure
     record.outcome = decide(Observation(record.extent, failure), []).outcome
 
@@ -175,8 +180,10 @@ def _note_times(subject: BenchmarkSubject, precise: bool, pairing: str | None) -
     benchmark.precise, benchmark.pairing = precise, pairing
     # Not the largest: a back end's first round may also have profiled the program.
     benchmark.peak_memory_bytes = median_low(subject.memory_peaks or [0]) or None
-    benchmark.record.warnings = list(dict.fromkeys(job.warnings))
+    benchmark.record.warnings = list(dict.fromkeys([*benchmark.record.warnings, *job.warnings]))
     benchmark.kernels_ms = _median_kernel_times(timings)
+    for timing in timings:
+        benchmark.launches |= timing.launches
     if benchmark.record.outcome.green:
         job.discard_folder()
 

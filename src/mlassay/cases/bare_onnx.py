@@ -4,12 +4,14 @@
 crash on inputs that nobody chose. They lie in the cache, and the model stays where it is.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from mlassay.cases.case import Case, FileFinder
+from mlassay.cases.calibration import sample_files
+from mlassay.cases.case import Case, FileFinder, Flag, Invocation
 from mlassay.cases.case_file import CASE_FILE, CaseFile
 from mlassay.cases.case_json import JsonCase, cases_of
 from mlassay.cases.flag_files import onnx_files
@@ -19,7 +21,9 @@ from mlassay.config.reading import read_document
 from mlassay.errors import BadFileError, MlassayError
 from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache, code_digest
+from mlassay.storage.download import download
 
+WHY_UNCHECKED_FILE = "unchecked.txt"
 UNCHECKABLE = 3
 """The child's exit code for a sound file that can get no references."""
 _MAKER = "mlassay.adding.bare_onnx"
@@ -48,7 +52,33 @@ def bare_models(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
     return cases
 
 
+@dataclass(frozen=True)
+class InputChoice:
+    """The inputs that a row of a model list asks for."""
+
+    batch: int
+    sizes: Mapping[str, int]
+    samples: str | None
+    """A glob. The first batch of them is the input."""
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By an input's name, the sizes to take where no others are given."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class BareOnnxCase(Case):
+    """For a row of a model list, `onnx` may be an address."""
+
+    choice: InputChoice | None = None
+
+    def graph_file(self, files: FileFinder) -> Path:
+        if self._is_remote:
+            return download(str(self.onnx), None, files.cache, files.report)
+        return files.locate(str(self.onnx))
+
+    @property
+    def _is_remote(self) -> bool:
+        return "://" in str(self.onnx)
+
     def has_tolerances(self, precision: str) -> bool:
         """Only the prepared case can tell."""
         return True
@@ -56,19 +86,22 @@ class BareOnnxCase(Case):
     def prepared(self, files: FileFinder, seconds: float | None) -> Case:
         try:
             made = self._made_folder(files, seconds)
-            (stored,) = cases_of(read_document(made / CASE_FILE, CaseFile), self.folder, self.suite)
+            folder = made if self._is_remote else self.folder
+            (stored,) = cases_of(read_document(made / CASE_FILE, CaseFile), folder, self.suite)
         except _UncheckableError as error:
             return replace(self, skip=f"no reference could be made: {error}")
         except (MlassayError, OSError) as error:
             return replace(self, problem=str(error))
-        keys = {field.name: getattr(stored, field.name) for field in fields(stored)}
+        keys = {key.name: getattr(stored, key.name) for key in fields(stored)}
         return replace(PreparedOnnxCase(**keys, made=made), file=self.file, variant=self.variant)
 
     def _made_folder(self, files: FileFinder, seconds: float | None) -> Path:
-        cache, graph = files.cache, files.locate(str(self.onnx))
+        cache, graph = files.cache, self.graph_file(files)
+        source = str(self.onnx if self._is_remote else graph)
+        choice = [json.dumps(asdict(self.choice))] if self.choice else []
 
         def build(folder: Path) -> None:
-            arguments = [str(path) for path in (graph, folder, cache.folder)]
+            arguments = [source, str(folder), str(cache.folder), *choice]
             done = run_tool(Command.python_module(_MAKER, arguments, _PRELOADED), seconds)
             if done.timed_out:
                 raise BadFileError(f"making the references of {graph} timed out (--timeout)")
@@ -80,9 +113,14 @@ class BareOnnxCase(Case):
                 why = done.stderr.strip() or done.signal_name
                 raise BadFileError(f"the references of {graph} cannot be made: {why}")
 
-        data = map(files.locate, graph_names(graph, files).locations)
+        # The case that is made from an address pins the checksums of its data.
+        locations = [] if self._is_remote else graph_names(graph, files).locations
+        data = list(map(files.locate, locations))
+        if self.choice and self.choice.samples:
+            data += sample_files(self.choice.samples)
         key = [
-            [graph.name, *map(cache.file_digest, [graph, *data])],
+            [source if self._is_remote else graph.name, *map(cache.file_digest, [graph, *data])],
+            choice,
             [version("onnx"), version("onnxruntime"), code_digest(*_PACKAGES)],
         ]
         return cache.entry("references", key, build).folder
@@ -96,6 +134,15 @@ class PreparedOnnxCase(JsonCase):
     @property
     def lone_witness(self) -> str:
         return next((out.recorded_by for out in self.document.outputs if out.recorded_by), "")
+
+    def load_invocation(
+        self, files: FileFinder, config_flags: Sequence[Flag] = (), precision: str | None = None
+    ) -> Invocation:
+        invocation = super().load_invocation(files, config_flags, precision)
+        if why := self.made_file(WHY_UNCHECKED_FILE, files.cache):
+            warning = f"no reference could be made: {why.read_text()}"
+            return replace(invocation, warnings=(*invocation.warnings, warning))
+        return invocation
 
     def made_file(self, name: str, cache: Cache) -> Path | None:
         path = self.made / name

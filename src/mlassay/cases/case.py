@@ -24,6 +24,15 @@ from mlassay.storage.download import Report, download
 
 OPT_IN_MARK = "full"
 """Cases with this mark run only when they are asked for."""
+PRECISIONS = {
+    "fp32": (None, None),
+    "fp16": (None, "f16"),
+    "bf16": (None, "bf16"),
+    "int8": ("int8", None),
+    "int8-fp16": ("int8", "f16"),
+    "fp8": ("fp8", None),
+}
+"""Of a model list: what each quantizes to, and what it lowers the other floats to."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -45,6 +54,29 @@ class OwnConfig:
     """What a config file would hold."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """The variables of the environment by which its format chose them."""
+
+
+@dataclass(frozen=True)
+class ListRow:
+    """What a row of a model list adds to its model's case."""
+
+    file: Path
+    precision: str
+    flags: tuple[str, ...] = ()
+    samples: str | None = None
+    """An absolute glob of .npz files, which calibrate, and on which accuracy is measured."""
+    accuracy: Mapping[str, float | None] = field(default_factory=dict)
+    """By the name of each metric to measure, the least value that passes, if there is one."""
+    float_model: "Case | None" = None
+    """What accuracy is measured against, if that is not the row's own model."""
+
+    @property
+    def eight_bits(self) -> str | None:
+        return PRECISIONS[self.precision][0]
+
+    @property
+    def floats(self) -> str | None:
+        return PRECISIONS[self.precision][1]
 
 
 @dataclass(frozen=True)
@@ -79,6 +111,7 @@ class Case:
     input_specs: tuple[InputSpec, ...] = ()
     """The inputs, if the format declares them. Calibrating and cutting a model need these."""
     own_config: OwnConfig | None = None
+    row: ListRow | None = None
     compile_only: bool = False
     timing: TimingRule | None = None
     goldens: tuple[Golden, ...] = ()
@@ -95,7 +128,16 @@ class Case:
 
     @property
     def name(self) -> str:
-        return self.suite.case_name(self.folder)
+        return self.row.file.name if self.row else self.suite.case_name(self.folder)
+
+    @property
+    def place(self) -> Path:
+        """Where records and lists have it. A row is in its list, wherever its model lies."""
+        return self.row.file if self.row else self.folder
+
+    @property
+    def suite_name(self) -> str | None:
+        return None if self.row else self.suite.name
 
     @property
     def layer(self) -> LayerFacts | None:
@@ -111,7 +153,7 @@ class Case:
     def paths(self) -> list[tuple[str, ...]]:
         """What a config's pattern may match: the folder, or the folder and the variant."""
         parts = self.folder.parts
-        return [parts, (*parts, self.variant)] if self.variant else [parts]
+        return [parts, (*self.place.parts, self.variant)] if self.variant else [parts]
 
     @property
     def lone_witness(self) -> str:
@@ -147,6 +189,10 @@ class Case:
     def onnx_form(self) -> Self:
         """Return the case without its MLIR, so that every stack reads its ONNX model."""
         return replace(self, modules=())
+
+    def without_references(self) -> Self:
+        """Return the case to run unchecked at a precision for which it has no tolerance."""
+        return self
 
     def without_goldens(self) -> Self:
         """Return the case for a command that measures and judges it by rules of its own."""

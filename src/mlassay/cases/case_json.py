@@ -115,13 +115,17 @@ class JsonCase(Case):
         graph = files.locate(str(self.onnx))
         if not self.document.dynamic_shapes and is_plain(graph):
             return super().onnx_model(files)
+        keep_dynamic = bool(self.document.data_sets) and not self.document.dynamic_shapes
+        return self.assembled(files, keep_dynamic=keep_dynamic)
+
+    def assembled(self, files: FileFinder, *, keep_dynamic: bool) -> OnnxModel:
         return assembled_model(
-            graph,
+            files.locate(str(self.onnx)),
             self.input_specs,
             self.document.outputs,
             lambda name: self._source(name, files),
             files,
-            keep_dynamic=bool(self.document.data_sets) and not self.document.dynamic_shapes,
+            keep_dynamic=keep_dynamic,
         )
 
     def external_weight_bytes(self, files: FileFinder) -> int | None:
@@ -138,6 +142,14 @@ class JsonCase(Case):
     def onnx_form(self) -> Self:
         document = self.document.model_copy(update={"modules": (), "function": None})
         return replace(self, modules=(), document=document)
+
+    def without_references(self) -> Self:
+        weights = {
+            kind: spec.model_copy(update={"outputs": ()})
+            for kind, spec in self.document.weights.items()
+        }
+        document = self.document.model_copy(update={"outputs": (), "weights": weights})
+        return replace(self, document=document)
 
     def has_tolerances(self, precision: str) -> bool | None:
         outputs = self._own_values.outputs

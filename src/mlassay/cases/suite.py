@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat
 from mlassay.config.reading import Document, read_document
 
 SUITE_FILE = "suite.json"
+MODEL_LIST_SUFFIXES = (".csv", ".tsv")
 MLIR_SUFFIXES = (".mlir", ".mlirbc")
 # The harnesses that users come from keep a conftest.py at the root of each suite.
 _ROOT_MARKS = (SUITE_FILE, "conftest.py")
@@ -68,6 +69,11 @@ class Suite:
         return "/".join(below)
 
 
+def is_model_list(path: Path) -> bool:
+    """A list counts only when it is named: a folder's other spreadsheets are no lists."""
+    return path.suffix.lower() in MODEL_LIST_SUFFIXES and path.is_file()
+
+
 def read_suite(root: Path) -> Suite:
     if not (root / SUITE_FILE).is_file():
         return Suite(root)
@@ -88,6 +94,7 @@ class SuiteFinder:
         """The folder of each path."""
         self.modules: list[Path] = []
         """The MLIR files that were named on their own."""
+        self.model_lists: list[Path] = []
         self.trees: list[Path] = []
         """The folders to search for cases."""
         for name in given:
@@ -96,9 +103,11 @@ class SuiteFinder:
             self.given.append(folder)
             if path.suffix in MLIR_SUFFIXES and path.is_file():
                 self.modules.append(path)
+            elif is_model_list(path):
+                self.model_lists.append(path)
             else:
                 self.trees.append(folder)
-        self._cwd, self._directories = cwd, directories
+        self._cwd, self.directories = cwd, directories
         self._marked: dict[Path, Suite | None] = {}
 
     def suite_of(self, folder: Path) -> Suite:
@@ -109,7 +118,7 @@ class SuiteFinder:
         top = min(inside, key=lambda path: len(path.parts), default=folder)
         if self._cwd in top.parents:
             top = self._cwd / top.parts[len(self._cwd.parts)]
-        return Suite(top.parent if top == folder else top, directories=self._directories)
+        return Suite(top.parent if top == folder else top, directories=self.directories)
 
     def note_files(self, folder: Path, files: Collection[str]) -> None:
         """Take a listing that the caller has anyway: asking for absent files is slow."""
@@ -126,7 +135,7 @@ class SuiteFinder:
     def _marked_suite(self, folder: Path) -> Suite | None:
         if folder not in self._marked:
             if any(os.path.isfile(f"{folder}/{mark}") for mark in _ROOT_MARKS):  # noqa: PTH113
-                self._marked[folder] = replace(read_suite(folder), directories=self._directories)
+                self._marked[folder] = replace(read_suite(folder), directories=self.directories)
             elif folder.parent == folder:
                 self._marked[folder] = None
             else:

@@ -9,6 +9,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mlassay.cases.bare_onnx import bare_models
 from mlassay.cases.case import Case
 from mlassay.cases.case_json import read_case_folder
 from mlassay.cases.flag_files import model_files, undefined_cases
+from mlassay.cases.model_lists.case import read_model_list
 from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
 from mlassay.config.entry_points import CASE_FORMATS, registered
 from mlassay.errors import BadFileError
@@ -80,7 +82,18 @@ def cases_by_folder(
         others = [case for case in found.get(file.parent, ()) if case.file != file]
         found[file.parent] = [*others, lone_module(file, finder.suite_of(file.parent))]
     _make_names_unique(found)
+    by_name: dict[str, Path] = {}
+    for file in dict.fromkeys(finder.model_lists):
+        if (other := by_name.setdefault(file.name, file)) != file:
+            raise BadFileError(f"rows go by their list's name, which {other} and {file} share")
+        found.setdefault(file.parent, []).extend(rows_of(file, finder.directories))
     return found
+
+
+def rows_of(file: Path, directories: Directories = NO_DIRECTORIES) -> list[Case]:
+    require_utf8(file)
+    suite = Suite(file.parent, directories=directories)
+    return read_model_list(file, suite, partial(cases_at, directories=directories))
 
 
 def cases_under(

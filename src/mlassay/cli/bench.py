@@ -19,7 +19,6 @@ from mlassay.bench.benchmarking import benchmark_all, choose_cases
 from mlassay.bench.comparison import Rules, compare_runs, programs_of
 from mlassay.bench.results import Benchmark, BenchmarkRun
 from mlassay.bench.sampling import SamplingBudget
-from mlassay.cases.walk import find_cases, locate
 from mlassay.cli import old_side, timing_common
 from mlassay.config.configs import load_configs
 from mlassay.errors import UnfitError
@@ -30,6 +29,7 @@ from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
+from mlassay.plugin.selection import Selection
 from mlassay.process.progress import Progress
 from mlassay.records import write_stored
 from mlassay.report import benchmarks as report
@@ -44,7 +44,10 @@ _INTERRUPTED = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     path, add = full_path, parser.add_argument
-    add("paths", nargs="+", type=locate, metavar="PATH", help="a case's folder, or a tree of them")
+    text = "a case's folder, a tree of them, a model list, or one test, as in PATH/VARIANT"
+    add("paths", nargs="+", metavar="PATH", help=text)
+    text = "only the tests whose names match, as for 'mlassay run'"
+    add("-k", dest="keywords", default="", metavar="EXPRESSION", help=text)
     text = "the kind of weights (default: the first that the case lists)"
     add("--weights", choices=("seeded", "splats", "real_weights"), help=text)
     add("--full", action="store_true", help="include the full-size models")
@@ -83,9 +86,13 @@ def run(args: argparse.Namespace) -> int:
     workspace.check_writable()
 
     configs = load_configs(args.config_files)
-    found = find_cases(args.paths, workspace.cache, directories=workspace.options.directories)
-    cases = choose_cases(found, args.weights, full=args.full)
-    new = targets_for(configs, cases, workspace)
+    selection = Selection(args.paths, args.keywords, workspace.cache, workspace.options.directories)
+    cases = choose_cases(selection.under(configs), args.weights, full=args.full)
+    new = [
+        target
+        for target in targets_for(configs, cases, workspace)
+        if any(selection.includes(case, target.config) for case in cases)
+    ]
     old = _old_targets(args, new)
     sides = [old, new] if old else [new]
     baselines = Baselines(args.baselines or _default_baselines())
@@ -93,13 +100,13 @@ def run(args: argparse.Namespace) -> int:
         probe_all(side, cases)
         refuse_unfit(side)
     if args.strict_checks:
-        check_lists(new, cases, args.paths)
+        check_lists(new, selection.cases, selection.paths)
 
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
     # A baseline that came out too high by chance would hide every later rise.
     in_doubt = _cost_measured if args.update_baseline else partial(_cost_in_doubt, baselines)
-    runs = benchmark_all(sides, cases, budget, announce, in_doubt)
+    runs = benchmark_all(sides, cases, budget, announce, in_doubt, selection.includes)
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
 
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):

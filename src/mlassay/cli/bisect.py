@@ -16,6 +16,7 @@ from mlassay.bench.sampling import SamplingBudget
 from mlassay.cli import timing_common, triage_common
 from mlassay.cli.triage_common import case_named, one_config, say, search
 from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.config.row_settings import for_row
 from mlassay.errors import NoDeviceError, UnfitError
 from mlassay.metrics import METRICS
 from mlassay.options import full_path
@@ -208,6 +209,7 @@ def _flags(args: argparse.Namespace) -> int:
     case, configs = case_named(args.case, args), load_configs(args.config_files)
     if len(args.config_files or ()) == 1 and (own := own_config_of(case)):
         configs.append(own)
+    configs = [for_row(config, case) for config in configs]
 
     def by_outcome(trials: Trials) -> int:
         found = bisect_flags(trials, configs)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlassay.cases.case import Case
 from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.config.row_settings import for_row
 from mlassay.errors import UnfitError
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.process.progress import Progress
@@ -69,7 +70,7 @@ def one_config(args: argparse.Namespace, case: Case | None = None) -> Config:
     config, *others = load_configs(args.config_files or in_test_id)
     if others:
         raise UnfitError("this takes one config: give it with --config-files")
-    return config
+    return for_row(config, case) if case else config
 
 
 def search(args: argparse.Namespace, case: Case, name: str, body: Callable[[Trials], int]) -> int:

@@ -18,7 +18,7 @@ from pydantic_core.core_schema import ModelSchema
 from mlassay.cases.case import Case
 from mlassay.cases.case_file import CaseFile
 from mlassay.cases.layers.layer_list import LayerList
-from mlassay.cases.suite import SuiteFile
+from mlassay.cases.suite import MODEL_LIST_SUFFIXES, SuiteFile
 from mlassay.config.configs import Config, bundled_configs, config_model, load_config
 from mlassay.config.entry_points import BACKENDS, registered
 from mlassay.config.lists import (
@@ -106,7 +106,10 @@ def stale_entries(
     if not unseen and not patterns:
         return []
     ancestors: set[Path] = set()
+    model_lists: set[str] = set()
     for case in cases:
+        if case.row:
+            model_lists.add(case.name)
         unseen.difference_update(index.naming(case.folder.parts, case.variant, case.suite.name))
         for path in case.paths:
             patterns -= {pattern for pattern in patterns if names_path(pattern, path)}
@@ -121,9 +124,17 @@ def stale_entries(
         name = listing.entry.case
         if listing not in unseen or _exists_under(ancestors, name):
             continue
+        if _is_row_of_another_list(name, model_lists):
+            continue
         if listing.suite or not python_tests.include(name):
             by_file.setdefault(listing.file, []).append(name)
     return [f"{file}: {_describe(names)}" for file, names in by_file.items() if names]
+
+
+def _is_row_of_another_list(name: str, read: Collection[str]) -> bool:
+    """No walk finds a model list, so only a run of that list can tell."""
+    lists = [part for part in parts_of(name) if part.lower().endswith(MODEL_LIST_SUFFIXES)]
+    return bool(lists) and lists[-1] not in read
 
 
 def _exists_under(ancestors: set[Path], name: str) -> bool:

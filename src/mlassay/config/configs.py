@@ -26,7 +26,7 @@ from mlassay.config.lists import (
     listings_of,
 )
 from mlassay.config.reading import Document, did_you_mean, read_document
-from mlassay.errors import BadFileError
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.storage.redaction import hide_variables
 
@@ -69,6 +69,18 @@ class Section(Document):
     def for_piece(self) -> Self:
         """Leave out whatever fits only a whole model, such as its calibration files."""
         return self
+
+    def lowered(
+        self, eight_bits: str | None, floats: str | None, samples: str | None
+    ) -> dict[str, Any]:
+        """Return its keys for a row of a model list, whose precision replaces its own.
+
+        `eight_bits` is int8 or fp8, `floats` is f16 or bf16, and `samples` is a glob to calibrate
+        on. Raises `UnfitError` for a precision that the stack does not have.
+        """
+        if eight_bits or floats:
+            raise UnfitError(f"this stack does not lower a model to {eight_bits or floats}")
+        return self.model_dump(exclude_unset=True)
 
 
 class ConfigFile(Lists):
@@ -173,6 +185,8 @@ class Config:
     lists: ListIndex
     own: OwnConfig | None = None
     """What it was made from, if it is one case's own."""
+    has_row_settings: bool = False
+    """A row of a model list has put its precision and flags into `settings`."""
 
     def is_for(self, case: Case) -> bool:
         """A config from a file is for all cases but those that carry their own."""
@@ -185,7 +199,7 @@ class Config:
         return section
 
     def listings_for(self, case: Case) -> list[Listing]:
-        return self.lists.naming(case.folder.parts, case.variant, case.suite.name)
+        return self.lists.naming(case.place.parts, case.variant, case.suite_name)
 
     def lists_file(self, suite: str | None) -> Path:
         """Return the file in which this suite's cases are listed."""

@@ -28,7 +28,8 @@ from mlassay.history.store import (
     read_file,
     stored_files,
 )
-from mlassay.metrics import METRICS, TIME, Metric, Unit
+from mlassay.metrics import METRICS, TIME, UNVERIFIED_TIME, Metric, Unit
+from mlassay.records import Extent
 
 _SAME_NIGHT = timedelta(hours=12)
 _MISDATED_GAP = timedelta(days=31)
@@ -39,7 +40,7 @@ ERROR = Metric("error", "error", Unit.RATIO, slack=1.0, heading="Numerical error
 
 
 def tracked_metrics() -> list[Metric]:
-    return [*METRICS, ERROR]
+    return [*METRICS, UNVERIFIED_TIME, ERROR]
 
 
 def is_noisy(metric: Metric) -> bool:
@@ -161,7 +162,7 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     if not files and not missing_ok:
         raise BadFileError(f"{folder} holds no history: fill it with 'history add' or 'import'")
     history, figures, outcomes = History(), _FigureCollector(), NightCollector()
-    now = datetime.now(UTC)
+    now, checks = datetime.now(UTC), _TimedExtents()
     for path in files:
         header, rows = read_file(path)
         if header.kind == "acceptance":
@@ -173,12 +174,14 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
         outcomes.add(header, [row for row in rows if row.get("outcome")])
         if header.kind == "benchmarks":
             _note_benchmarks(history, header, rows)
+            checks.add(header, path, rows)
     outcomes.finish()
     history.timelines, history.nights = outcomes.timelines, dict(outcomes.nights)
     limit = misdated_from(figures.times) or datetime.max.replace(tzinfo=UTC)
     history.misdated = [run for run in figures.runs if run.time >= limit]
     history.newest = max((time for time in figures.times if time < limit), default=None)
     history.figures = figures.series(before=limit)
+    checks.set_unchecked_apart(history.figures)
     return history
 
 
@@ -196,6 +199,43 @@ def _note_benchmarks(history: History, header: Header, rows: list[HistoryRow]) -
             history.with_kernels.add(header.key_of(row))
         if row.get("ms") is None:
             history.last_untimed[header.key_of(row)] = header.time
+
+
+class _TimedExtents:
+    """Which times are verified. A benchmark that never is, as with splats, keeps one series."""
+
+    def __init__(self) -> None:
+        self._verified: dict[RunSource, set[str]] = defaultdict(set)
+        self._unchecked: dict[Key, set[Path]] = defaultdict(set)
+
+    def add(self, header: Header, path: Path, rows: list[HistoryRow]) -> None:
+        verified = self._verified[RunSource(header.config, header.machine)]
+        for row in rows:
+            if row.get("ms") is None:
+                continue
+            if row.get("extent") is Extent.RAN_UNCHECKED:
+                self._unchecked[header.key_of(row)].add(path)
+            else:
+                verified.add(row["name"])
+
+    def set_unchecked_apart(self, figures: dict[Key, dict[str, Series]]) -> None:
+        for key, files in self._unchecked.items():
+            times = figures.get(key, {}).get(TIME.name)
+            if times is None or key.benchmark not in self._verified[key.source]:
+                continue
+            kept: list[tuple[StoredRun, float]] = []
+            apart: list[tuple[StoredRun, float]] = []
+            if wrong := figures[key].get(UNVERIFIED_TIME.name):
+                apart += zip(wrong.runs, wrong.values, strict=True)
+            for run, ms in zip(times.runs, times.values, strict=True):
+                (apart if run.path in files else kept).append((run, ms))
+            del figures[key][TIME.name]
+            for metric, points in ((TIME, kept), (UNVERIFIED_TIME, apart)):
+                if points:
+                    runs, values = zip(
+                        *sorted(points, key=lambda point: point[0].time), strict=True
+                    )
+                    figures[key][metric.name] = Series(list(runs), np.array(values))
 
 
 Thing = TypeVar("Thing", bound=Hashable)

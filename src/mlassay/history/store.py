@@ -18,6 +18,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no
 from mlassay.bench.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of, host_of
 from mlassay.errors import BadFileError
 from mlassay.kernels import Kernel
+from mlassay.metrics import UNVERIFIED_TIME
 from mlassay.records import (
     RESULTS_LIMIT,
     Extent,
@@ -212,6 +213,9 @@ def _row_of(benchmark: Benchmark) -> HistoryRow:
     record, latency = benchmark.record, benchmark.latency
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
     figures: dict[str, Any] = record.figures
+    kernels_ms = {} if benchmark.wrong else benchmark.kernels_ms
+    if latency and benchmark.wrong:
+        figures[UNVERIFIED_TIME.name], latency = latency.median_ms, None
     return HistoryRow(
         name=record.name,
         ms=figures.pop("ms", latency.median_ms if latency else None),
@@ -223,7 +227,7 @@ def _row_of(benchmark: Benchmark) -> HistoryRow:
         binary_bytes=figures.pop("binary_bytes", None),
         metrics=figures,
         kernels=None,
-        kernels_ms={name: float(f"{ms:.4g}") for name, ms in benchmark.kernels_ms.items()},
+        kernels_ms={name: float(f"{ms:.4g}") for name, ms in kernels_ms.items()},
     )
 
 

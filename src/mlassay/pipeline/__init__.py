@@ -9,6 +9,7 @@ Start at `Target.test`. In the order in which a run uses them:
     target        one config: skips, retries and the record
     stages        one attempt: prepare, compile, run, compare
     verification  what a match must rest on to count as verified
+    accuracy      agreement with the float model, on the samples of a model list
     run_key       what a remembered second call must have had in common with this run
     devices       the leases that an attempt takes
     outcomes      the table that turns a result and the lists into an outcome

@@ -86,5 +86,5 @@ def name_of_config(config: Config) -> str:
 
 def name_of(case: Case) -> str:
     bundled = case.suite.settings.generator or case.folder.is_relative_to(bundle_root() / "suites")
-    name = case.name if bundled else portable(case.folder)
+    name = case.name if bundled and not case.row else portable(case.place)
     return f"{name}/{case.variant}" if case.variant else name

@@ -23,6 +23,7 @@ from mlassay.metrics import TIME, Figures, Unit
 from mlassay.numerics.compare import Comparison, Reference, accepts_zeros, compare, with_error_bound
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
+from mlassay.pipeline.accuracy import measure_accuracy, with_limits_judged
 from mlassay.pipeline.devices import DevicePool
 from mlassay.pipeline.run_key import run_key
 from mlassay.pipeline.verification import (
@@ -34,6 +35,7 @@ from mlassay.pipeline.verification import (
 from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import (
     NO_REFERENCE,
+    AccuracyCheck,
     Extent,
     Failure,
     FailureKind,
@@ -82,6 +84,7 @@ class Attempt:
     time_ms: float | None = None
     """Of a test that is timed."""
     goldens: list[GoldenCheck] = field(default_factory=list)
+    accuracy: list[AccuracyCheck] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._seconds_allowed = self._seconds_per_run = self.job.seconds_left
@@ -90,7 +93,7 @@ class Attempt:
     def figures(self) -> Figures:
         if self.program is None:
             return {}
-        figures = dict(self.program.figures)
+        figures = {**self.program.figures, **{one.metric: one.value for one in self.accuracy}}
         if self.time_ms is not None:
             figures[TIME.name] = self.time_ms
         return figures
@@ -109,10 +112,14 @@ class Attempt:
             if self.invocation and job.case.timing:
                 self._time(program, self.invocation, job.case.timing)
             elif self.invocation:
+                # First, so that the files of the test's own call are those that stay.
+                self.accuracy = measure_accuracy(job, self.invocation, self.run)
                 self._run_and_compare(self.invocation, runs, second_call)
             if judge_goldens:
                 self.goldens, self.failure = _judge_goldens(job, self.backend.config, self.figures)
             self.failure = self.failure or job.deferred_failure
+        if judge_goldens:
+            self.failure = with_limits_judged(self.failure, self.accuracy)
 
     def compile(self) -> Program:
         self.job.enter(Stage.COMPILE)

@@ -17,7 +17,8 @@ from mlassay.cases.case import Case, FileFinder
 from mlassay.cases.suite import Suite
 from mlassay.config.configs import Config
 from mlassay.config.lists import Listing, ListName
-from mlassay.errors import MlassayError, NoDeviceError, UnfitError
+from mlassay.config.row_settings import for_row
+from mlassay.errors import BadFileError, MlassayError, NoDeviceError, UnfitError
 from mlassay.machine.facts import stack_variables, this_runner
 from mlassay.machine.gpus import Gpu, usable_gpus
 from mlassay.machine.residents import Residents
@@ -61,6 +62,7 @@ class Target:
         """Those of the first probe, even if another process made it. Flags may name files beside
         them, which a probe after a failure must find too."""
         self._options = workspace.options
+        self._for_rows: dict[str, Target] = {}
 
     def probe(self, cases: Sequence[Case] = (), *, run: bool | None = None) -> Stack:
         """Try the flags and the device once, so that their faults never reach a list."""
@@ -90,7 +92,9 @@ class Target:
 
     def takes(self, case: Case) -> bool:
         """Tell whether the config suits the case. If not, `test` gives a skip that says why."""
-        return bool(case.problem or case.skip) or self.backend.accepts(case)
+        return bool(
+            case.problem or case.skip or self._lacks_settings_of(case)
+        ) or self.backend.accepts(case)
 
     def test(self, case: Case) -> Record:
         return self.test_with_attempt(case)[0]
@@ -116,6 +120,16 @@ class Target:
         by_list = {listing.list_name: listing for listing in listings}
         if ListName.SKIP_COMPILE not in by_list:
             case = case.prepared(FileFinder(case, self.workspace.cache), self.seconds_allowed(case))
+            if self._lacks_settings_of(case) and not (case.problem or case.skip):
+                try:
+                    target, case = self._for_row(case)
+                except UnfitError as error:
+                    record.skip_kind, record.reason = SkipKind.UNSUITED, str(error)
+                    return record, None
+                except BadFileError as error:
+                    case = replace(case, problem=str(error))
+                else:
+                    return target.test_with_attempt(case, second_call=second_call)
         if skip := self._why_skipped(case, by_list.get(ListName.SKIP_COMPILE)):
             record.skip_kind, record.reason = skip
             return record, None
@@ -133,7 +147,7 @@ class Target:
         if reason := _why_no_verdict(case, attempt.failure):
             record.skip_kind, record.reason = SkipKind.CASE, reason
             attempt.job.discard_folder()
-            return record, None
+            return record, attempt
 
         _fill(record, attempt, decision)
         if skip_run and not record.reason and not record.failure:
@@ -182,9 +196,10 @@ class Target:
         return Record(
             case=case.name,
             variant=case.variant,
-            case_folder=str(case.folder),
-            suite=case.suite.name,
+            case_folder=str(case.place),
+            suite=case.suite_name,
             layer=case.layer,
+            precision=case.row.precision if case.row else "",
             config=self.config.name,
             config_file=portable(self.config.path),
             own_config=self.config.own is not None,
@@ -196,6 +211,27 @@ class Target:
             stack=self.stack,
             runner=this_runner(),
         )
+
+    def _lacks_settings_of(self, case: Case) -> bool:
+        return case.row is not None and not self.config.has_row_settings
+
+    def _for_row(self, case: Case) -> tuple["Target", Case]:
+        """Return a twin with the row's settings, probed so that a bad flag never reaches a list.
+
+        A row without a tolerance for its precision runs unchecked, and so still gets a rate.
+        """
+        config = for_row(self.config, case)
+        key = config.settings.model_dump_json()
+        if key not in self._for_rows:
+            self._for_rows[key] = twin = Target(config, self.workspace, self.stack)
+            twin.probed_cases = self.probed_cases
+            try:
+                if config.settings.section != self.config.settings.section:
+                    twin.probe([case])
+            except (MlassayError, OSError) as error:
+                twin.unfit = f"with this row's precision and flags, {error}"
+        twin = self._for_rows[key]
+        return twin, case if twin.takes(case) else case.without_references()
 
     def _new_job(self, label: str, case: Case) -> Job:
         job = self.workspace.new_job(label, case, self.seconds_allowed(case))
@@ -376,6 +412,7 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.steps, record.warnings = job.steps, list(dict.fromkeys(job.warnings))
     record.compile_flags, record.run_flags = job.compile_flags, job.run_flags
     record.goldens, record.unchecked = attempt.goldens, attempt.unchecked
+    record.accuracy = attempt.accuracy
     record.second_call_checked = attempt.second_call_checked
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
@@ -14,6 +14,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from mlassay.ci.log_stream import as_log
+from mlassay.errors import UnfitError
 
 KNOWN_VERSIONS = {"pytest": ">=9.0,<10", "pytest-retry": ">=1.7,<2", "pytest-xdist": ">=3.6,<4"}
 
@@ -34,6 +35,17 @@ def set_cache_folder(config: pytest.Config, folder: Path) -> None:
     """No public call sets an ini value."""
     if _may_patch("pytest", config, "_inicache", "keeping .pytest_cache out of suites"):
         config._inicache["cache_dir"] = str(folder)
+
+
+def keyword_filter(text: str) -> Callable[[Sequence[str]], bool]:
+    """Return a test of a test's names by a `-k` expression. No public call parses one."""
+    marks = import_module("_pytest.mark")
+    _may_patch("pytest", marks, "KeywordMatcher", "-k outside pytest")
+    try:
+        expression = marks.Expression.compile(text)
+    except SyntaxError as error:
+        raise UnfitError(f"-k {text}: at column {error.offset}: {error.msg}") from error
+    return lambda names: bool(expression.evaluate(marks.KeywordMatcher(set(names))))
 
 
 def make_terminal_a_log(config: pytest.Config) -> None:

@@ -29,6 +29,7 @@ from mlassay.records import (
     begin_results,
     write_results,
 )
+from mlassay.report.accuracy import accuracy_table
 from mlassay.report.summary import render_summary
 from mlassay.storage.files import GrowingFile, check_writable, printable, replace_or_remove
 from mlassay.text import wording
@@ -141,6 +142,9 @@ class Reporting:
         terminalreporter.section("mlassay")
         if self._config.option.skip_all_runs or self._config.option.verbose > 0:
             for line in _capped(_size_table(results.records)):
+                write(line)
+        if accuracy := accuracy_table([(record, None) for record in results.records]):
+            for line in _capped(accuracy.aligned().splitlines()):
                 write(line)
         for line in _capped(wording.notices(results)):
             write(f"warning: {line}", yellow=True)

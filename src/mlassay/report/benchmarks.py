@@ -11,6 +11,7 @@ from mlassay.bench.layers import LayerResult, layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of
 from mlassay.records import Outcome, Record, SkipKind
 from mlassay.report import layers, programs
+from mlassay.report.accuracy import accuracy_table, render_accuracy
 from mlassay.report.verdicts import Status, Verdict
 from mlassay.text import markdown as md
 from mlassay.text import wording
@@ -25,6 +26,7 @@ _KERNELS_SHOWN = 10
 _WITHIN_BASELINE = "within baseline"
 _UNSUITED = "not for this config"
 _LOST = "with a figure missing"
+_WRONG = "with wrong output"
 _RED = ("failed", _LOST, "regressed")
 _GOOD = (Assessment.IMPROVED, _WITHIN_BASELINE, Assessment.UNCHANGED)
 _RESULTS = (
@@ -34,6 +36,7 @@ _RESULTS = (
     Assessment.UNTIMED,
     "no baseline",
     "not timed",
+    _WRONG,
     "unchecked",
     *_GOOD,
     _UNSUITED,
@@ -71,6 +74,7 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
     yield from layers.render_layers(_layer_results(checks))
     for things, table, listed in _tables(checks):
         yield from notable_first(table, [_result(check) in _RED for check in listed], things)
+    yield from render_accuracy([(check.benchmark.record, None) for check in checks])
     regressions: list[str] = []
     changes: list[str] = []
     failures = []
@@ -102,13 +106,13 @@ def overall_text(overall: Overall, new: str, old: str) -> str:
     effect = overall.effect
     ratio, low, high = (1 + change for change in (effect.change, effect.low, effect.high))
     ratios = [wording.number_text(max(x, 1e-9)) for x in (ratio, low, high)]
-    text = (
-        f"{new} takes {ratios[0]} times as long as {old} (95% interval {ratios[1]} to "
-        f"{ratios[2]}), as the geometric mean of {overall.count:,} benchmarks."
-    )
+    which = "benchmarks"
     if overall.unchecked:
-        text += f" Of these, {overall.unchecked:,} ran unchecked on one side or both."
-    return text
+        which += " that ran unchecked on one side or both"
+    return (
+        f"{new} takes {ratios[0]} times as long as {old} (95% interval {ratios[1]} to "
+        f"{ratios[2]}), as the geometric mean of {overall.count:,} {which}."
+    )
 
 
 def notable_first(table: Table, notable: Sequence[bool], things: str) -> list[str]:
@@ -139,6 +143,8 @@ def what_was_measured(run: BenchmarkRun, side: str = "") -> Iterator[str]:
 def terminal_text(checks: Sequence[Check]) -> list[str]:
     """The most important comes last, where a terminal shows it."""
     parts = [table.aligned() for _, table, _ in _tables(checks)]
+    if accuracy := accuracy_table([(check.benchmark.record, None) for check in checks]):
+        parts.append(accuracy.aligned())
     return [*parts, *layers.terminal_text(_layer_results(checks)), *_against_baselines(checks)]
 
 
@@ -147,8 +153,8 @@ def _layer_results(checks: Sequence[Check]) -> list[LayerResult]:
 
 
 def _against_baselines(checks: Sequence[Check]) -> list[str]:
-    found = overall((check.time, check.benchmark.unchecked) for check in checks)
-    return [overall_text(found, "This run", "its baselines")] if found else []
+    means = overall([(check.time, check.benchmark.standing) for check in checks])
+    return [overall_text(mean, "This run", "its baselines") for mean in means]
 
 
 def _tables(checks: Sequence[Check]) -> Iterator[tuple[str, Table, list[Check]]]:
@@ -186,7 +192,7 @@ def _result(check: Check) -> str:
     if check.assessment is Assessment.REGRESSED:
         return "regressed"
     if not can_be_baseline(check.benchmark):
-        return "not timed"
+        return _WRONG if check.benchmark.samples_ms and check.benchmark.wrong else "not timed"
     if check.lacks_baseline:
         return "no baseline"
     if check.time and check.time.change is Change.NOISY:
@@ -216,7 +222,13 @@ def _time_row(check: Check) -> list[str]:
 
 
 def _time_verdict(check: Check) -> str:
+    if check.benchmark.wrong:
+        record = check.benchmark.record
+        return f"not compared: {'output wrong' if record.failure else record.reason}"
     if check.time is None:
+        if check.baseline and check.baseline.process_medians_ms:
+            was = "unchecked" if check.baseline.unchecked else "verified"
+            return f"not compared: the baseline is {was}"
         return "no baseline"
     change, effect = check.time.change, check.time.effect
     verdict = f"❌ {change}" if change is Change.SLOWER else change

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from mlassay.bench.comparison import Assessment, Change, ComparedBenchmark, Gap, RunComparison
 from mlassay.bench.layers import layer_results
-from mlassay.bench.results import Benchmark, BenchmarkRun, hardware_of, host_of
+from mlassay.bench.results import Benchmark, BenchmarkRun, Standing, hardware_of, host_of
 from mlassay.metrics import TIME
 from mlassay.report import layers, programs
+from mlassay.report.accuracy import render_accuracy
 from mlassay.report.benchmarks import (
     CHANGES_SHOWN,
     FEW,
@@ -28,6 +29,7 @@ _MARKS: dict[Change | Gap, str] = {
     Gap.FAILED: "❌",
     Change.SLOWER: "🔴",
     Gap.MISSING: "⚠️",
+    Gap.UNLIKE: "⚠️",
     Change.NOISY: "❔",
     Change.OTHER_HARDWARE: "⚪",
     Gap.UNTIMED: "⚪",
@@ -37,7 +39,7 @@ _MARKS: dict[Change | Gap, str] = {
     Change.IDENTICAL: "✅",
     Gap.COMPILED: "⚙️",
 }
-_INCONCLUSIVE = (Gap.MISSING, Change.NOISY, Change.OTHER_HARDWARE)
+_INCONCLUSIVE = (Gap.MISSING, Gap.UNLIKE, Change.NOISY, Change.OTHER_HARDWARE)
 _UNSETTLED = (Assessment.MIXED, Assessment.UNTIMED)
 
 
@@ -78,7 +80,7 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
     rows = comparison.rows
     yield verdict_of(comparison).heading
     sides = _names_of_sides(comparison)
-    if overall := comparison.overall:
+    for overall in comparison.overall:
         yield md.text(overall_text(overall, *sides))
     pairs = [(row.new, row.old) for row in rows if row.new]
     about_layers = list(layers.render_layers(layer_results(pairs), sides[1]))
@@ -89,7 +91,10 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
         yield from _rates(timed, comparison, is_second_table=bool(about_layers))
     if any(row.effect for row in rows):
         yield _method(comparison)
+    yield from render_accuracy([(new.record, old and old.record) for new, old in pairs])
     if compiled := [row for row in rows if row.program]:
+        if any(new.record.precision for new, _ in pairs):
+            yield "### Programs"
         worse = [row.program is not None and row.program.red for row in compiled]
         yield from notable_first(_programs(compiled), worse, "programs")
     runs = [_side("new", comparison.new), _side("old", comparison.old)]
@@ -135,7 +140,7 @@ def _rates(
     """Beside another stack, most layers are slower or faster, and their own table says how much."""
     if len(rows) > FEW:
         rows = sorted(rows, key=lambda row: -row.effect.change if row.effect else -math.inf)
-    notable: list[Change | Gap] = [Gap.FAILED, Gap.MISSING]
+    notable: list[Change | Gap] = [Gap.FAILED, Gap.MISSING, Gap.UNLIKE]
     if not (is_second_table and _is_other_stack(comparison)):
         notable.append(Change.SLOWER)
     table = Table(_HEADER, list(map(_cells, rows)), range(1, 6))
@@ -144,17 +149,21 @@ def _rates(
 
 def _cells(row: ComparedBenchmark) -> list[str]:
     batches = dict.fromkeys(str(side.batch_size) for side in (row.new, row.old) if side)
+    new, old = _rate(row.new), _rate(row.old)
     diff = interval = ""
-    if effect := row.effect:
-        diff = _rate_change(effect.change)
+    if new and old and (effect := row.effect):
+        diff = wording.percent_text(new / old - 1)
         interval = f"{_rate_change(effect.high)} to {_rate_change(effect.low)}"
-    rates = [_rate(row.new), _rate(row.old)]
+    rates = [wording.number_text(rate) if rate else "" for rate in (new, old)]
     return [row.name, ", was ".join(batches), *rates, diff, interval, _verdict(row)]
 
 
-def _rate(benchmark: Benchmark | None) -> str:
-    latency = benchmark.latency if benchmark else None
-    return wording.number_text(latency.inferences_per_second) if latency else ""
+def _rate(benchmark: Benchmark | None) -> float | None:
+    """Rounded as it is printed, so that Diff is what a reader works out from the two."""
+    if not (benchmark and (latency := benchmark.latency)):
+        return None
+    rate = latency.inferences_per_second
+    return round(rate) if rate >= 1000 else float(f"{rate:.4g}")
 
 
 def _rate_change(time_change: float) -> str:
@@ -167,12 +176,16 @@ def _verdict(row: ComparedBenchmark) -> str:
         text = wording.status_word(new.record)
         if row.old and not row.old.record.outcome.green:
             text += ", and failed before"
+        if new.wrong and new.samples_ms:
+            text += " (output wrong)"
     elif new and not new.samples_ms:
         text += f" ({wording.status_word(new.record)})"
     elif row.old and not row.old.samples_ms and row.verdict is Gap.ADDED:
         text += f" (was {wording.status_word(row.old.record)})"
-    elif new and new.unchecked:
-        text += " (output unchecked)"
+    elif new and row.old and row.verdict is Gap.UNLIKE:
+        text += f" (output {new.standing}, was {row.old.standing})"
+    elif new and new.standing is not Standing.VERIFIED:
+        text += f" (output {new.standing})"
     elif row.old and row.old.unchecked:
         text += " (the old output was unchecked)"
     return f"{_MARKS[row.verdict]} {text}"
@@ -209,9 +222,9 @@ def _method(comparison: RunComparison) -> str:
     if paired:
         how = "The two sides took turns in one run."
     return (
-        "Rates are inferences per second. Diff is estimated from all processes, not from the two "
-        "rates. A row is slower or faster if its time changed by at least "
-        f"{100 * comparison.rules.threshold:g}%, and significantly for this many rows. {how}"
+        "Rates are median inferences per second, and Diff is their difference. The interval and "
+        "the verdict come from all processes. A row is slower or faster if its time changed by at "
+        f"least {100 * comparison.rules.threshold:g}%, and significantly for this many rows. {how}"
     )
 
 

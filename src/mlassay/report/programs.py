@@ -223,7 +223,8 @@ def times_table(benchmark: Benchmark, limit: int | None = None) -> Table:
     header = ["Slowest kernels", "Time", "Share", "Launches", "TFLOP/s"]
     rows = []
     for name, ms in sorted(benchmark.kernels_ms.items(), key=lambda kernel: -kernel[1])[:limit]:
-        launches = rate = ""
+        launches = f"{benchmark.launches[name]:,}" if name in benchmark.launches else ""
+        rate = ""
         if kernel := kernels.get(name):
             launches = f"{kernel.launches:,}"
             if kernel.flops and kernel.launches and ms:

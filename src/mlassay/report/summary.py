@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from mlassay.bench.layers import LayerResult
 from mlassay.metrics import METRICS
 from mlassay.records import Extent, Outcome, Record, Results, SkipKind, Stage, Step
+from mlassay.report.accuracy import render_accuracy
 from mlassay.report.benchmarks import FEW, NOTABLE_SHOWN
 from mlassay.report.layers import render_layers
 from mlassay.report.programs import FigureColumns, time_cell
@@ -43,6 +44,7 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     if shared := [record for record in records if not record.own_config]:
         yield _grid(shared, rows)
     yield from _own_configs([record for record in records if record.own_config], rows)
+    yield from render_accuracy([(record, None) for record in records])
     yield from _goldens(records, rows)
     if causes := wording.by_cause(records):
         yield "### Failures, by cause"

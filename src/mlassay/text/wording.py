@@ -194,6 +194,12 @@ def figure_text(metric: Metric, value: float | None) -> str:
         return ms_text(value)
     if metric.unit is Unit.SECONDS:
         return seconds_text(value)
+    if metric.unit is Unit.PERCENT:
+        return f"{value:.4g}%"
+    if metric.unit is Unit.DECIBELS:
+        return f"{value:.1f} dB"
+    if metric.unit is Unit.SIMILARITY:
+        return f"{value:.5f}"
     return f"{value:,.0f}"
 
 

@@ -5,8 +5,15 @@ from pathlib import Path
 
 from mlassay.cases.case import Case, FileFinder
 from mlassay.cases.flag_files import mlir_sources
-from mlassay.cases.suite import NO_DIRECTORIES, SUITE_FILE, Directories, Suite, SuiteFinder
-from mlassay.cases.walk import cases_at, cases_under, locate, lone_module, walk_folders
+from mlassay.cases.suite import (
+    NO_DIRECTORIES,
+    SUITE_FILE,
+    Directories,
+    Suite,
+    SuiteFinder,
+    is_model_list,
+)
+from mlassay.cases.walk import cases_at, cases_under, locate, lone_module, rows_of, walk_folders
 from mlassay.config.lists import names_path
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import BadFileError, UnfitError
@@ -17,7 +24,7 @@ _NAMES_SHOWN = 5
 
 
 def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES) -> Case:
-    """Take a folder, `FOLDER/VARIANT`, a pytest id, an MLIR file, or a bundled case's name.
+    """Take a folder, `FOLDER/VARIANT`, a pytest id, an MLIR file, `LIST/ROW` or a bundled name.
 
     Of a `case.json`'s tests, the first is meant unless one is named.
     """
@@ -25,6 +32,10 @@ def find_case(text: str, cache: Cache, directories: Directories = NO_DIRECTORIES
     path = Path(os.path.normpath(locate(place)))
     if path.name == SUITE_FILE and test:  # The id of a generated case.
         cases = _bundled(f"{path.parent.name}/{test.partition('[')[0]}", cache)
+    elif is_model_list(path):
+        cases = _with_variant(rows_of(path, directories), test.partition("[")[0], text)
+    elif is_model_list(path.parent):
+        cases = _with_variant(rows_of(path.parent, directories), path.name, text)
     elif path.is_file():
         beside = cases_at(path.parent, directories)
         if mlir_sources([path.name]) and not _have_module(beside, path):

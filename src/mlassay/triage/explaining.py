@@ -19,6 +19,7 @@ from packaging.version import Version
 from mlassay.backends.interface import Toolchains, backend_of, create_backend
 from mlassay.cases.case import Case
 from mlassay.config.configs import Config, load_configs, own_config_of
+from mlassay.config.row_settings import for_row
 from mlassay.errors import BadFileError, MlassayError, NoDeviceError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.next_step import (
@@ -128,7 +129,7 @@ def _case_of(record: Record, options: RunOptions) -> Case:
     is_bundled = bool(record.suite) and (bundle_root() / "suites" / str(record.suite)).is_dir()
     if is_bundled and (not folder.is_dir() or folder.is_relative_to(cache.root)):
         return find_case(record.name, cache)
-    if not folder.is_dir():
+    if not folder.exists():
         raise BadFileError(f"{folder} is not on this machine")
     return find_case(str(folder / record.variant), cache, options.directories)
 
@@ -139,6 +140,7 @@ def _config_of(record: Record, case: Case) -> Config:
     if config is None:
         here = Path(record.config_file).is_file()
         (config,) = load_configs([record.config_file if here else record.config])
+    config = for_row(config, case)
     inherited = without_secrets(record.inherited_environment)
     lacking = {name: value for name, value in inherited.items() if os.environ.get(name) != value}
     if not lacking:

@@ -12,6 +12,7 @@ from mlassay.bench.sampling import SamplingBudget
 from mlassay.metrics import TIME, Metric, MetricChange, Unit
 from mlassay.pipeline.target import Target
 from mlassay.records import FailureKind, Outcome, Record, Stage
+from mlassay.text.wording import figure_text
 from mlassay.triage.trials import Trials, describe, identity_of, raise_on_harness_error
 
 
@@ -46,7 +47,7 @@ class Measure:
 
     @property
     def needs_runs(self) -> bool:
-        return self.metric is None or self.metric.sampled
+        return self.metric is None or self.metric.sampled or self.metric.of_outputs
 
     def prepare(self, trials: Trials) -> None:
         """Have the trials do what this measure needs, and no more."""
@@ -59,7 +60,9 @@ class Measure:
 
     def take(self, trials: Trials, target: Target) -> Trial:
         record = trials.test(target)
-        if record.outcome is Outcome.ERROR or (record.failure and self.metric):
+        # Accuracy is worth a search most of all where it has turned the test red.
+        needs_success = self.metric and not self.metric.of_outputs
+        if record.outcome is Outcome.ERROR or (record.failure and needs_success):
             raise InconclusiveError(describe(record))
         if self.metric and not self.metric.sampled and self.metric.name not in record.figures:
             raise InconclusiveError(f"it reports no figure for {self.metric.label}")
@@ -70,6 +73,8 @@ class Measure:
     def text(self, record: Record) -> str:
         if self.metric is None or self.metric.sampled:
             return describe(record)
+        if self.metric.of_outputs:
+            return figure_text(self.metric, record.figures[self.metric.name])
         unit = self.metric.label if self.metric.unit is Unit.COUNT else self.metric.unit
         return f"{round(record.figures[self.metric.name], 2):,} {unit}"
 

@@ -160,9 +160,9 @@ class MigraphxBackend(Backend):
             *(["--enable-offload-copy"] if options.offload_copy else []),
             *fill_flags(invocation, program.parameters),
         ]
-        kernels = kernel_times(job, self.worker.beside(argv, job.device), seconds, min(latencies))
+        profile = kernel_times(job, self.worker.beside(argv, job.device), seconds, min(latencies))
         job.last_command = timed_by
-        return Timing(TIMER, latencies, kernels)
+        return replace(profile, timer=TIMER, latencies_ms=latencies)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         if job.deferred_failure:  # The last request ran the program without saving it.

@@ -1,6 +1,6 @@
 """The `migraphx` section of a config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -63,6 +63,21 @@ class MigraphxOptions(QuantizingOptions):
         if self.calibration.method != "min_max":
             raise ValueError("MIGraphX calibrates only by the method 'min_max'")
         return self
+
+    def lowered(
+        self, eight_bits: str | None, floats: str | None, samples: str | None
+    ) -> dict[str, Any]:
+        keys = self._keys_to_lower(eight_bits, floats, samples)
+        wanted = {"int8": "int8", "fp8": "fp8", "fp16": "f16", "bf16": "bf16"}
+        for key, precision in wanted.items():
+            keys.pop(key, None)
+            if precision in (eight_bits, floats):
+                keys[key] = True
+        if eight_bits != "int8":
+            keys.pop("int8_operators", None)
+        if not floats:
+            keys.pop("float_operators", None)
+        return keys
 
     def paths(self) -> list[tuple[str, ...]]:
         return [*super().paths(), ("root",)]

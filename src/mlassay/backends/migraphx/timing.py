@@ -1,7 +1,7 @@
 """The times of a compiled program's kernels, from `migraphx-driver perf`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from mlassay.backends.faults import StageError
@@ -15,7 +15,7 @@ from mlassay.process.running import Command
 PROFILER = "migraphx-driver perf"
 _NUMBER = r"\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 _TOTAL = re.compile(rf"^Total time: ({_NUMBER})ms(?:.*Median: ({_NUMBER})ms)?", re.MULTILINE)
-_KERNEL = re.compile(rf"^(\S.*?): ({_NUMBER})ms(?: / \d+ = \S+ms)?, \S+%\s*$", re.MULTILINE)
+_KERNEL = re.compile(rf"^(\S.*?): ({_NUMBER})ms(?: / (\d+) = \S+ms)?, \S+%\s*$", re.MULTILINE)
 # For each iteration, the driver runs the program once whole and once kernel by kernel.
 _RUNS_PER_ITERATION = 2
 # It keeps every kernel's time from every iteration.
@@ -27,10 +27,11 @@ def parse_report(text: str) -> Timing | None:
     _, found, summary = text.rpartition("Summary:")
     if not found or not (total := _TOTAL.search(summary)) or not float(total[2] or total[1]):
         return None
-    kernels = _KERNEL.findall(summary[: total.start()])
     # Parameters, literals and the return are listed too, with an @.
-    times = {name: float(time) for name, time in kernels if not name.startswith("@")}
-    return Timing(PROFILER, (float(total[2] or total[1]),), times)
+    kernels = [row for row in _KERNEL.findall(summary[: total.start()]) if row[0][0] != "@"]
+    times = {name: float(time) for name, time, _ in kernels}
+    launches = {name: int(count) for name, _, count in kernels if count}
+    return Timing(PROFILER, (float(total[2] or total[1]),), times, launches)
 
 
 def fill_flags(invocation: Invocation, parameters: Collection[str]) -> list[str]:
@@ -43,7 +44,7 @@ def fill_flags(invocation: Invocation, parameters: Collection[str]) -> list[str]
     return flags
 
 
-def kernel_times(job: Job, perf: Command, seconds: float, latency_ms: float) -> Mapping[str, float]:
+def kernel_times(job: Job, perf: Command, seconds: float, latency_ms: float) -> Timing:
     """Profile for about `seconds`. A failure is no verdict, since the inputs are not the case's."""
     fitting = int(1000 * seconds / (_RUNS_PER_ITERATION * latency_ms))
     iterations = min(max(fitting, 1), _MOST_ITERATIONS)
@@ -54,7 +55,7 @@ def kernel_times(job: Job, perf: Command, seconds: float, latency_ms: float) -> 
         cause = error.failure.cause
     else:
         if not done.exit_code and (report := parse_report(done.stdout)):
-            return report.kernels_ms
+            return report
         cause = cause_of(done.stderr, "")
     job.warnings.append(f"{PROFILER} gives no times of kernels: {cause}")
-    return {}
+    return Timing(PROFILER, ())

@@ -131,7 +131,7 @@ class OnnxRuntimeBackend(Backend):
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         request = self._call_request(job, program, invocation, seconds=seconds)
         reply = self._worker.call(job, "measure", request)
-        return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"])
+        return Timing(TIMER, tuple(reply["latencies_ms"]), reply["kernels_ms"], reply["launches"])
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
         dump = {"dump_to": IR_FOLDER} if reproducer.dump_ir else None

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from mlassay.backends.quantization import QuantizingOptions
 from mlassay.backends.workers.client import NonEmpty
 from mlassay.config.reading import Document, did_you_mean
+from mlassay.errors import UnfitError
 
 CPU_PROVIDER = "CPUExecutionProvider"
 MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"
@@ -90,6 +91,33 @@ class OnnxRuntimeOptions(QuantizingOptions):
         }
         general = super().for_piece().model_dump(exclude_unset=True, exclude=whole_model_only)
         return self.model_validate(general)
+
+    def lowered(
+        self, eight_bits: str | None, floats: str | None, samples: str | None
+    ) -> dict[str, Any]:
+        keys = self._keys_to_lower(eight_bits, floats, samples)
+        has_migraphx = MIGRAPHX_PROVIDER in self.providers
+        int8 = keys.pop("int8", None) or {"symmetric": has_migraphx}
+        if eight_bits == "int8":
+            keys["int8"] = int8
+        else:
+            keys.pop("write_tables_to", None)
+        switches = {"f16": "fp16", "bf16": "bf16", "fp8": "fp8"}
+        lowering = (*switches.values(), "int8")
+        options = {
+            name: value
+            for name, value in self.migraphx.items()
+            if not any(name.startswith(f"migraphx_{word}_") for word in lowering)
+        }
+        for precision in switches.keys() & {eight_bits, floats}:
+            if not has_migraphx:
+                raise UnfitError(f"only {MIGRAPHX_PROVIDER} lowers a model to {precision}")
+            options[f"migraphx_{switches[precision]}_enable"] = True
+        if options or self.migraphx:
+            keys.setdefault("provider_options", {})[MIGRAPHX_PROVIDER] = dict(
+                sorted(options.items())
+            )
+        return keys
 
     def paths(self) -> list[tuple[str, ...]]:
         providers_table = "provider_options", MIGRAPHX_PROVIDER, TABLE_OPTION

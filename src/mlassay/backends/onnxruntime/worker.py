@@ -86,7 +86,7 @@ def _measure(request: Json, log: Log) -> Json:
         events = json.loads(Path(session.end_profiling()).read_bytes())
     with log.phase("run", "measure"):
         latencies = clocked(lambda: session.run_with_ort_values(None, inputs), request["seconds"])
-    return {"latencies_ms": latencies, "kernels_ms": _kernel_times(events)}
+    return {"latencies_ms": latencies, **_kernel_times(events)}
 
 
 def _on_gpu(request: Json) -> bool:
@@ -94,14 +94,16 @@ def _on_gpu(request: Json) -> bool:
     return first != "CPUExecutionProvider"
 
 
-def _kernel_times(events: list[Json]) -> dict[str, float]:
-    """Sum the last run's milliseconds by operator."""
+def _kernel_times(events: list[Json]) -> Json:
+    """Sum the last run's milliseconds and launches by operator."""
     start = max(event["ts"] for event in events if event["name"] == "model_run")
     times: dict[str, float] = defaultdict(float)
+    launches: dict[str, int] = defaultdict(int)
     for event in events:
         if event["ts"] >= start and event["name"].endswith("_kernel_time"):
             times[event["args"]["op_name"]] += event["dur"] / 1000
-    return times
+            launches[event["args"]["op_name"]] += 1
+    return {"kernels_ms": times, "launches": launches}
 
 
 def main() -> None:

@@ -85,7 +85,8 @@ def bisect_layers(
     else:
         cut = search.find_wrong()
     piece, record = search.write(cut, folder, f"Cut out of {whole.name}, under {config.name}.")
-    if config.own or settings_of(config, piece) != settings_of(target.config, piece):
+    is_in_no_file = config.own or config.has_row_settings
+    if is_in_no_file or settings_of(config, piece) != settings_of(target.config, piece):
         config = replace(target.config, path=folder / "config.json", own=None)
         public = without_secrets(config.settings.environment)
         shown = config.settings.model_copy(update={"environment": public})

@@ -1,0 +1,98 @@
+"""Running a program on a row's samples, and holding its accuracy against the row's limits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from mlassay.backends.job import Job
+from mlassay.cases.calibration import Sample, read_samples
+from mlassay.cases.case import Argument, Invocation
+from mlassay.cases.model_lists.accuracy import float_outputs
+from mlassay.cases.onnx_model import graph_names
+from mlassay.errors import BadFileError
+from mlassay.metrics import ACCURACY, COSINE, NEXT_TOKEN, PSNR, TOP_1, Metric
+from mlassay.numerics import agreement
+from mlassay.numerics.compare import Reference
+from mlassay.numerics.element_types import Tensor
+from mlassay.numerics.tolerance import Tolerance
+from mlassay.records import AccuracyCheck, Failure, FailureKind, Stage
+from mlassay.text import wording
+
+
+def measure_accuracy(
+    job: Job, invocation: Invocation, run: Callable[[Invocation], list[Tensor | None]]
+) -> list[AccuracyCheck]:
+    """Score the first output on each sample. A case without samples has no figures."""
+    case, row = job.case, job.case.row
+    if not (row and row.samples):
+        return []
+    job.enter(Stage.PREPARE)
+    batches, count = read_samples(row.samples, case)
+    scores: dict[Metric, list[float]] = {m: [] for m in ACCURACY if m.name in row.accuracy}
+    requests = list(job.requests)
+    for batch, expected in zip(batches, float_outputs(batches, job.files), strict=True):
+        arguments = tuple(Argument(one.name, batch[one.name]) for one in invocation.arguments)
+        references = invocation.references or _first_output(job, expected)
+        actual = run(replace(invocation, arguments=arguments, references=references))[0]
+        if actual is None or actual.shape != expected.shape:
+            job.enter(Stage.COMPARE)
+            kind = FailureKind.CASE if row.float_model else FailureKind.WRONG_OUTPUT
+            raise job.fail(kind, "wrong shape", f"the float model gives {list(expected.shape)}")
+        for metric, found in scores.items():
+            found += _scores(metric, actual, expected, batch, case.batch_size)
+    job.requests = requests  # A reproducer repeats the test's own call.
+    checks = []
+    for metric, found in scores.items():
+        value, least = round(float(np.mean(found[:count])), 6), row.accuracy[metric.name]
+        checks.append(AccuracyCheck(metric=metric.name, value=value, least=least, samples=count))
+    return checks
+
+
+def with_limits_judged(failure: Failure | None, checks: list[AccuracyCheck]) -> Failure | None:
+    """Wrong numbers stay the failure, since a list may expect them, and so their accuracy."""
+    by_name = {metric.name: metric for metric in ACCURACY}
+    under = {by_name[check.metric]: check for check in checks if not check.passes}
+    if not under:
+        return failure
+    lines = []
+    for metric, check in under.items():
+        value, least = (wording.figure_text(metric, x) for x in (check.value, check.least))
+        samples = wording.counted(check.samples, "sample")
+        lines.append(f"{metric.title}: {value} on {samples}; the limit is {least}")
+    if failure:
+        return failure.model_copy(update={"details": "\n".join([*lines, failure.details])})
+    cause = f"under the limit for {' and '.join(metric.label for metric in under)}"
+    details = "\n".join(lines)
+    return Failure(stage=Stage.COMPARE, kind=FailureKind.GOLDEN, cause=cause, details=details)
+
+
+def _first_output(job: Job, expected: Tensor) -> tuple[Reference | None, ...]:
+    """A back end returns only the outputs that have a reference."""
+    first, *others = graph_names(job.files.locate(str(job.case.onnx)), job.files).outputs
+    reference = Reference(first, expected.shape, expected.dtype, expected, Tolerance())
+    return reference, *(None for _ in others)
+
+
+def _scores(
+    metric: Metric, actual: Tensor, expected: Tensor, batch: Sample, size: int
+) -> list[float]:
+    """Return a score for each item of the batch. An output without that axis has one for all."""
+    if expected.ndim < 2 or len(expected) != size:
+        actual, expected = actual.reshape(1, *actual.shape), expected.reshape(1, *expected.shape)
+    shape = expected.shape[1:]
+    if metric is COSINE:
+        scores = agreement.cosine(actual, expected)
+    elif metric is PSNR:
+        scores = agreement.psnr(actual, expected)
+    elif metric is NEXT_TOKEN and shape and shape[-1] > 1:
+        mask = next((values for name, values in batch.items() if "mask" in name.lower()), None)
+        scores = agreement.next_token(actual, expected, mask)
+    else:
+        k = 1 if metric is TOP_1 else 5
+        # With too few classes any output would agree.
+        if metric is NEXT_TOKEN or not k < max(shape, default=1) == math.prod(shape):
+            raise BadFileError(f"{metric.label} does not fit an output of {list(shape)} a sample")
+        scores = agreement.top_k(actual, expected, k)
+    return list(np.broadcast_to(scores, size))
