@@ -68,14 +68,16 @@ def test_another_stack_is_timed_with_its_kernels_and_memory(command, tmp_path):
     assert benchmark.peak_memory_bytes > 1 << 20
 
 
-def test_a_wrong_model_gets_no_time_even_if_it_is_expected_to_be_wrong(bench, tmp_path):
+def test_a_wrong_model_is_timed_and_keeps_its_verdict(bench, tmp_path):
     write_case(tmp_path / "cases/wrong", WRONG)
     done, found = bench(path="cases/wrong")
-    assert (done.code, found["wrong"].samples_ms) == (1, [])
+    assert (done.code, found["wrong"].wrong, bool(found["wrong"].samples_ms)) == (1, True, True)
+    assert "not compared: output wrong" in done.out
     write_config(tmp_path / "cpu.json", expected_run_failures=["wrong"])
-    done, found = bench(path="cases/wrong")
-    assert (done.code, found["wrong"].samples_ms) == (0, [])
-    assert "1 not timed" in done.out
+    done, found = bench("--update-baseline", path="cases/wrong")
+    assert (done.code, found["wrong"].record.outcome) == (0, Outcome.EXPECTED_FAILURE)
+    assert "1 with wrong output" in done.out
+    assert not list(tmp_path.glob("baselines/*/*"))
 
 
 def test_a_case_without_a_reference_is_labelled_unchecked(bench, tmp_path):

@@ -105,7 +105,9 @@ def test_a_row_that_the_old_run_failed_to_time_is_not_merely_new(command, tmp_pa
 
 
 def test_unchecked_outputs_and_unfinished_runs_are_said_to_be(compare):
-    assert "(output unchecked)" in compare([OLD], [newer(10, extent=Extent.RAN_UNCHECKED)]).out
+    unchecked = newer(10, extent=Extent.RAN_UNCHECKED)
+    assert "(output unchecked)" in compare([unchecked], [unchecked]).out
+    assert "wrong or unchecked" in compare([OLD], [unchecked]).err
     assert compare([OLD], [newer(10)], incomplete="Interrupted").code == 1
 
 

@@ -87,7 +87,7 @@ def test_a_comparison_gives_ratios_shares_and_the_geometric_mean():
         layer("conv", 10, 2, count=3), layer("norm", 1, 2), layer("bad", 1, None, **WRONG_OUTPUT)
     )
     old = on_pytorch(
-        layer("conv", 10, 0.25, count=3),
+        layer("conv", 10, 0.25, count=3, extent=Extent.RAN_UNCHECKED),
         layer("norm", 1, 1, extent=Extent.RAN_UNCHECKED),
         layer("bad", 1, 9),
     )
@@ -95,9 +95,9 @@ def test_a_comparison_gives_ratios_shares_and_the_geometric_mean():
     assert lines[:2] == [
         "## ❌ Slower than the other stack: 1 failed, 2 slower",
         "cpu takes 4.000 times as long as pytorch (95% interval 4.000 to 4.000), as the geometric "
-        "mean of 2 benchmarks. Of these, 1 ran unchecked on one side or both.",
+        "mean of 2 benchmarks that ran unchecked on one side or both.",
     ]
-    assert "| unet | 2 of 3 (1 unchecked) | 8.000 ms | 3.875 | 1.750 ms | 4.6x |" in lines
+    assert "| unet | 2 of 3 (unchecked) | 8.000 ms | 3.875 | 1.750 ms | 4.6x |" in lines
     assert "| conv_q10 | 2.000 ms | 5.000 | 0.2500 ms | 8.0x | unet | 3 | 75.0% |" in lines
 
 

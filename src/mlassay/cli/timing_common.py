@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from mlassay.bench.comparison import DEFAULT_THRESHOLD, Rules, RunComparison
+from mlassay.bench.comparison import DEFAULT_THRESHOLD, Gap, Rules, RunComparison
 from mlassay.ci.step_summary import summary_room, write_summary
 from mlassay.errors import UnfitError
 from mlassay.options import full_path, seconds
@@ -17,6 +17,8 @@ FOR_GOLDEN_TIMES = ("--ignore-goldens", "--benchmark-with-rocprofv3")
 
 def exit_code(comparison: RunComparison) -> int:
     if not comparison.red and not comparison.compared:
+        if any(row.verdict is Gap.UNLIKE for row in comparison.rows):
+            raise UnfitError("a wrong or unchecked time is not compared with a verified one")
         raise UnfitError("no benchmark has a time in both runs, from the same hardware")
     return int(comparison.red)
 

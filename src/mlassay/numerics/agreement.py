@@ -15,14 +15,17 @@ HIGHEST_PSNR = 100.0
 def top_k(actual: Tensor, expected: Tensor, k: int) -> Tensor:
     """100 where the float model's best class is among the k best. The lower index wins a tie."""
     actual, best = _flat(actual), _flat(expected).argmax(1)
-    among = (np.argsort(-actual, 1, kind="stable")[:, :k] == best[:, None]).any(1)
+    own = np.take_along_axis(actual, best[:, None], 1)
+    is_earlier = np.arange(actual.shape[1]) < best[:, None]
+    among = ((actual > own) | ((actual == own) & is_earlier)).sum(1) < k
     scores: Tensor = 100.0 * (among & ~np.isnan(actual).any(1))
     return scores
 
 
 def next_token(actual: Tensor, expected: Tensor, mask: Tensor | None = None) -> Tensor:
     """The percentage of positions with the same likeliest token. `mask` is 0 at padding."""
-    same = top_k(*(x.reshape(-1, x.shape[-1]) for x in (actual, expected)), 1)
+    tokens = expected.shape[-1]
+    same = top_k(actual.reshape(-1, tokens), expected.reshape(-1, tokens), 1)
     same = same.reshape(len(actual), -1)
     counted = np.ones(same.shape) if mask is None or mask.shape != same.shape else mask != 0
     scores: Tensor = (same * counted).sum(1) / np.maximum(counted.sum(1), 1)

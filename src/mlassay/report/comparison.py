@@ -91,7 +91,7 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
         yield from _rates(timed, comparison, is_second_table=bool(about_layers))
     if any(row.effect for row in rows):
         yield _method(comparison)
-    yield from render_accuracy([(new.record, old and old.record) for new, old in pairs])
+    yield from render_accuracy([(new.record, old.record if old else None) for new, old in pairs])
     if compiled := [row for row in rows if row.program]:
         if any(new.record.precision for new, _ in pairs):
             yield "### Programs"

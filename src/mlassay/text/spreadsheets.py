@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +61,8 @@ def rows_below(path: Path, text: str, header: SheetHeader, needed: int) -> Itera
     """
     width, ended = len(header.names), header.line
     lines = islice(io.StringIO(text, newline=""), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    last = ["\n", header.delimiter * width]  # An empty row, which a quote left open takes in.
+    reader = csv.reader(chain(lines, last), delimiter=header.delimiter, skipinitialspace=True)
     try:
         for fields in reader:
             line, ended = ended + 1, header.line + reader.line_num

@@ -1,0 +1,149 @@
+"""A model list through `run` and `bench`, on the real stacks."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from backends.migraphx.conftest import installation  # noqa: F401
+from backends.onnx_support import embedding_case, make_target
+from mlassay.bench.results import read_run
+from mlassay.cases.case import FileFinder
+from mlassay.cases.suite import NO_DIRECTORIES
+from mlassay.cases.walk import rows_of
+from mlassay.config.configs import load_configs
+from mlassay.config.row_settings import for_row
+from mlassay.errors import MlassayError
+from mlassay.plugin.selection import Selection
+from mlassay.records import FailureKind, Outcome, SkipKind
+from mlassay.storage.cache import Cache
+from onnx_samples import BIAS, WEIGHT, save_linear, save_model
+from support import CHECKOUT
+
+ORT = {"providers": ["CPUExecutionProvider"]}
+SAMPLES = np.random.default_rng(1).uniform(-1, 1, (6, 40)).astype(np.float32)
+
+
+def write_list(folder, *rows, columns=""):
+    path = folder / "models.csv"
+    path.write_text("\n".join([f"name,model,batch,precision{columns}", *rows]))
+    return path
+
+
+def save_quantized(path, scale):
+    """`save_linear`, with its input in int8 at this scale."""
+    model = onnx.load(save_linear(path))
+    model.graph.node[0].input[0] = "rounded"
+    for operator, source, result in (("De", "codes", "rounded"), ("", "x", "codes")):
+        name = f"{operator}quantize".capitalize() + "Linear"
+        model.graph.node.insert(0, onnx.helper.make_node(name, [source, "s", "z"], [result]))
+    for name, value in (("s", np.float32(scale)), ("z", np.int8(0))):
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
+    onnx.save(model, path)
+
+
+@pytest.mark.slow
+def test_run_gives_exactly_the_rows_and_a_bad_scale_turns_the_gate_red(mlassay, tmp_path):
+    save_linear(tmp_path / "float.onnx")
+    save_quantized(tmp_path / "coarse.onnx", 1.5)
+    np.savez(tmp_path / "samples.npz", x=SAMPLES)
+    rows = (
+        "good,float.onnx,4,int8,samples.npz,top-5>=100%,",
+        "bad,coarse.onnx,4,int8,samples.npz,top-1>=90%,float.onnx",
+        "half,float.onnx,4,fp16,samples.npz",
+        "absent,nowhere.onnx,1,fp32",
+    )
+    write_list(tmp_path, *rows, columns=",samples,accuracy,float_model")
+    done = mlassay("run", "models.csv", "--config-files", "onnxruntime_cpu_default")
+    good, bad, half, absent = done.results.records
+    assert done.code == 1
+    assert [record.variant for record in done.results.records] == ["good", "bad", "half", "absent"]
+    assert (good.outcome, good.figures["top_5"]) == (Outcome.PASSED, 100)
+    assert 0.99 < good.figures["cosine"] < 1
+
+    # The last batch is filled up, and what fills it does not count.
+    best = [(x @ WEIGHT + BIAS).argmax(1) for x in (SAMPLES, np.round(SAMPLES / 1.5) * 1.5)]
+    assert bad.figures["top_1"] == pytest.approx(100 * np.mean(best[0] == best[1]))
+    assert (bad.outcome, bad.failure.kind) == (Outcome.FAILED, FailureKind.GOLDEN)
+    assert "on 6 samples; the limit is 90%" in bad.failure.details
+    assert "(❌ under 90%)" in done.output
+    assert (half.skip_kind, absent.outcome) == (SkipKind.UNSUITED, Outcome.ERROR)
+    assert "models.csv:5: " in absent.failure.cause
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("installation")
+def test_bench_times_the_selected_rows_in_their_precisions(command, tmp_path):
+    embedding_case(tmp_path / "case")
+    write_list(tmp_path, "a,case,8,fp32", "b,case,8,int8-fp16", "left_out,case,8,bf16")
+    options = "--config-files", "migraphx_ref_fp16", "--budget", "0.01", "-k", "not left"
+    done = command("bench", "models.csv", *options, "--results-file", "new.json")
+    full, lowered = read_run(tmp_path / "new.json").benchmarks
+    assert (done.code, full.record.name, lowered.record.variant) == (0, "models.csv/a", "b")
+    assert full.record.outputs[0].relative_l2 < 1e-6 < 1e-3 < lowered.record.outputs[0].relative_l2
+    assert full.latency.inferences_per_second == pytest.approx(8000 / full.latency.median_ms)
+    assert full.launches["ref::dot"] == 1
+    table = command("compare", "new.json", "new.json").out
+    assert "| models.csv/b | 8 |" in table
+    assert "| models.csv/b | int8-fp16 | verified |" in table
+
+
+@pytest.mark.parametrize(
+    ("argument", "keywords", "expected"),
+    [
+        ("models.csv", "", ["bert", "bert_fp16", "gpt"]),
+        ("models.csv", "bert and not FP16", ["bert"]),
+        ("models.csv/bert", "", ["bert"]),
+        ("models.csv::gpt[iree_cpu_default]", "", ["gpt"]),
+        ("models.csv/brt", "", "did you mean 'bert'"),
+        ("models.csv::gpt[other]", "", "none of the 3 cases is selected"),
+        ("models.csv", "bert and", "-k bert and: at column"),
+    ],
+)
+def test_rows_are_selected_as_pytest_does(tmp_path, argument, keywords, expected):
+    write_list(tmp_path, "bert,a.onnx,1,fp32", "bert_fp16,a.onnx,1,fp16", "gpt,b.onnx,1,fp32")
+    try:
+        selection = Selection([f"{tmp_path}/{argument}"], keywords, Cache(tmp_path), NO_DIRECTORIES)
+        found = [case.variant for case in selection.under(load_configs(["iree_cpu_default"]))]
+    except MlassayError as error:
+        found = str(error)
+    assert expected in found if isinstance(expected, str) else expected == found
+
+
+@pytest.mark.parametrize(
+    ("config", "cells", "expected"),
+    [
+        ("migraphx_gfx90a_int8-fp16", "bf16,", {"int8": False, "fp16": False, "bf16": True}),
+        ("migraphx_ref_default", "fp8,--disable-fast-math", {"fp8": True, "fast_math": False}),
+        ("onnxruntime_gfx90a_int8", "fp16,", {"precision": "f16", "int8": None}),
+        ("onnxruntime_gfx90a_fp16", "fp32,", {"precision": None}),
+    ],
+)
+def test_a_rows_precision_replaces_the_configs(tmp_path, config, cells, expected):
+    (case,) = rows_of(write_list(tmp_path, f"a,a.onnx,1,{cells}", columns=",flags"))
+    section = for_row(*load_configs([config]), case).settings.section
+    assert {key: getattr(section, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ("a,case,3,fp32,", "models.csv:2: case has fixed shapes, with a batch of 1"),
+        ("a,case,8,fp32,--fast-mth", "the flag '--fast-mth' is no key of a config"),
+        pytest.param("a,open.onnx,2,fp32,", "add tokens=SIZE", marks=pytest.mark.slow),
+    ],
+)
+def test_a_row_that_cannot_be_met_is_an_error(tmp_path, row, said):
+    embedding_case(tmp_path / "case")
+    tensor = onnx.TensorProto.FLOAT, ["batch", "tokens"]
+    save_model(tmp_path / "open.onnx", [("Relu", ["x"], "y", {})], {"x": tensor}, {"y": tensor})
+    (case,) = rows_of(write_list(tmp_path, row, columns=",flags"))
+    record = make_target(tmp_path, "onnxruntime", ORT).test(case)
+    assert record.outcome is Outcome.ERROR
+    assert said in record.failure.cause
+
+
+def test_each_bundled_row_names_a_case_of_its_batch_and_precision(shared_cache):
+    for row in rows_of(CHECKOUT / "suites/models/models.csv"):
+        case = row.prepared(FileFinder(row, Cache(shared_cache)), None)
+        assert (case.problem, case.skip, bool(case.onnx)) == (None, None, True), row.variant
