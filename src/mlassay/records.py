@@ -27,6 +27,8 @@ RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"
 NOT_FINISHED = "The run has not finished: it is still going, or it was killed."
 NO_REFERENCE = "there is no reference"
+LOADED = "loaded_sha256"
+"""In a stack's details: a digest of the code that a run loads. Without it, no result is reused."""
 
 Redacted = Annotated[str, AfterValidator(redact), PlainSerializer(redact)]
 """Text that may quote a credential, which it loses as it is made, read or written."""
@@ -217,6 +219,15 @@ class Runner(Stored):
     job_url: str | None = None
 
 
+class EarlierRun(Stored):
+    """The run from which a result was reused."""
+
+    started: datetime
+    runner: str
+    tested_commit: str | None = None
+    job_url: str | None = None
+
+
 class LayerFacts(Stored):
     """What a test from a layer list computes."""
 
@@ -288,6 +299,10 @@ class Record(Measured):
     """The variables of the harness's own environment that can change what a stack does."""
     repeat: int = 1
     """How many runs were asked for."""
+    run_key: str | None = None
+    """A digest of all that its run depended on. None if nothing ran, or it would not repeat."""
+    reused_from: EarlierRun | None = None
+    """It compiled, but did not run: that run had the same key, and gave this result."""
     leased_device: str | None = None
     stack: Stack | None = None
     runner: Runner | None = None

@@ -283,6 +283,8 @@ class FileFinder:
     case: Case
     cache: Cache
     report: Report = lambda _activity: None
+    makes_weights: bool = True
+    """If not, weights that the cache would make are only named, for a test that may not run."""
 
     def locate(self, name: str) -> Path:
         """Return the file with its real content. Only what a test asks for is downloaded."""

@@ -119,6 +119,7 @@ class JsonCase(Case):
         return self.assembled(files, keep_dynamic=keep_dynamic)
 
     def assembled(self, files: FileFinder, *, keep_dynamic: bool) -> OnnxModel:
+        files = replace(files, makes_weights=True)  # They become part of the model.
         return assembled_model(
             files.locate(str(self.onnx)),
             self.input_specs,

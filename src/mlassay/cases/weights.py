@@ -19,14 +19,28 @@ from mlassay.cases.case_file import ParameterManifest, TensorEntry, WeightsSourc
 from mlassay.errors import BadFileError, OptionalFileError, UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, is_integer
 from mlassay.numerics.tensor_files import read_raw
+from mlassay.storage.cache import Cache
 from mlassay.storage.download import hub_download, hub_listing
 from mlassay.storage.files import MIB
 
 WEIGHTS_FILE = "weights.safetensors"
+_KIND = "weights"
 _ALIGNMENT = 64
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 Weight = TypeVar("Weight", bound=TensorEntry)
+
+
+def cached_weights(recipe: object, build: Callable[[Path], None], files: FileFinder) -> Path:
+    """`recipe` holds all that decides the values."""
+    if not files.makes_weights:
+        return files.cache.place_of(_KIND, recipe) / WEIGHTS_FILE
+    return files.cache.entry(_KIND, recipe, build).folder / WEIGHTS_FILE
+
+
+def recipe_of(path: Path, cache: Cache) -> str | None:
+    """Return a digest of how the cache makes this file of weights. None for any other file."""
+    return path.parent.name if path.parent.parent == cache.root / _KIND else None
 
 
 def seeded_weights(manifest: ParameterManifest, origin: Path, files: FileFinder) -> Path:
@@ -40,7 +54,7 @@ def seeded_weights(manifest: ParameterManifest, origin: Path, files: FileFinder)
                 "; the references were made from other weights. 'mlassay export' remakes both."
             )
 
-    return files.cache.entry("weights", manifest.model_dump(), build).folder / WEIGHTS_FILE
+    return cached_weights(manifest.model_dump(), build, files)
 
 
 def real_weights(manifest: ParameterManifest, source: WeightsSource, files: FileFinder) -> Path:
@@ -59,7 +73,7 @@ def real_weights(manifest: ParameterManifest, source: WeightsSource, files: File
         for name, sha256 in source.files.items()
     ]
     key = [manifest.model_dump(), sorted(source.files.values())]
-    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+    return cached_weights(key, build, files)
 
 
 def converted_weights(path: Path, dtype: str, files: FileFinder) -> Path:
@@ -81,7 +95,7 @@ def converted_weights(path: Path, dtype: str, files: FileFinder) -> Path:
             write_weights(folder, entries, checkpoint_reader([path], opened), files)
 
     key = ["converted", files.cache.file_digest(path), dtype]
-    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+    return cached_weights(key, build, files)
 
 
 def _archive(name: str, files: FileFinder) -> Path:

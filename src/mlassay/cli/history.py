@@ -19,6 +19,7 @@ from mlassay.history.spellings import MS_PER_UNIT
 from mlassay.history.store import add_entry, entries_of
 from mlassay.metrics import TIME, Metric
 from mlassay.options import full_path
+from mlassay.records import Results
 from mlassay.report import regressions
 from mlassay.storage.files import write_atomically
 from mlassay.text.wording import counted
@@ -98,12 +99,16 @@ def _chosen_metric(args: argparse.Namespace) -> Metric | None:
 
 def _add(args: argparse.Namespace) -> int:
     """Add the results files of benchmark runs or test runs."""
-    runs = {path: entries_of(read_any_results(path), args.machine) for path in args.files}
-    for path, entries in runs.items():
+    runs = {path: read_any_results(path) for path in args.files}
+    for path, results in runs.items():
+        entries = entries_of(results, args.machine)
+        records = results.records if isinstance(results, Results) else []
+        if reused := sum(record.reused_from is not None for record in records):
+            print(f"{path.name}: left out {counted(reused, 'reused result')}")
         added = [entry for entry in entries if add_entry(args.history, entry)]
         rows = counted(sum(len(entry.rows) for entry in added), "result")
         if not entries:
-            print(f"{path.name}: holds no results")
+            print(f"{path.name}: holds no {'other ' if reused else ''}results")
         elif not added:
             print(f"{path.name}: already in the history")
         elif added[0].header.incomplete:

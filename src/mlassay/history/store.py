@@ -168,7 +168,8 @@ def entries_of(run: BenchmarkRun | Results, machine: str | None = None) -> list[
     if isinstance(run, BenchmarkRun):
         benchmarks = run.benchmarks
     else:
-        benchmarks = [Benchmark(record=record) for record in run.records]
+        # A reused result belongs to the night on which it ran.
+        benchmarks = [Benchmark(record=r) for r in run.records if not r.reused_from]
         shared.kind, shared.shard = "tests", run.shard
     if not benchmarks and (shared.incomplete or shared.shard):
         return [HistoryEntry(shared, [])]  # It shows an unfinished run, or an empty shard.

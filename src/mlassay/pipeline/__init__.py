@@ -10,7 +10,8 @@ Start at `Target.test`. In the order in which a run uses them:
     stages        one attempt: prepare, compile, run, compare
     verification  what a match must rest on to count as verified
     accuracy      agreement with the float model, on the samples of a model list
-    run_key       what a remembered second call must have had in common with this run
+    run_key       a digest of all that a run depends on
+    reuse         which stored results may stand for a run with the same key
     devices       the leases that an attempt takes
     outcomes      the table that turns a result and the lists into an outcome
     next_step     the triage command that a red record suggests

@@ -4,17 +4,17 @@ import json
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from mlassay.backends.faults import StageError, stage_error
 from mlassay.backends.interface import Backend, Timing
 from mlassay.backends.job import Job, Program
-from mlassay.cases.case import Case, Invocation
+from mlassay.cases.case import Case, FileFinder, Invocation
 from mlassay.cases.goldens import Golden, TimingRule
 from mlassay.config.configs import Config
 from mlassay.config.lists import names_path
@@ -25,6 +25,7 @@ from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.images import is_image
 from mlassay.pipeline.accuracy import measure_accuracy, with_limits_judged
 from mlassay.pipeline.devices import DevicePool
+from mlassay.pipeline.reuse import is_as_thorough, run_steps
 from mlassay.pipeline.run_key import run_key
 from mlassay.pipeline.verification import (
     UNCHECKED_STATE,
@@ -36,11 +37,13 @@ from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import (
     NO_REFERENCE,
     AccuracyCheck,
+    EarlierRun,
     Extent,
     Failure,
     FailureKind,
     GoldenCheck,
     OutputError,
+    Record,
     Stack,
     Stage,
     Step,
@@ -72,6 +75,10 @@ class Attempt:
     backend: Backend
     devices: DevicePool
     stack: Stack | None = None
+    reusable: Mapping[str, Record] = field(default_factory=dict)
+    """Stored results that may stand for its run, by their keys."""
+    run_key: str | None = None
+    reused_from: EarlierRun | None = None
     extent: Extent = Extent.NOTHING
     unchecked: list[str] = field(default_factory=list)
     second_call_checked: bool = False
@@ -110,11 +117,12 @@ class Attempt:
             self._prepare(for_run=runs > 0, strict=strict)
             program = self.compile()
             if self.invocation and job.case.timing:
-                self._time(program, self.invocation, job.case.timing)
-            elif self.invocation:
+                self._time(program, self._with_weights(self.invocation), job.case.timing)
+            elif self.invocation and not self._reuse(program, self.invocation, runs, second_call):
+                invocation = self._with_weights(self.invocation)
                 # First, so that the files of the test's own call are those that stay.
-                self.accuracy = measure_accuracy(job, self.invocation, self.run)
-                self._run_and_compare(self.invocation, runs, second_call)
+                self.accuracy = measure_accuracy(job, invocation, self.run)
+                self._run_and_compare(invocation, runs, second_call)
             if judge_goldens:
                 self.goldens, self.failure = _judge_goldens(job, self.backend.config, self.figures)
             self.failure = self.failure or job.deferred_failure
@@ -200,18 +208,19 @@ class Attempt:
             if not for_run:
                 return
             self.devices.working()  # With none left, there is no point in compiling.
-            self.invocation = self._load_invocation()
+            files = replace(job.files, makes_weights=not self.reusable)
+            self.invocation = self._load_invocation(files)
             job.warnings += self.invocation.warnings
             if strict:
                 _refuse_weak_checks(self.invocation)
 
-    def _load_invocation(self) -> Invocation:
+    def _load_invocation(self, files: FileFinder) -> Invocation:
         job, backend = self.job, self.backend
         bound = backend.config.settings.section.error_bound(job.case)
         precision = None
         if backend.precision and not bound:
             precision = job.case.precision_under(backend.precision)
-        invocation = job.case.load_invocation(job.files, backend.invocation_flags, precision)
+        invocation = job.case.load_invocation(files, backend.invocation_flags, precision)
         if bound is None:
             return backend.fit_checks(job, invocation)
         references = [
@@ -219,6 +228,33 @@ class Attempt:
             for reference in invocation.references
         ]
         return replace(invocation, references=tuple(references))
+
+    def _with_weights(self, invocation: Invocation) -> Invocation:
+        """Make the weights that `_prepare` only named, now that the test is known to run."""
+        if self.reusable and invocation.weights:
+            with self._timed(Stage.PREPARE):
+                self.invocation = invocation = self._load_invocation(self.job.files)
+        return invocation
+
+    def _reuse(
+        self, program: Program, invocation: Invocation, runs: int, second_call: bool
+    ) -> bool:
+        """Take a stored result with this run's key, if there is one. Its failure is raised."""
+        job, seconds = self.job, self._seconds_per_run
+        self.run_key = run_key(job, self.backend, self.stack, program, invocation)
+        if job.case.row and job.case.row.samples:  # The key knows neither them nor the float model.
+            return False
+        kept = self.reusable.get(self.run_key)
+        if not (kept and is_as_thorough(kept, runs=runs, second_call=second_call, seconds=seconds)):
+            return False
+        self.reused_from, self.extent, self.outputs = kept.reused_from, kept.extent, kept.outputs
+        self.unchecked, self.second_call_checked = kept.unchecked, kept.second_call_checked
+        job.steps += run_steps(kept)
+        job.run_flags = kept.run_flags
+        if kept.failure:
+            job.second_call = kept.failure.second_call
+            raise StageError(kept.failure)
+        return True
 
     def _time(self, program: Program, invocation: Invocation, rule: TimingRule) -> None:
         with self._on_device(self._seconds_per_run, alone=True):
@@ -267,15 +303,9 @@ class Attempt:
         if second_call:
             return math.inf
         steps = [step for step in self.job.steps if step.stage is not Stage.PREPARE]
-        if self.job.compile_cache.has(_PASSED_TWICE, self._run_key):
+        if self.job.compile_cache.has(_PASSED_TWICE, self.run_key):
             steps = [step for step in steps if not step.cached]
         return _SECOND_CALL_SHARE * sum(step.seconds for step in steps)
-
-    @cached_property
-    def _run_key(self) -> list[object]:
-        assert self.program is not None
-        assert self.invocation is not None
-        return run_key(self.job, self.backend.config, self.stack, self.program, self.invocation)
 
     def _check_second_call(self, calls: Iterator[_RunOutputs], invocation: Invocation) -> list[str]:
         """Compare the second call, if the back end makes one. Return why it settles nothing."""
@@ -289,7 +319,7 @@ class Attempt:
                     if wrong := self._compare(results, invocation):
                         raise wrong
                 self.second_call_checked = bool(self.outputs)
-                job.compile_cache.entry(_PASSED_TWICE, self._run_key, lambda _folder: None)
+                job.compile_cache.entry(_PASSED_TWICE, self.run_key, lambda _folder: None)
         except StageError as error:
             differs = error.failure.kind is FailureKind.WRONG_OUTPUT
             if not (differs and may_keep_state(job, self.backend, invocation)):

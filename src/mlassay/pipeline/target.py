@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -265,11 +265,13 @@ class Target:
             seen = Observation(attempt.extent, attempt.failure, case.variant, bool(earlier))
             return decide(seen, listings)
 
+        may_vary = any(listing.entry.intermittent for listing in listings)
         while True:
-            attempt = self._attempt(record, case, self.workspace.residents, second_call)
+            reusable = {} if may_vary or earlier else self.workspace.reusable
+            attempt = self._attempt(record, case, self.workspace.residents, second_call, reusable)
             failures = [attempt.failure]
             if not judge(attempt).outcome.green and _needs_fresh_process(attempt):
-                fresh = self._attempt(record, case, None, second_call)
+                fresh = self._attempt(record, case, None, second_call, {})
                 failures.append(fresh.failure)
                 attempt = _choose_attempt(attempt, fresh)
             decision = judge(attempt)
@@ -283,12 +285,17 @@ class Target:
             time.sleep(options.retry_delay)
 
     def _attempt(
-        self, record: Record, case: Case, residents: Residents | None, second_call: bool
+        self,
+        record: Record,
+        case: Case,
+        residents: Residents | None,
+        second_call: bool,
+        reusable: Mapping[str, Record],
     ) -> Attempt:
         options = self._options
         job = self._new_job(record.label, case)
         job.residents = residents
-        attempt = Attempt(job, self.backend, self.devices, self.stack)
+        attempt = Attempt(job, self.backend, self.devices, self.stack, reusable)
         attempt.perform(
             runs=options.repeat if record.run_requested else 0,
             strict=options.is_strict(case.suite),
@@ -401,6 +408,7 @@ def _choose_attempt(in_resident: Attempt, fresh: Attempt) -> Attempt:
     )
     cause, details = f"{failure.cause} ({NOT_REPEATED})", f"{note}\n{failure.details}"
     in_resident.failure = failure.model_copy(update={"cause": cause, "details": details})
+    in_resident.run_key = None
     return in_resident
 
 
@@ -414,6 +422,7 @@ def _fill(record: Record, attempt: Attempt, decision: Decision) -> None:
     record.goldens, record.unchecked = attempt.goldens, attempt.unchecked
     record.accuracy = attempt.accuracy
     record.second_call_checked = attempt.second_call_checked
+    record.run_key, record.reused_from = attempt.run_key, attempt.reused_from
     record.leased_device = job.device.name if job.device else None
     if program := attempt.program:
         record.binary_sha256 = program.sha256

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from mlassay.backends.job import Job
@@ -11,6 +12,7 @@ from mlassay.errors import UnfitError
 from mlassay.machine.residents import Residents
 from mlassay.pipeline.options import RunOptions
 from mlassay.process.progress import Progress
+from mlassay.records import Record
 from mlassay.storage.cache import Cache, RemoteCache
 
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -32,6 +34,8 @@ class Workspace:
         # Even without the compile cache, tests of one run share a module that they all use.
         self._compile_cache = self.cache if options.compile_cache else Cache(self.folder)
         self.residents = Residents(options.run_id)
+        self.reusable: Mapping[str, Record] = {}
+        """A stored run's results, by their keys. A test that finds its key here does not run."""
 
     def check_writable(self) -> None:
         try:

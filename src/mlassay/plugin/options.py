@@ -45,6 +45,12 @@ SESSION_OPTIONS = (
         metavar="FILE",
         help="an earlier --results-file, by whose times shards are balanced and tests ordered",
     ),
+    Option(
+        "--reuse-results",
+        type=full_path,
+        metavar="FILE",
+        help="an earlier --results-file; a test keeps its result if nothing it depends on differs",
+    ),
     # The three by which IREE's workflows name their tests and summaries.
     Option(
         "--test-file-directory",

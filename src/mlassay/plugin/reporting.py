@@ -150,6 +150,8 @@ class Reporting:
             write(f"warning: {line}", yellow=True)
         for line in _capped(wording.unchecked_reasons(results.records)):
             write(f"ran unchecked: {line}", yellow=True)
+        for line in _capped(wording.reuse_origins(results.records)):
+            write(line)
         for line in _capped(wording.skip_reasons(results.records)):
             write(f"skipped: {line}")
         if any(record.reason for record in results.records if not record.outcome.green):

@@ -17,12 +17,13 @@ from mlassay.ci.log_stream import as_log
 from mlassay.config.configs import load_configs
 from mlassay.config.python_tests import PythonTests
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
+from mlassay.pipeline.reuse import reusable_records
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.plugin.options import is_guest, run_options
 from mlassay.process.progress import Progress
 from mlassay.process.signals import die_with_parent
-from mlassay.records import Stack
+from mlassay.records import Record, Stack
 
 _WORKER_KEY = "mlassay"
 
@@ -50,6 +51,11 @@ class RunState:
         self.workspace = Workspace(options, Progress(terminal and as_log(terminal)))
         if "controller" in handed:
             die_with_parent(handed["controller"])
+            # A worker must not read the file: it may be the results file, which is replaced by now.
+            kept = handed["reusable"].items()
+            self.workspace.reusable = {key: Record.model_validate_json(text) for key, text in kept}
+        elif stored := config.option.reuse_results:
+            self.workspace.reusable = reusable_records(stored)
 
     @cached_property
     def finder(self) -> SuiteFinder:
@@ -125,6 +131,7 @@ class RunState:
             "stacks": stacks,
             "run_id": self.workspace.options.run_id,
             "controller": os.getpid(),
+            "reusable": {key: r.model_dump_json() for key, r in self.workspace.reusable.items()},
         }
 
     def _given_cases(self) -> list[Case]:

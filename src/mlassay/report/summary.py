@@ -40,6 +40,8 @@ def _sections(results: Results, xfail_diff: str, rows: int, examples: int) -> It
     yield verdict_of(results).heading
     if results.incomplete:
         yield md.code_block(results.incomplete)
+    if origins := wording.reuse_origins(records):
+        yield _bullets(origins, min(rows, 25))
     yield from render_layers([LayerResult(record) for record in records if record.layer])
     if shared := [record for record in records if not record.own_config]:
         yield _grid(shared, rows)
@@ -137,7 +139,8 @@ def _goldens(records: list[Record], limit: int) -> Iterator[str]:
 
 def _cell(record: Record) -> str:
     passed = "✅" if record.extent is Extent.VERIFIED else "☑️"
-    return f"{_MARKS.get(record.outcome, passed)} {wording.status_word(record)}"
+    reused = " (reused)" if record.reused_from else ""
+    return f"{_MARKS.get(record.outcome, passed)} {wording.status_word(record)}{reused}"
 
 
 def _cause(line: str, group: list[Record], rows: int, examples: int) -> str:

@@ -97,7 +97,7 @@ def code_digest(*packages: str) -> str:
     """Hash some of mlassay's packages, so that a change to them does not find what they made."""
     sources = []
     for name in packages:
-        sources += [path.read_text() for path in sorted((_PACKAGE / name).glob("*.py"))]
+        sources += [path.read_text() for path in sorted((_PACKAGE / name).rglob("*.py"))]
     return digest_of(sources)
 
 
@@ -158,7 +158,11 @@ class Cache:
             return CacheEntry(folder, False, digests)
 
     def has(self, kind: str, key: Any) -> bool:
-        return self._verify(self.root / _entry_name(kind, key)) is not None
+        return self._verify(self.place_of(kind, key)) is not None
+
+    def place_of(self, kind: str, key: Any) -> Path:
+        """Return the entry's folder, whether or not it has been built."""
+        return self.root / _entry_name(kind, key)
 
     def announce_use(self) -> Path:
         """Tell pruning, for as long as this process lives, to spare what is used from now on.

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from mlassay.metrics import Metric, MetricChange, Unit
-from mlassay.records import NO_REFERENCE, Extent, FailureKind, Outcome, Record, Results
+from mlassay.records import NO_REFERENCE, EarlierRun, Extent, FailureKind, Outcome, Record, Results
 
 _PLURALS = {
     Outcome.ERROR: "errors",
@@ -43,6 +43,8 @@ def verdict_line(results: Results) -> str:
     line = tally(results.records)
     if results.incomplete and results.records:
         line = f"Unfinished run: {line}"
+    if reused := sum(record.reused_from is not None for record in results.records):
+        line += f"; {reused:,} reused"
     if idle := results.idle_configs:
         line += f"; nothing was tested under {', '.join(idle)}"
     elif results.tested_nothing:
@@ -84,6 +86,8 @@ def failure_text(record: Record) -> str:
     parts = [headline(record), failure.details, record.reason[:1].upper() + record.reason[1:]]
     if record.retried_failures:
         parts.append(f"It failed on all {len(record.retried_failures) + 1} tries.")
+    if record.reused_from:
+        parts.append(f"It did not run again: this result is from {_run_text(record.reused_from)}")
     if record.images:
         parts.append("\n  ".join(["Images:", *record.images]))
     if failure.command:
@@ -131,6 +135,18 @@ def notices(results: Results) -> list[str]:
         if record.intermittent:
             lines.append(f"{label}: {record.reason}")
     return lines
+
+
+def reuse_origins(records: Iterable[Record]) -> list[str]:
+    runs = Counter(_run_text(record.reused_from) for record in records if record.reused_from)
+    return [f"{counted(count, 'result')} reused from {run}" for run, count in runs.most_common()]
+
+
+def _run_text(run: EarlierRun) -> str:
+    text = f"the run of {run.started:%Y-%m-%d %H:%M} UTC on {run.runner}"
+    if run.tested_commit:
+        text += f", at commit {run.tested_commit[:10]}"
+    return f"{text}: {run.job_url}" if run.job_url else text
 
 
 def skip_reasons(records: Iterable[Record]) -> list[str]:

@@ -15,7 +15,7 @@ import pytest
 
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import resident
-from mlassay.backends.iree.runtime import TIMER
+from mlassay.backends.iree.tools import TIMER
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
 from mlassay.config.configs import load_config

@@ -35,7 +35,7 @@ from mlassay.backends.iree.compiler import (
 from mlassay.backends.iree.config import CaseFlags, IreeOptions
 from mlassay.backends.iree.kernel_files import BENCHMARK_FILE
 from mlassay.backends.iree.resident_messages import NO_POOLS
-from mlassay.backends.iree.runtime import TIMER, TWO_CALLS, Runtime
+from mlassay.backends.iree.runtime import TWO_CALLS, Runtime
 from mlassay.backends.iree.timing import (
     ROCPROF_OPTION,
     find_profiler,
@@ -44,7 +44,13 @@ from mlassay.backends.iree.timing import (
     shared_timing,
     time_once,
 )
-from mlassay.backends.iree.tools import describe_device, device_uri, driver_of, run_environment
+from mlassay.backends.iree.tools import (
+    TIMER,
+    describe_device,
+    device_uri,
+    driver_of,
+    run_environment,
+)
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Case, Invocation
 from mlassay.cases.flag_syntax import INVOCATION_FLAGS, parse_flag
@@ -54,7 +60,7 @@ from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.options import Option, full_path
-from mlassay.records import Stack, Stage
+from mlassay.records import LOADED, Stack, Stage
 from mlassay.storage.cache import Cache, digest_of
 from mlassay.storage.redaction import redact
 
@@ -119,7 +125,8 @@ class IreeBackend(Backend):
                 self._probe_device(job, program, runtime)
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
-            stack.device, stack.driver = describe_device(tool, uri, self._run_environment)
+            described = describe_device(tool, uri, self._run_environment, job.cache)
+            stack.device, stack.driver, stack.details[LOADED] = described
         return stack
 
     def compile(self, job: Job) -> Program:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mlassay.backends.iree.diagnostics import has_status, runtime_error
 from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, NO_POOLS, Buffer, Call
-from mlassay.backends.iree.tools import device_uri, driver_of
+from mlassay.backends.iree.tools import BINDINGS, device_uri, driver_of
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
 from mlassay.cases.flag_values import ValueReader
@@ -46,7 +46,7 @@ def is_plain(flags: Sequence[str], invocation: Invocation) -> bool:
 
 def has_bindings(tool: Path) -> bool:
     """Only bindings that lie beside the tool, as in a wheel, are known to be of the same build."""
-    return any(tool.parent.glob("_runtime.*so"))
+    return any(tool.parent.glob(BINDINGS))
 
 
 def poison_flags(flags: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
-from mlassay.backends.iree.tools import find_tool
+from mlassay.backends.iree.tools import TIMER, find_tool
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Argument, Invocation, Weights
 from mlassay.cases.case_file import Parameter, ParameterManifest, splat_value
@@ -32,7 +32,6 @@ from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import FailureKind
 from mlassay.storage.cache import Cache
 
-TIMER = "iree-benchmark-module"
 _KEEP_RESULTS = "--enable_output_processing"
 TWO_CALLS = ("--benchmark_min_time=2x", "--benchmark_repetitions=1", _KEEP_RESULTS)
 """iree-run-module makes one call. With these the timer makes two, and keeps the second's."""

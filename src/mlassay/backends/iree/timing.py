@@ -21,8 +21,8 @@ from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
 from mlassay.backends.iree.resident_messages import ELEMENT_TYPES
-from mlassay.backends.iree.runtime import TIMER, Runtime, in_scratch_folder, invocation_arguments
-from mlassay.backends.iree.tools import device_uri
+from mlassay.backends.iree.runtime import Runtime, in_scratch_folder, invocation_arguments
+from mlassay.backends.iree.tools import TIMER, device_uri
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation

@@ -13,10 +13,12 @@ from mlassay.backends.rocm import chosen_rocm, rocm_folder
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import cpu_identity
 from mlassay.process.running import Command, run_tool
-from mlassay.storage.cache import Cache
+from mlassay.storage.cache import Cache, digest_of
 
 COMPILER = "iree-compile"
 RUNTIME = "iree-run-module"
+TIMER = "iree-benchmark-module"
+BINDINGS = "_runtime.*so"
 # The commands that pip installs are Python wrappers, which cost more than a small run does.
 _WHEEL_FOLDERS = ("compiler/_mlir_libs", "_runtime_libs")
 # Those that `pip install --target` leaves in bin/ even start the installed IREE, not their own.
@@ -135,11 +137,16 @@ def run_environment(uri: str, settings: Mapping[str, str]) -> dict[str, str]:
     return {**settings, _HIP_SEARCH_VARIABLE: ";".join(places)}
 
 
-def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> tuple[str, str]:
+def describe_device(
+    runtime: Path, uri: str, environment: Mapping[str, str], store: Cache
+) -> tuple[str, str, str]:
+    """Return its name, its driver, and a digest of what a run may load beside the runtime."""
     driver, _, which = uri.partition("://")
+    beside = [runtime.with_name(TIMER), *sorted(runtime.parent.glob(BINDINGS))]
     if driver.startswith("local"):
-        return cpu_identity()[0], driver
-    dump = run_tool(Command([str(runtime), f"--dump_devices={driver}"], None, environment), 60)
+        return cpu_identity()[0], driver, digest_of(_digests(beside, "", store))
+    argv = [str(runtime), f"--dump_devices={driver}"]
+    dump = run_tool(Command(argv, None, {**environment, **_TRACING}), 60)
     devices = re.findall(r"^# --device=(\S+)\n#\s+(.+)$", dump.stdout, re.MULTILINE)
     chosen = [
         name
@@ -151,7 +158,8 @@ def describe_device(runtime: Path, uri: str, environment: Mapping[str, str]) -> 
         for name, file in _version_files(driver, {**os.environ, **environment}).items()
         if file.exists()
     ]
-    return chosen[0].strip() if chosen else uri, ", ".join([driver, *versions])
+    loaded = digest_of(_digests(beside, dump.stderr, store))
+    return chosen[0].strip() if chosen else uri, ", ".join([driver, *versions]), loaded
 
 
 def _version_files(driver: str, environment: Mapping[str, str]) -> dict[str, Path]:

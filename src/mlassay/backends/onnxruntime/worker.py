@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def _describe(request: Json, _log: Log) -> Json:
         "commit": commit[1] if commit else None,
         "providers": ort.get_available_providers(),
         "libraries": [(path.resolve().name, path.stat().st_size) for path in libraries],
+        "checksums": [zlib.crc32(path.read_bytes()) for path in libraries],
         "gpu": find_gpu([str(rocm)], request["gpu_index"]) if on_gpu else {},
     }
 

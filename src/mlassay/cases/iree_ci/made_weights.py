@@ -10,7 +10,7 @@ import numpy as np
 
 from mlassay.cases.case import FileFinder
 from mlassay.cases.case_file import Parameter, ParameterManifest, TensorEntry
-from mlassay.cases.weights import WEIGHTS_FILE, write_weights
+from mlassay.cases.weights import cached_weights, write_weights
 from mlassay.errors import BadFileError
 from mlassay.numerics.element_types import DTYPES, Tensor, bit_width, is_integer
 
@@ -56,7 +56,7 @@ def random_weights(source: Path, seed: int, files: FileFinder) -> Path:
         write_weights(folder, parameters, lambda p: _random_values(p, generator), files)
 
     key = ["random", files.cache.file_digest(source), seed]
-    return files.cache.entry("weights", key, build).folder / WEIGHTS_FILE
+    return cached_weights(key, build, files)
 
 
 def _random_values(parameter: TensorEntry, generator: np.random.Generator) -> Iterator[Tensor]:
