@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from kernel_samples import GFX90A, SPILLING, SQUARES, matmuls
+from mlassay.backends.iree.timing import BenchmarkReport
 from mlassay.backends.iree.tools import find_tool, runtime_build
 from mlassay.bench.results import read_run
 from mlassay.storage.cache import Cache
@@ -249,3 +250,22 @@ def test_size_with_weights_counts_those_that_lie_outside_the_binary(command, tmp
     parameters = json.loads((case / "unet.parameters.json").read_text())["parameters"]
     weights = sum(2 * length for parameter in parameters for length in parameter["shape"])
     assert figures["bytes_with_weights"] == figures["binary_bytes"] + weights
+
+
+@pytest.mark.slow
+def test_a_changed_kernel_is_timed_on_both_sides_where_the_driver_cannot_profile(
+    command, cpu, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(BenchmarkReport, "kernels_ms", {})  # As on HIP and CUDA.
+    (tmp_path / "case/model.mlir").write_text(matmuls(("f32", "f32"), ("i8", "i32"), rows=256))
+    inputs = [f"--input={rows}x64x{kind}=1\n" for kind in ("f32", "i8") for rows in (256, 64)]
+    (tmp_path / "case/run_module_io_flags.txt").write_text("".join(inputs))
+    flag = "--compile-flag=--iree-llvmcpu-distribution-size=16"
+    files = ("--results-file", "new.json", "--against-results-file", "old.json")
+    sides = ("--config-files", "cpu.json", "--against-config", "cpu.json", flag)
+    done = command("bench", "case", *sides, *files, "--budget", "0.05")
+    for side in ("old.json", "new.json"):
+        (benchmark,) = read_run(tmp_path / side).benchmarks
+        (name,) = benchmark.kernels_ms
+        assert name.endswith("f32")
+    assert re.search(rf"\| {name} \| [\d.]+ ms \| [\d.]+ ms \|", done.out)

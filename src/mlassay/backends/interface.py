@@ -213,6 +213,10 @@ class Backend(ABC):
         """Warm up and time each of the listed calls for about `seconds`, all in one process."""
         raise NotImplementedError
 
+    def time_kernels(self, job: Job, program: Program) -> dict[str, float]:
+        """Time `job.timed_kernels`, each alone. Only a back end with `TIME_KERNELS` is asked."""
+        return {}
+
     def time_once(
         self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]
     ) -> Timing:

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -118,6 +118,8 @@ class Job:
     """Without them, each run gets a fresh process."""
     resident: Resident | None = None
     """The one in which it ran, if it did."""
+    timed_kernels: Collection[str] = ()
+    """The kernels that `Backend.time_kernels` is going to be asked for."""
     second_call: bool = False
     """The second call in one process is under way, or is what failed."""
     _tool_environment: Mapping[str, str] = field(default_factory=dict, init=False)

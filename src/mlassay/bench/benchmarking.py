@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from mlassay.backends.interface import COMPILE_FLAG, TIME_KERNELS, old_build_option
+from mlassay.bench.changed_kernels import time_changed_kernels
 from mlassay.bench.results import BENCHMARKS_FORMAT, Benchmark, BenchmarkRun
 from mlassay.bench.sampling import BenchmarkSubject, SamplingBudget, share_processes, time_subjects
 from mlassay.cases.case import OPT_IN_MARK, Case
@@ -66,6 +67,7 @@ def benchmark_all(
         for (targets, case), benchmarks in zip(turns, _benchmark(turns, budget), strict=True):
             compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
             confirm_compile_cost(case, compiled, partial(cost_in_doubt, benchmarks))
+            time_changed_kernels(targets, case, benchmarks)
             done.append(benchmarks)
             for benchmark in benchmarks:
                 announce(benchmark)

@@ -203,6 +203,21 @@ class KernelChange:
         return (self.new_ms or 0) - (self.old_ms or 0)
 
 
+def kernel_changes(old: Benchmark, new: Benchmark, *, only_changed: bool) -> list[KernelChange]:
+    """Return the largest changes in time first. A kernel goes by its new name."""
+    if not (old.kernels_ms and new.kernels_ms):
+        return []
+    pairs = match_kernels(old.record.kernels, new.record.kernels)
+    renamed = {pair.old.name: pair.new.name for pair in pairs if pair.old and pair.new}
+    before = {renamed.get(name, name): ms for name, ms in old.kernels_ms.items()}
+    changed = {pair.kernel.name for pair in pairs if pair.changed}
+    changes = []
+    for name in before | new.kernels_ms:
+        if name in changed or not only_changed:
+            changes.append(KernelChange(name, before.get(name), new.kernels_ms.get(name)))
+    return sorted(changes, key=lambda change: -abs(change.added_ms))
+
+
 @dataclass(frozen=True)
 class ComparedBenchmark:
     name: str
@@ -238,17 +253,6 @@ class ComparedBenchmark:
     @property
     def _time(self) -> Change | None:
         return self.judgement.change if self.judgement else None
-
-    def kernel_changes(self) -> list[KernelChange]:
-        """Return the largest changes in time first. A kernel goes by its new name."""
-        if not (self.old and self.new and self.old.kernels_ms and self.new.kernels_ms):
-            return []
-        pairs = match_kernels(self.old.record.kernels, self.new.record.kernels)
-        renamed = {pair.old.name: pair.new.name for pair in pairs if pair.old and pair.new}
-        old = {renamed.get(name, name): ms for name, ms in self.old.kernels_ms.items()}
-        new = self.new.kernels_ms
-        changes = [KernelChange(name, old.get(name), new.get(name)) for name in old | new]
-        return sorted(changes, key=lambda change: -abs(change.added_ms))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from typing import Literal
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import TIME_KERNELS
 from mlassay.bench.benchmarking import benchmark_case, choose_cases
+from mlassay.bench.comparison import kernel_changes
 from mlassay.bench.results import Benchmark
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.cases.case import Case
@@ -256,6 +257,8 @@ def _as_text(benchmarks: list[Benchmark]) -> str:
         alone = [KernelPair(None, kernel) for kernel in new.record.kernels]
         tables = report.kernel_table(new.record.kernels), report.choices_table(alone)
     parts += [table.aligned() for table in tables if table.rows]
+    if pairs and (timed := kernel_changes(benchmarks[0], new, only_changed=True)):
+        parts.append(programs.time_changes_table(timed).aligned())
     if new.kernels_ms:
         parts += [programs.times_table(new).aligned(), programs.times_overview(new)]
     return "\n\n".join(filter(None, parts))

@@ -158,6 +158,13 @@ class Attempt:
         measure = partial(self.backend.measure_together, self.job, listed, seconds)
         return self._measure(measure, len(calls) * seconds)
 
+    def time_kernels(self, names: Sequence[str]) -> dict[str, float]:
+        """Compile a benchmark of each of these kernels, and return its time in one call."""
+        self.job.timed_kernels = names
+        program = self.compile()
+        with self._on_device(self._seconds_allowed, alone=True):
+            return self.backend.time_kernels(self.job, program)
+
     def _measure(
         self, measure: Callable[[], list[Timing]], more_seconds: float = 0
     ) -> list[Timing]:

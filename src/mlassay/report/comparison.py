@@ -4,10 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from mlassay.bench.comparison import Assessment, Change, ComparedBenchmark, Gap, RunComparison
+from mlassay.bench.comparison import (
+    Assessment,
+    Change,
+    ComparedBenchmark,
+    Gap,
+    RunComparison,
+    kernel_changes,
+)
 from mlassay.bench.layers import layer_results
 from mlassay.bench.results import Benchmark, BenchmarkRun, Standing, hardware_of, host_of
-from mlassay.metrics import TIME
 from mlassay.report import layers, programs
 from mlassay.report.accuracy import render_accuracy
 from mlassay.report.benchmarks import (
@@ -251,17 +257,13 @@ def _runners(run: BenchmarkRun) -> str:
 def _causes(row: ComparedBenchmark) -> str:
     """Name the kernels and passes behind a row's verdict."""
     parts = programs.details_markdown(row.program) if row.program else []
-    changes = row.kernel_changes()[:_KERNELS_SHOWN] if row.verdict is Change.SLOWER else []
+    is_slower, changes = row.verdict is Change.SLOWER, []
+    if row.old and row.new and row.judgement:
+        changes = kernel_changes(row.old, row.new, only_changed=not is_slower)[:_KERNELS_SHOWN]
     if changes:
-        cells = []
-        for change in changes:
-            new, old = (wording.figure_text(TIME, ms) for ms in (change.new_ms, change.old_ms))
-            sign = "-" if change.added_ms < 0 else "+"
-            cells.append([change.name, new, old, sign + wording.ms_text(abs(change.added_ms))])
-        header = ["Kernels that changed most", "New", "Old", "Change"]
-        parts.append(Table(header, cells, (1, 2, 3)).markdown())
-    if row.program and row.new and (row.program.losses or row.verdict is Change.SLOWER):
-        slowed = next((change.name for change in changes if change.added_ms > 0), "")
+        parts.append(programs.time_changes_table(changes).markdown())
+    if row.program and row.new and (row.program.losses or is_slower):
+        slowed = next((x.name for x in changes if is_slower and x.added_ms > 0), "")
         command = programs.kernel_command(row.program, row.new, row.old, slowed)
         parts += programs.command_markdown(command)
     return "\n\n".join([f"### {md.text(row.name)}", *parts]) if parts else ""

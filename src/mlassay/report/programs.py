@@ -4,12 +4,13 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlassay.bench.comparison import Assessment
+from mlassay.bench.comparison import Assessment, KernelChange
 from mlassay.bench.programs import KernelRise, Loss, ProgramComparison
 from mlassay.bench.results import Benchmark
 from mlassay.metrics import (
     SIZE,
     SIZE_WITH_WEIGHTS,
+    TIME,
     TUNED,
     WITHOUT_MATRIX_CORES,
     Metric,
@@ -232,6 +233,15 @@ def times_table(benchmark: Benchmark, limit: int | None = None) -> Table:
         share = f"{ms / benchmark.latency.median_ms:.1%}"
         rows.append([name, wording.ms_text(ms), share, launches, rate])
     return Table(header, rows, range(1, len(header))).without_empty_columns()
+
+
+def time_changes_table(changes: Sequence[KernelChange]) -> Table:
+    rows = []
+    for change in changes:
+        new, old = (wording.figure_text(TIME, ms) for ms in (change.new_ms, change.old_ms))
+        sign = "-" if change.added_ms < 0 else "+"
+        rows.append([change.name, new, old, sign + wording.ms_text(abs(change.added_ms))])
+    return Table(["Kernels that changed most", "New", "Old", "Change"], rows, (1, 2, 3))
 
 
 def times_overview(benchmark: Benchmark) -> str:

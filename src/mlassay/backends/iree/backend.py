@@ -42,6 +42,7 @@ from mlassay.backends.iree.timing import (
     measure,
     measure_together,
     shared_timing,
+    time_kernels,
     time_once,
 )
 from mlassay.backends.iree.tools import (
@@ -139,11 +140,9 @@ class IreeBackend(Backend):
         if missing:
             raise BadFileError("\n".join(dict.fromkeys(missing)))
         sources = [job.files.locate(name) for name in case.modules or [str(case.onnx)]]
-        time_kernels = bool(self.toolchains.value_of(TIME_KERNELS))
-        program = self._program(
-            job, sources, flags, is_onnx=not case.modules, time_kernels=time_kernels
-        )
-        if time_kernels and self._bundle and program.kernels and not program.kernel_benchmarks:
+        timed = bool(self.toolchains.value_of(TIME_KERNELS))
+        program = self._program(job, sources, flags, is_onnx=not case.modules, time_kernels=timed)
+        if timed and self._bundle and program.kernels and not program.kernel_benchmarks:
             raise UnfitError("the bundle has no kernel benchmarks: write it with --time-kernels")
         for dumps in (module.with_name(DUMPS_FOLDER) for module in program.files):
             if dumps.is_dir():
@@ -177,6 +176,9 @@ class IreeBackend(Backend):
 
     def measure_together(self, job: Job, listed: Path, seconds: float) -> list[Timing]:
         return measure_together(self._timer(job.case), job, listed, seconds)
+
+    def time_kernels(self, job: Job, program: Program) -> dict[str, float]:
+        return time_kernels(self._timer(job.case), job, program)
 
     def time_once(
         self, job: Job, program: Program, invocation: Invocation, flags: Sequence[str]

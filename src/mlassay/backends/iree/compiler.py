@@ -30,6 +30,7 @@ from mlassay.backends.iree.kernels import (
 from mlassay.backends.iree.tools import Build
 from mlassay.backends.job import Job, Program
 from mlassay.errors import UnfitError
+from mlassay.kernels import Kernel
 from mlassay.metrics import PLANNED_MEMORY
 from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stage
@@ -77,7 +78,7 @@ class Compiler:
         *,
         time_kernels: bool = False,
     ) -> Program:
-        """With `time_kernels`, also compile a benchmark of each kernel."""
+        """With `time_kernels`, compile a benchmark of each kernel, and not only of the job's."""
         entries, counts, planned, kernels = [], [], [], []
         benchmarks: dict[Path, str] = {}
         for source, flags in zip(sources, each_flags, strict=True):
@@ -87,8 +88,9 @@ class Compiler:
             planned.append(facts.planned_bytes)
             prefix = kernel_prefix(source, sources)
             kernels += [k.model_copy(update={"name": prefix + k.name}) for k in facts.kernels]
-            if time_kernels:
-                built = self._compile_benchmarks(job, source, flags, facts)
+            timed = [k for k in facts.kernels if prefix + k.name in job.timed_kernels]
+            if time_kernels or timed:
+                built = self._compile_benchmarks(job, source, flags, timed or facts.kernels)
                 benchmarks |= dict.fromkeys(sorted(built.folder.glob("*.vmfb")), prefix)
         if {kernel.tuned for kernel in kernels} - {None} == {False}:
             job.warnings.append("the tuning spec matches none of its kernels")
@@ -144,17 +146,18 @@ class Compiler:
         return self._run(job, source, flags, module, reports)
 
     def _compile_benchmarks(
-        self, job: Job, source: Path, flags: ResolvedFlags, facts: ModuleFacts
+        self, job: Job, source: Path, flags: ResolvedFlags, kernels: Sequence[Kernel]
     ) -> CacheEntry:
         def build(folder: Path) -> None:
             dumped = job.folder / f"benchmarks-{folder.stem}"
             self._run(job, source, flags, Path(os.devnull), benchmark_dump_flags(dumped))
-            for merged in merge_benchmarks(dumped, facts.kernels):
+            for merged in merge_benchmarks(dumped, kernels):
                 self._run(job, merged, flags, folder / f"{merged.stem}.vmfb", [])
 
         # This is not the case's compile: it adds nothing to its cost, and no list excuses it.
         job.enter(Stage.PREPARE)
-        entry = job.compile_once(["kernel benchmarks", *self._key(job, source, flags)], build)
+        names = [kernel.name for kernel in kernels]
+        entry = job.compile_once(["benchmarks", names, *self._key(job, source, flags)], build)
         job.enter(Stage.COMPILE)
         return entry
 

@@ -185,13 +185,13 @@ def _pilot(
         if error.failure.kind not in (FailureKind.DIAGNOSTIC, FailureKind.CASE):
             raise
         report = _run(timer, job, arguments, flags)  # Not every release and driver can profile.
-    kernels_ms = _time_kernels(timer, job, program) or report.kernels_ms
+    kernels_ms = time_kernels(timer, job, program) or report.kernels_ms
     pilot = _Pilot(function=function, latency_ms=min(report.latencies_ms), kernels_ms=kernels_ms)
     path.write_text(pilot.model_dump_json())
     return pilot
 
 
-def _time_kernels(timer: Runtime, job: Job, program: Program) -> dict[str, float]:
+def time_kernels(timer: Runtime, job: Job, program: Program) -> dict[str, float]:
     """Return each kernel's time in one call: that of a launch alone, times its launches.
 
     The time of a launch comes from the median of a few batches.
