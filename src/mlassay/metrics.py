@@ -39,7 +39,7 @@ class Metric:
     slack: float = 0.0
     """The share by which it may get worse before that counts as a regression."""
     sampled: bool = False
-    """It is noisy, so it is measured many times and judged by statistics."""
+    """It is noisy and comes from running, so a benchmark measures it in many processes."""
     compile_cost: bool = False
     """It is noisy and depends on the compiling host. A compile from the cache has no figure."""
     floor: float = 0.0
@@ -131,8 +131,9 @@ COMPILE_MEMORY = Metric(
     compile_cost=True,
     floor=32 << 20,
 )
-RUN_MEMORY = Metric("run_peak_bytes", "run-memory", Unit.BYTES, slack=0.25, floor=64 << 20)
-"""A benchmark measures it, not a test. So it is in no record, and no row of `METRICS`."""
+RUN_MEMORY = Metric(
+    "run_peak_bytes", "run-memory", Unit.BYTES, slack=0.25, sampled=True, floor=64 << 20
+)
 UNVERIFIED_TIME = replace(TIME, name="unverified_ms", label="unverified-time")
 """In a history: times of wrong output, and unchecked times of what other nights verified."""
 
@@ -155,6 +156,7 @@ METRICS = [
     TUNED,
     COMPILE_TIME,
     COMPILE_MEMORY,
+    RUN_MEMORY,
     *ACCURACY,
 ]
 

@@ -104,6 +104,15 @@ def test_compile_time_is_judged_on_each_host_and_above_its_floor(check, add):
     assert found["machine"] == "Slow, 4 cores"
 
 
+def test_a_runs_peak_memory_is_followed(check, add):
+    for night, mib in enumerate([*noisy(400, 20), *noisy(600, 4)]):
+        timed = benchmark(times=noisy(10, 3, seed=night))
+        timed.peak_memory_bytes = round(mib) << 20
+        add(run_of(timed, night=night))
+    (found,) = json.loads(check("--json").out)
+    assert (found["metric"], round(found["after"] / found["before"], 1)) == ("run-memory", 1.5)
+
+
 def test_an_error_has_grown_once_it_has_doubled_and_matters(check, add):
     for night, errors in enumerate([(1e-5, 1e-5, 1e-8), (1.5e-5, 3e-5, 9e-7)]):
         for name, error in zip(["a little", "tripled", "tiny"], errors, strict=True):

@@ -18,7 +18,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no
 from mlassay.bench.results import Benchmark, BenchmarkRun, Milliseconds, hardware_of, host_of
 from mlassay.errors import BadFileError
 from mlassay.kernels import Kernel
-from mlassay.metrics import UNVERIFIED_TIME
+from mlassay.metrics import RUN_MEMORY, UNVERIFIED_TIME
 from mlassay.records import (
     RESULTS_LIMIT,
     Extent,
@@ -214,6 +214,8 @@ def _row_of(benchmark: Benchmark) -> HistoryRow:
     record, latency = benchmark.record, benchmark.latency
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
     figures: dict[str, Any] = record.figures
+    if benchmark.peak_memory_bytes:
+        figures[RUN_MEMORY.name] = benchmark.peak_memory_bytes
     kernels_ms = {} if benchmark.wrong else benchmark.kernels_ms
     if latency and benchmark.wrong:
         figures[UNVERIFIED_TIME.name], latency = latency.median_ms, None

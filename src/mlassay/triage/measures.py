@@ -9,10 +9,10 @@ from mlassay.bench.benchmarking import benchmark_case, confirm_compile_cost
 from mlassay.bench.comparison import DEFAULT_THRESHOLD, Change, Rules, judge, times_of
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.sampling import SamplingBudget
-from mlassay.metrics import TIME, Metric, MetricChange, Unit
+from mlassay.metrics import RUN_MEMORY, TIME, Metric, MetricChange, Unit
 from mlassay.pipeline.target import Target
 from mlassay.records import FailureKind, Outcome, Record, Stage
-from mlassay.text.wording import figure_text
+from mlassay.text.wording import figure_text, size_text
 from mlassay.triage.trials import Trials, describe, identity_of, raise_on_harness_error
 
 
@@ -66,8 +66,8 @@ class Measure:
             raise InconclusiveError(describe(record))
         if self.metric and not self.metric.sampled and self.metric.name not in record.figures:
             raise InconclusiveError(f"it reports no figure for {self.metric.label}")
-        if self.metric is TIME and not record.run_requested:
-            raise InconclusiveError("the case is only compiled, so it has no time")
+        if self.metric and self.metric.sampled and not record.run_requested:
+            raise InconclusiveError(f"the case is only compiled, so it has no {self.metric.label}")
         return Trial(target, record)
 
     def text(self, record: Record) -> str:
@@ -85,7 +85,7 @@ class Measure:
         return found
 
     def compare(self, trials: Trials, old: Trial, new: Trial) -> Difference:
-        if self.metric is TIME:
+        if self.metric and self.metric.sampled:
             step = [identity_of(old.target), identity_of(new.target), str(self)]
             return trials.journal.once(step, Difference, partial(self._time, trials, old, new))
         if self.metric is None:
@@ -113,6 +113,8 @@ class Measure:
         for benchmark in (before, after):
             if raise_on_harness_error(benchmark.record).failure:
                 raise InconclusiveError(describe(benchmark.record))
+        if self.metric is RUN_MEMORY:
+            return self._compare_memory(before.peak_memory_bytes, after.peak_memory_bytes)
         rules = Rules(self.threshold or DEFAULT_THRESHOLD)
         (found,) = judge([(times_of(before), times_of(after))], rules)
         text = f"{found.change} ({found.effect.change:+.1%})" if found.effect else found.change
@@ -120,6 +122,14 @@ class Measure:
             raise InconclusiveError(text)
         differs = found.change in (Change.SLOWER, Change.FASTER)
         return Difference(differs=differs, worse=found.change is Change.SLOWER, text=text)
+
+    def _compare_memory(self, before: int | None, after: int | None) -> Difference:
+        if not (before and after):
+            raise InconclusiveError(f"it reports no figure for {RUN_MEMORY.label}")
+        change = MetricChange(RUN_MEMORY, before, after)
+        differs = change.exceeds(self.threshold or RUN_MEMORY.slack)
+        text = f"{size_text(after)} against {size_text(before)}"
+        return Difference(differs=differs, worse=differs and change.worsened, text=text)
 
 
 def _stage_and_kind(record: Record) -> tuple[Stage, FailureKind] | None:
