@@ -46,6 +46,14 @@ module @spec attributes {transform.with_named_sequence} {
 """
 
 
+def write_two_matmuls(case):
+    """The one in i8 is too small to be tiled."""
+    source = matmuls(("f32", "f32"), ("i8", "i32"), rows=512, columns=4, depth=4)
+    (case / "model.mlir").write_text(source.replace("512x4xi", "1x4xi"))
+    shapes = ("512x4xf32", "4x4xf32", "1x4xi8", "4x4xi8")
+    (case / "run_module_io_flags.txt").write_text("".join(f"--input={x}=1\n" for x in shapes))
+
+
 @pytest.fixture
 def amd(tmp_path):
     source = matmuls(("f16", "f32"), rows=154, columns=1280, depth=256)
@@ -201,9 +209,7 @@ def test_a_bundle_keeps_the_kernels_but_not_the_compile_cost(command, amd, tmp_p
 
 @pytest.mark.slow
 def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
-    (tmp_path / "case/model.mlir").write_text(matmuls(("f32", "f32"), ("i8", "i32")))
-    inputs = [f"--input=64x64x{kind}=1\n" for kind in ("f32", "f32", "i8", "i8")]
-    (tmp_path / "case/run_module_io_flags.txt").write_text("".join(inputs))
+    write_two_matmuls(tmp_path / "case")
     config = ("--config-files", "cpu.json")
     timed = ("kernels", "case", *config, "--time-kernels", "--bundle", "b", "--budget", "0.05")
     command(*BENCH, *config, "--write-bundle", "b")
@@ -257,9 +263,7 @@ def test_a_changed_kernel_is_timed_on_both_sides_where_the_driver_cannot_profile
     command, cpu, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(BenchmarkReport, "kernels_ms", {})  # As on HIP and CUDA.
-    (tmp_path / "case/model.mlir").write_text(matmuls(("f32", "f32"), ("i8", "i32"), rows=256))
-    inputs = [f"--input={rows}x64x{kind}=1\n" for kind in ("f32", "i8") for rows in (256, 64)]
-    (tmp_path / "case/run_module_io_flags.txt").write_text("".join(inputs))
+    write_two_matmuls(tmp_path / "case")
     flag = "--compile-flag=--iree-llvmcpu-distribution-size=16"
     files = ("--results-file", "new.json", "--against-results-file", "old.json")
     sides = ("--config-files", "cpu.json", "--against-config", "cpu.json", flag)
