@@ -9,7 +9,7 @@ from mlassay.bench.benchmarking import benchmark_case, confirm_compile_cost
 from mlassay.bench.comparison import DEFAULT_THRESHOLD, Change, Rules, judge, times_of
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
 from mlassay.bench.sampling import SamplingBudget
-from mlassay.metrics import RUN_MEMORY, TIME, Metric, MetricChange, Unit
+from mlassay.metrics import RUN_MEMORY, Metric, MetricChange, Unit
 from mlassay.pipeline.target import Target
 from mlassay.records import FailureKind, Outcome, Record, Stage
 from mlassay.text.wording import figure_text, size_text
