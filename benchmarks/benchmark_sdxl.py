@@ -12,8 +12,15 @@ from mlassay.cli.main import main as mlassay
 from mlassay.machine.facts import bundle_root
 
 # The first is the UNet several times over, which the pipeline times already.
-# The others are for testing int8 or another image size, and are no part of the pipeline.
-_LEFT_OUT = ("scheduled_unet", "unet_shallow", "unet_quantizable", "unet_int8", "unet_1216x832")
+# The others are for testing int8, a slow target or another image size.
+_LEFT_OUT = (
+    "scheduled_unet",
+    "unet_shallow",
+    "pipeline_shallow",
+    "unet_quantizable",
+    "unet_int8",
+    "unet_1216x832",
+)
 
 
 def main() -> int:

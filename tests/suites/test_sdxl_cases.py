@@ -176,9 +176,9 @@ def test_the_onnx_form_has_the_interface_and_the_weights_of_its_case(name: str) 
         assert tuple(tensor.dims) == shapes[where["location"], where["tensor"]]
 
 
-def test_each_network_has_an_onnx_form() -> None:
-    networks = {name for name in CASES if re.search("/(prompt_encoder|unet|vae_decoder)", name)}
-    assert {name for name, case in CASES.items() if case.onnx} == networks - QUANTIZED - {WIDE_UNET}
+def test_each_case_has_an_onnx_form() -> None:
+    lacking = {name for name, case in CASES.items() if not (case.onnx or case.onnx_calls)}
+    assert lacking == {WIDE_UNET, "full/unet_int8"}
 
 
 @pytest.mark.slow

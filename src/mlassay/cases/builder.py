@@ -265,7 +265,8 @@ def copy_case(name: str, origin: Path, suite: Path) -> None:
     if has_case(suite / name):
         return
     document = read_case(origin / name)
-    for module in document.modules or [str(document.onnx)]:
+    called = [call.model for call in document.onnx_calls]
+    for module in filter(None, [CASE_FILE, *document.modules, *called, document.onnx]):
         linked = Path(os.path.normpath(Path(name, module))).parent
         if not has_case(suite / linked):
             try:

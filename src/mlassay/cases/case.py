@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from mlassay.cases.case_file import InputSpec, ParameterManifest
+from mlassay.cases.case_file import InputSpec, OnnxCall, ParameterManifest
 from mlassay.cases.goldens import Golden, TimingRule
 from mlassay.cases.suite import Suite
 from mlassay.config.reading import did_you_mean
@@ -101,6 +101,8 @@ class Case:
     onnx: str | None = None
     """Its ONNX file."""
     _: KW_ONLY
+    onnx_calls: tuple[OnnxCall, ...] = ()
+    """In place of `onnx`: ONNX models that the host calls in turn."""
     remote_files: Mapping[str, Remote] = field(default_factory=dict)
     """Files to download when the folder lacks them, by the name that the case uses."""
     marks: tuple[str, ...] = ()
@@ -138,6 +140,12 @@ class Case:
     @property
     def suite_name(self) -> str | None:
         return None if self.row else self.suite.name
+
+    @property
+    def onnx_files(self) -> list[str]:
+        if self.onnx:
+            return [self.onnx]
+        return list(dict.fromkeys(call.model for call in self.onnx_calls))
 
     @property
     def layer(self) -> LayerFacts | None:
@@ -181,6 +189,10 @@ class Case:
     def onnx_model(self, files: "FileFinder") -> "OnnxModel":
         path = files.locate(str(self.onnx))
         return OnnxModel(path, files.cache.file_digest(path))
+
+    def called_model(self, name: str, files: "FileFinder") -> "OnnxModel":
+        """Return one of the models of `onnx_calls`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define called_model")
 
     def external_weight_bytes(self, files: "FileFinder") -> int | None:
         """Return the size of the weights that its MLIR takes as parameters, if the format knows."""

@@ -192,6 +192,16 @@ class RemoteFile(Document):
     sha256: Sha256
 
 
+class OnnxCall(Document):
+    """One call of an ONNX model with static shapes. Values have names of the case's own."""
+
+    model: str
+    inputs: tuple[str, ...]
+    """In the model's order. Each is an input of the case, or a result of an earlier call."""
+    outputs: tuple[str, ...]
+    """In the model's order. A name that is given again stands for the new value from then on."""
+
+
 class CaseFile(Document):
     """A model, its inputs and its reference outputs."""
 
@@ -212,6 +222,9 @@ class CaseFile(Document):
     """The function changes globals or arguments, and its outputs hold all that it changes."""
     onnx: str | None = None
     """The model as ONNX. IREE reads it only if there are no `modules`."""
+    onnx_calls: tuple[OnnxCall, ...] = ()
+    """In place of `onnx`, for MIGraphX and ONNX Runtime: models that the host calls in turn. The
+    last call gives the outputs."""
     dynamic_shapes: bool = False
     """The ONNX model has dynamic dimensions. It is fixed to the shapes of `inputs`."""
     parameters: dict[str, str] = {}
@@ -255,8 +268,10 @@ class CaseFile(Document):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if not (self.modules or self.onnx):
+        if not (self.modules or self.onnx or self.onnx_calls):
             raise ValueError("give 'modules' or 'onnx'")
+        if self.onnx and self.onnx_calls:
+            raise ValueError("give only one of 'onnx' and 'onnx_calls'")
         if self.weights and self.outputs:
             raise ValueError("with 'weights', give 'outputs' under each kind of weights")
         if bool(self.weights) != bool(self.parameters):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
@@ -15,7 +16,14 @@ from mlassay.cases.case import (
     Remote,
     Weights,
 )
-from mlassay.cases.case_file import CASE_FILE, CaseFile, ParameterManifest, WeightsKind, WeightsSpec
+from mlassay.cases.case_file import (
+    CASE_FILE,
+    CaseFile,
+    ParameterManifest,
+    TensorEntry,
+    WeightsKind,
+    WeightsSpec,
+)
 from mlassay.cases.flag_files import is_case_list
 from mlassay.cases.onnx_model import TensorSource, assembled_model, graph_names, is_plain
 from mlassay.cases.suite import Suite
@@ -23,6 +31,7 @@ from mlassay.cases.values import load_input, load_reference
 from mlassay.cases.weights import converted_weights, real_weights, seeded_weights
 from mlassay.config.reading import did_you_mean, read_document, words_under
 from mlassay.errors import BadFileError, OptionalFileError
+from mlassay.graphs.onnx_outline import read_outline
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, byte_count
 
@@ -60,6 +69,7 @@ def cases_of(document: CaseFile, folder: Path, suite: Suite) -> list["JsonCase"]
             variant,
             stated.modules,
             stated.onnx,
+            onnx_calls=stated.onnx_calls,
             remote_files={name: Remote(f.url, f.sha256) for name, f in stated.remote_files.items()},
             marks=stated.marks,
             batch_size=stated.batch_size,
@@ -108,7 +118,9 @@ class JsonCase(Case):
             warnings=(unused,) if config_flags else (),
             returns_state=self.document.returns_state,
         )
-        return invocation if self.modules else self._in_graph_order(invocation, files)
+        if self.modules or self.onnx_calls:
+            return invocation
+        return self._in_graph_order(invocation, files)
 
     def onnx_model(self, files: FileFinder) -> OnnxModel:
         """A small model that is complete is used where it lies. Any other is assembled."""
@@ -124,10 +136,20 @@ class JsonCase(Case):
             files.locate(str(self.onnx)),
             self.input_specs,
             self.document.outputs,
-            lambda name: self._source(name, files),
+            lambda name: self._source(name, str(self.onnx), files),
             files,
             keep_dynamic=keep_dynamic,
         )
+
+    def called_model(self, name: str, files: FileFinder) -> OnnxModel:
+        """It shares its place in the cache with a case of that model alone."""
+        graph, inputs = files.locate(name), []
+        for key, declared in read_outline(graph).inputs.items():
+            if not declared.is_static:
+                raise BadFileError(f"{graph}: 'onnx_calls' needs a static shape for '{key}'")
+            inputs.append(TensorEntry(name=key, shape=declared.sized(1), dtype=declared.dtype))
+        source_of = partial(self._source, graph=name, files=files)
+        return assembled_model(graph, inputs, (), source_of, files)
 
     def external_weight_bytes(self, files: FileFinder) -> int | None:
         if not self.modules:
@@ -197,7 +219,7 @@ class JsonCase(Case):
         return replace(invocation, references=tuple(references))
 
     def _weights(self, files: FileFinder) -> tuple[Weights, ...]:
-        if self.modules:
+        if self.modules or self.onnx_calls:
             scopes = [*self.document.parameters, *self.document.weight_files]
             return tuple(Weights(scope, self._scope_values(scope, files)) for scope in scopes)
         weights = self.onnx_model(files).weights
@@ -221,10 +243,10 @@ class JsonCase(Case):
             raise BadFileError(f"{self.file}: real_weights has no source for '{scope}'")
         return real_weights(manifest, pin.sources[scope], files)
 
-    def _source(self, location: str, files: FileFinder) -> TensorSource:
+    def _source(self, location: str, graph: str, files: FileFinder) -> TensorSource:
         """An external tensor's location is a parameter scope, or else a file beside the graph."""
         if location not in self.document.parameters:
-            return files.locate(str(Path(str(self.onnx)).parent / location))
+            return files.locate(str(Path(graph).parent / location))
         source = self._scope_values(location, files)
         if isinstance(source, Path) and source.suffix != ".safetensors":
             raise OptionalFileError(

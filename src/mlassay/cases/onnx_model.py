@@ -19,7 +19,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from mlassay.cases.case import FileFinder, OnnxModel, Weights
-from mlassay.cases.case_file import InputSpec, ParameterManifest, TensorEntry, splat_value
+from mlassay.cases.case_file import ParameterManifest, TensorEntry, splat_value
 from mlassay.cases.weights import WEIGHTS_FILE, checkpoint_reader, write_weights
 from mlassay.errors import BadFileError
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
@@ -48,7 +48,7 @@ TensorSource = Path | ParameterManifest
 
 def assembled_model(
     graph: Path,
-    inputs: Sequence[InputSpec],
+    inputs: Sequence[TensorEntry],
     outputs: Sequence[TensorEntry],
     source_of: Callable[[str], TensorSource],
     files: FileFinder,

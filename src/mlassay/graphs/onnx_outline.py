@@ -15,6 +15,7 @@ class Outline:
     outputs: tuple[str, ...]
     operators: frozenset[str]
     data_files: tuple[Path, ...]
+    output_types: tuple[TensorType | None, ...] = ()
 
     def check_inputs(self, values: Mapping[str, Tensor], origin: str) -> None:
         for name, declared in self.inputs.items():
@@ -44,4 +45,5 @@ def read_outline(path: Path) -> Outline:
         tuple(info.name for info in model.graph.output),
         frozenset(node.op_type for node in all_nodes(model)),
         tuple(path.parent / name for name in external_locations(model)),
+        tuple(map(declared_type, model.graph.output)),
     )

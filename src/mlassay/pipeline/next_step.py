@@ -36,7 +36,7 @@ def triage_command(
 
 def form_compiled(case: Case, backend: Backend) -> Literal["MLIR", "ONNX"]:
     """A case may have both forms. A stack that reads MLIR prefers it."""
-    return "MLIR" if backend.accepts(replace(case, onnx=None)) else "ONNX"
+    return "MLIR" if backend.accepts(replace(case, onnx=None, onnx_calls=())) else "ONNX"
 
 
 def has_layers(case: Case, backend: Backend) -> bool:
@@ -44,7 +44,7 @@ def has_layers(case: Case, backend: Backend) -> bool:
     if case.suite.settings.generator or case.layer:
         return False
     if form_compiled(case, backend) == "ONNX":
-        return bool(case.input_specs)
+        return bool(case.onnx and case.input_specs)
     source = case.folder / case.modules[-1]
     downloaded = case.modules[-1] in case.remote_files or not source.is_file()
     return downloaded or source.stat().st_size > _LARGEST_OPERATOR_SOURCE

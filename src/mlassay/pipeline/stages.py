@@ -209,7 +209,7 @@ class Attempt:
         with self._timed(Stage.PREPARE):
             if case.problem:
                 raise BadFileError(case.problem)
-            for name in case.modules or [str(case.onnx)]:
+            for name in case.modules or case.onnx_files:
                 if (source := job.files.locate(name)).stat().st_size == 0:
                     raise BadFileError(f"{source} is empty")
             if not for_run:

@@ -247,7 +247,7 @@ class Target:
             return None
         # The reasons name no case, so that a summary can group them.
         backend, precision = self.config.settings.backend, self.backend.precision
-        if not precision or not case.onnx:
+        if not precision or not case.onnx_files:
             return SkipKind.UNSUITED, f"the case has no form that {backend} reads"
         if case.has_tolerances(precision) is None:
             return SkipKind.UNSUITED, f"the case has nothing to lower to {precision}"

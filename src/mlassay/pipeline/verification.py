@@ -60,7 +60,7 @@ def may_keep_state(job: Job, backend: Backend, invocation: Invocation) -> bool:
     if invocation.extra_modules:  # They come compiled.
         return True
     case = job.case
-    names = case.modules if form_compiled(case, backend) == "MLIR" else [str(case.onnx)]
+    names = case.modules if form_compiled(case, backend) == "MLIR" else case.onnx_files
     return any(_CHANGES_STATE.search(source) for source in _sources(job, names))
 
 

@@ -182,7 +182,7 @@ def expected_seconds(tests: Sequence[_Test], durations: Durations) -> list[float
     for index in sorted(range(len(tests)), key=lambda index: len(tests[index][0].modules)):
         case, config = tests[index]
         group = case.name, config
-        sources = {(case.folder / name).resolve() for name in case.modules or [case.onnx or ""]}
+        sources = {(case.folder / name).resolve() for name in case.modules or case.onnx_files}
         seconds[index] = durations.run_seconds.get((group, case.variant), 0.0)
         if not sources & claimed[config]:
             guess = sum(map(_size, sources)) / _SOURCE_BYTES_PER_SECOND

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE, TYPE_NAMES
 from mlassay.backends.rocm import DEFAULT_FOLDER
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker, checked_inputs, store_samples, write_inputs
+from mlassay.backends.workers.linking import compile_calls
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.cases.calibration import Sample
@@ -40,6 +41,8 @@ _ROOT = Option(
     "--migraphx-root", type=full_path, metavar="DIR", help="test this install of MIGraphX"
 )
 _ONNX_OPERATORS = {"convolution": ("Conv",), "dot": ("Gemm", "MatMul")}
+_ON_THE_HOST = {"offload_copy": True}
+"""For models that are called in turn, whose values pass through the host."""
 _NO_MODULE = "'binding' asks for MIGraphX's Python module, which is missing. ROCm ships it."
 
 _OUR_NAMES = {theirs: ours for ours, theirs in TYPE_NAMES.items()}
@@ -51,6 +54,8 @@ class MigraphxProgram(Program):
     outline: Outline
     input_dims: Json
     compile_request: Json
+    """Empty for several models that are called in turn."""
+    load_request: Json
     parameters: list[str]
     counts: list[Json]
 
@@ -102,10 +107,28 @@ class MigraphxBackend(Backend):
         return stack
 
     def compile(self, job: Job) -> Program:
-        options, model, samples = self._options, job.onnx_model(), None
-        outline = read_outline(model.path)
-        settings = self._settings(self._input_dims(job.case, outline))
-        job.compile_flags = options.as_flags()
+        job.compile_flags = self._options.as_flags()
+        if not job.case.onnx_calls:
+            return self._compile_model(job, job.onnx_model())
+        linked = compile_calls(job, partial(self._compile_model, job))
+        request = {"parts": list(map(str, linked.files)), "calls": linked.calls}
+        return MigraphxProgram(
+            linked.files,
+            linked.digests,
+            outline=linked.outline,
+            input_dims={},
+            compile_request={},
+            load_request=request | _ON_THE_HOST,
+            parameters=[],
+            counts=[],
+        )
+
+    def _compile_model(self, job: Job, model: OnnxModel) -> MigraphxProgram:
+        options, outline, samples = self._options, read_outline(model.path), None
+        if job.case.onnx_calls:
+            settings = self._settings({}) | _ON_THE_HOST
+        else:
+            settings = self._settings(self._input_dims(job.case, outline))
         if quantization.keeps_own_floats(job, options):
             settings["float_precision"] = None
         if options.quantized_to and quantization.is_quantized(outline):
@@ -147,11 +170,13 @@ class MigraphxBackend(Backend):
         assert isinstance(program, MigraphxProgram)
         file = program.files[0]
         inputs = _write_inputs(job, checked_inputs(job, invocation, program.outline))
-        request = {"program": str(file), "inputs": inputs, "seconds": seconds}
+        request = program.load_request | {"inputs": inputs, "seconds": seconds}
         latencies = tuple(self.worker.call(job, "measure", request)["latencies_ms"])
         driver = self._describe(job)["driver"]
         # The driver makes up its inputs, with which a branch or a loop may do other work.
         if not driver or file in self._profiled or program.outline.operators & _CONTROL_FLOW:
+            return Timing(TIMER, latencies)
+        if job.case.onnx_calls:  # The driver takes one program.
             return Timing(TIMER, latencies)
         self._profiled.add(file)
         options, timed_by = self._options, job.last_command
@@ -178,7 +203,8 @@ class MigraphxBackend(Backend):
             traced = f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"
             reproducer.commands[0] = stage, traced
         if invocation and job.requests[-1][0] == "run":
-            outputs = read_outline(job.onnx_model().path).outputs
+            calls = job.case.onnx_calls
+            outputs = calls[-1].outputs if calls else read_outline(job.onnx_model().path).outputs
             reproducer.results = [
                 result_file(job, outputs.index(reference.name)) if reference else None
                 for reference in invocation.references
@@ -227,11 +253,12 @@ class MigraphxBackend(Backend):
         self, job: Job, program: MigraphxProgram, inputs: list[Json], spare_seconds: float
     ) -> list[Any]:
         """A program that cannot be loaded again is built anew, so that its numbers still count."""
-        request = {"program": str(program.files[0]), "inputs": inputs}
+        request = program.load_request | {"inputs": inputs}
         try:
             return self.worker.run(job, request, spare_seconds)
         except StageError as error:
-            if error.failure.kind is not FailureKind.DIAGNOSTIC or job.steps[-1].name != LOADING:
+            is_refusal = error.failure.kind is FailureKind.DIAGNOSTIC
+            if not (is_refusal and job.steps[-1].name == LOADING and program.compile_request):
                 raise
             note = "The saved program cannot be loaded. Run without saving, its numbers are right."
             details = f"{error.failure.details}\n{note}"
@@ -275,6 +302,7 @@ class MigraphxBackend(Backend):
             outline=outline,
             input_dims=settings["input_dims"],
             compile_request=request,
+            load_request={"program": str(entry.folder / PROGRAM_FILE)},
             **reply,
         )
 

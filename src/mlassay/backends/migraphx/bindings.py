@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cached_property
@@ -126,9 +127,16 @@ class CShape:
         return f"{dict(enumerate(self._library.type_names)).get(code, code)}_type"
 
 
-class CArgument:
+class _Results:
+    """Those of one run. They are freed once none is in use, since a benchmark makes thousands."""
+
     def __init__(self, library: _Library, handle: c_void_p) -> None:
-        self._library, self.handle = library, handle
+        weakref.finalize(self, library.call, "arguments_destroy", handle).atexit = False
+
+
+class CArgument:
+    def __init__(self, library: _Library, handle: c_void_p, owner: _Results | None = None) -> None:
+        self._library, self.handle, self._owner = library, handle, owner
 
     def get_shape(self) -> CShape:
         return CShape(self._library, self._library.handle("argument_shape", self.handle))
@@ -140,7 +148,6 @@ class CArgument:
 class CProgram:
     def __init__(self, library: _Library, handle: c_void_p) -> None:
         self._library, self.handle = library, handle
-        self._results: c_void_p | None = None
 
     def get_parameter_shapes(self) -> dict[str, CShape]:
         library = self._library
@@ -166,15 +173,13 @@ class CProgram:
         library.call("program_compile", self.handle, t, options)
 
     def run(self, params: Mapping[str, CArgument]) -> list[CArgument]:
-        """The results last until the next run, since a benchmark makes thousands."""
         library = self._library
-        if self._results:
-            library.call("arguments_destroy", self._results)
         given = _parameters(library, params)
-        self._results = results = library.handle("program_run", self.handle, given)
+        results = library.handle("program_run", self.handle, given)
+        owner = _Results(library, results)
         library.call("program_parameters_destroy", given)
         return [
-            CArgument(library, library.handle("arguments_get", results, c_size_t(index)))
+            CArgument(library, library.handle("arguments_get", results, c_size_t(index)), owner)
             for index in range(library.number("arguments_size", results))
         ]
 

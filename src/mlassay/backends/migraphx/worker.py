@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from mlassay.backends.migraphx.bindings import describe, load_binding
-from mlassay.backends.workers.serving import WARM_UP_SHARE, Json, Log, clocked, make_calls, serve
+from mlassay.backends.workers.serving import (
+    WARM_UP_SHARE,
+    Json,
+    Log,
+    call_in_turn,
+    clocked,
+    make_calls,
+    serve,
+)
 
 PROGRAM_FILE = "program.mxr"
 LOADING = "load"
@@ -87,6 +95,36 @@ def _bound_call(migraphx: Any, program: Any, request: Json) -> Callable[[], Any]
     return call
 
 
+class _Linked:
+    """Saved programs that are called in turn, and that stand for one."""
+
+    def __init__(self, migraphx: Any, request: Json) -> None:
+        self._calls, programs = request["calls"], list(map(migraphx.load, request["parts"]))
+        self._shapes = [program.get_parameter_shapes() for program in programs]
+        self._runs = list(map(self._bound, programs, self._shapes))
+
+    def get_parameter_shapes(self) -> Json:
+        """Return those of the values that are read before a call has made them."""
+        found: Json = {}
+        for call in reversed(self._calls):
+            for value in call["outputs"]:
+                found.pop(value, None)
+            for name, shape in self._shapes[call["part"]].items():
+                found[call["inputs"][name]] = shape
+        return found
+
+    def run(self, arguments: Json) -> list[Any]:
+        return call_in_turn(self._calls, self._runs, arguments)
+
+    @staticmethod
+    def _bound(program: Any, shapes: Json) -> Callable[[Json], Any]:
+        return lambda given: program.run({name: given[name] for name in shapes})
+
+
+def _load(migraphx: Any, request: Json) -> Any:
+    return _Linked(migraphx, request) if "parts" in request else migraphx.load(request["program"])
+
+
 def _compile(request: Json, log: Log) -> Json:
     migraphx = load_binding(request)
     program, counts = build(migraphx, request, log)
@@ -98,9 +136,9 @@ def _compile(request: Json, log: Log) -> Json:
 def _run(request: Json, log: Log) -> Json:
     """Run a saved program or, given a request to compile in its place, one that is never saved."""
     migraphx = load_binding(request)
-    if "program" in request:
+    if "model" not in request:
         with log.phase("run", LOADING, on_gpu=_on_gpu(request)):
-            program = migraphx.load(request["program"])
+            program = _load(migraphx, request)
     else:
         program, _ = build(migraphx, request, log)
 
@@ -113,7 +151,7 @@ def _run(request: Json, log: Log) -> Json:
 def _measure(request: Json, log: Log) -> Json:
     migraphx, on_gpu = load_binding(request), _on_gpu(request)
     with log.phase("run", LOADING, on_gpu=on_gpu):
-        call = _bound_call(migraphx, migraphx.load(request["program"]), request)
+        call = _bound_call(migraphx, _load(migraphx, request), request)
     with log.phase("run", "warm up", on_gpu=on_gpu):
         clocked(call, WARM_UP_SHARE * request["seconds"])
     with log.phase("run", "measure", on_gpu=on_gpu):

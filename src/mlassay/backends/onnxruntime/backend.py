@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,11 @@ from mlassay.backends.onnxruntime.diagnostics import cause_of
 from mlassay.backends.onnxruntime.int8 import Int8Preparation, SessionSource
 from mlassay.backends.workers import probing
 from mlassay.backends.workers.client import Worker, checked_inputs, write_inputs
+from mlassay.backends.workers.linking import compile_calls
 from mlassay.backends.workers.reproducing import add_requests, result_file
 from mlassay.backends.workers.serving import Json
 from mlassay.cases.calibration import CASE_PLACEHOLDER
-from mlassay.cases.case import Case, Invocation
+from mlassay.cases.case import Case, Invocation, OnnxModel
 from mlassay.config.configs import Config
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
@@ -103,11 +105,23 @@ class OnnxRuntimeBackend(Backend):
         return stack
 
     def compile(self, job: Job) -> Program:
-        model, options = job.onnx_model(), self._options
-        outline = read_outline(model.path)
+        options = self._options
         job.compile_flags = options.as_flags()
         if quantization.keeps_own_floats(job, options):
             options = providers.without_lowering(options, "fp16", "bf16")
+        if not job.case.onnx_calls:
+            return self._compile_model(job, options, job.onnx_model())
+        linked = compile_calls(job, partial(self._compile_model, job, options))
+        request = {"parts": [part.request for part in linked.parts], "calls": linked.calls}
+        request["session"] = linked.parts[0].request["session"]
+        return SessionProgram(
+            linked.files, linked.digests, outline=linked.outline, request=request, nodes={}
+        )
+
+    def _compile_model(
+        self, job: Job, options: OnnxRuntimeOptions, model: OnnxModel
+    ) -> SessionProgram:
+        outline = read_outline(model.path)
         source = SessionSource(model, outline.data_files)
         if self.precision in CALIBRATED:
             source = self._int8(job).prepare(job, model, outline)

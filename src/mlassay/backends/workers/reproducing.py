@@ -6,6 +6,7 @@ The worker's files go along. They need only Python and the stack, and show each 
 import json
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,15 +46,18 @@ def add_requests(
     prefix = [*launcher, *(['"$@"'] if worker.loader else []), python]
     reproducer.preamble += [f"require {name} {' '.join(prefix)}" for name in packages]
     mover = _Mover(reproducer)
+    made: Counter[str] = Counter()
     for action, request, written_to in job.requests:
-        folder = f"{OUTPUT_FOLDER}/{action}"
+        made[action] += action != "run"  # Each model is compiled apart, but all runs are alike.
+        name = f"{action}_{made[action]}" if made[action] > 1 else action
+        folder = f"{OUTPUT_FOLDER}/{name}"
         extra = compile_options if action == "compile" else None
         if action == "run" and not job.second_call:
             extra = {"spare_seconds": 0}
         places = {"folder": folder, "log": f"{folder}/log.jsonl"}
         moved = worker.common | mover.moved(request) | (extra or {}) | places
-        (reproducer.folder / f"{action}.json").write_text(json.dumps(moved, indent=1) + "\n")
-        call = f'{" ".join(prefix)} -m {worker.modules[0]} {action} "$(cat {action}.json)"'
+        (reproducer.folder / f"{name}.json").write_text(json.dumps(moved, indent=1) + "\n")
+        call = f'{" ".join(prefix)} -m {worker.modules[0]} {action} "$(cat {name}.json)"'
         stage = Stage.RUN if action == "run" else Stage.COMPILE
         reproducer.commands.append((stage, f"{_SEARCH_PATH} {call}"))
         if written_to:
@@ -83,6 +87,8 @@ class _Mover:
     reproducer: Reproducer
     made: dict[Path, str] = field(default_factory=dict)
     """The folders that earlier commands fill, by where the cache has them."""
+    models: dict[Path, Path] = field(default_factory=dict)
+    """Where each model goes. All but the first get a folder, since their data has one name."""
 
     def moved(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -102,6 +108,8 @@ class _Mover:
             return f"{self.reproducer.add(path.parent, 'calibration')}/{path.name}"
         if path.suffix != ".onnx":
             return self.reproducer.add(path, f"inputs/{path.name}")
+        unused = Path(f"model_{len(self.models) + 1}" if self.models else "")
+        folder = self.models.setdefault(path, unused)
         for data in read_outline(path).data_files:
-            self.reproducer.add(data, str(data.relative_to(path.parent)), weights=True)
-        return self.reproducer.add(path, "model.onnx")
+            self.reproducer.add(data, str(folder / data.relative_to(path.parent)), weights=True)
+        return self.reproducer.add(path, str(folder / "model.onnx"))

@@ -12,7 +12,7 @@ import sys
 import textwrap
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,19 @@ def make_calls(request: Json, log: Log, call: Callable[[Path], Any], *, on_gpu: 
         with log.phase("run", SECOND_CALL, on_gpu=on_gpu):
             calls.append(call(folder / SECOND_FOLDER))
     return {"calls": calls}
+
+
+def call_in_turn(
+    calls: list[Json], parts: Sequence[Callable[[Json], Sequence[Any]]], inputs: Json
+) -> list[Any]:
+    """Make the calls of `linking.Linked`, and return the last one's results."""
+    values = dict(inputs)
+    for call in calls:
+        given = {name: values[value] for name, value in call["inputs"].items() if value in values}
+        results = parts[call["part"]](given)
+        for index, name in enumerate(call["outputs"]):
+            values[name] = results[index]
+    return list(results)
 
 
 def clocked(call: Callable[[], object], seconds: float) -> list[float]:

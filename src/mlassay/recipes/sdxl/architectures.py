@@ -53,7 +53,7 @@ class Size:
         return (BATCH, self.settings["text_encoder_2"]["projection_dim"])
 
 
-def _clip(width: int, layers: int, heads: int) -> dict[str, int]:
+def clip(width: int, layers: int, heads: int) -> dict[str, int]:
     return {
         "hidden_size": width,
         "projection_dim": width,
@@ -67,8 +67,8 @@ FULL = Size(
     name="full",
     latent_side=128,
     settings={
-        "text_encoder": _clip(width=768, layers=12, heads=12),
-        "text_encoder_2": _clip(width=1280, layers=32, heads=20),
+        "text_encoder": clip(width=768, layers=12, heads=12),
+        "text_encoder_2": clip(width=1280, layers=32, heads=20),
         "unet": {
             "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
             "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -90,8 +90,8 @@ TINY = Size(
     name="tiny",
     latent_side=16,
     settings={
-        "text_encoder": _clip(width=32, layers=3, heads=2),
-        "text_encoder_2": _clip(width=64, layers=3, heads=2),
+        "text_encoder": clip(width=32, layers=3, heads=2),
+        "text_encoder_2": clip(width=64, layers=3, heads=2),
         "unet": {
             # Compile time grows with the number of layers, so each kind of block appears once.
             "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),

@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from mlassay.cases.case_file import InputSpec
+from mlassay.cases.case_file import InputSpec, OnnxCall
+from mlassay.cases.onnx_model import MODEL_FILE
 from mlassay.recipes.sdxl.architectures import (
     BATCH,
     FULL,
@@ -14,9 +15,16 @@ from mlassay.recipes.sdxl.architectures import (
     TINY,
     TOKENS,
     Size,
+    clip,
 )
 from mlassay.recipes.sdxl.block_recipes import block_recipes
-from mlassay.recipes.sdxl.denoising import STEPS, denoise, linking_module
+from mlassay.recipes.sdxl.denoising import (
+    STEPS,
+    denoise,
+    linking_module,
+    loop_calls,
+    scheduler_graphs,
+)
 from mlassay.recipes.sdxl.int8_layers import quantize_blocks
 from mlassay.recipes.sdxl.networks import PromptEncoder, Unet, VaeDecoder
 from mlassay.recipes.sdxl.recipes import (
@@ -34,8 +42,6 @@ _START_TOKEN, _END_TOKEN = 49406, 49407
 # Ids from CLIP's vocabulary. The negative prompt is empty, so the two rows end at different places.
 PROMPT_TOKENS = (320, 1125, 539, 550, 18376, 6765, 320, 4558, 525, 7496)
 
-_GUIDANCE = fixed_input("guidance_scale", (1,), "f16", [5])
-
 
 # The time that MIGraphX takes to quantize for `ref` grows steeply with the number of nodes.
 _SHALLOW_UNET = {
@@ -52,6 +58,18 @@ _SHALLOW_UNET = {
     "addition_time_embed_dim": 8,
     "projection_class_embeddings_input_dim": 64 + 6 * 8,
 }
+
+
+_SHALLOW = Size(
+    name="tiny",
+    latent_side=8,
+    settings={
+        "text_encoder": clip(width=8, layers=2, heads=2),
+        "text_encoder_2": clip(width=8, layers=2, heads=2) | {"projection_dim": 64},
+        "unet": _SHALLOW_UNET,
+        "vae": {"block_out_channels": (4, 4, 8, 8), "layers_per_block": 1, "norm_num_groups": 2},
+    },
+)
 
 
 class QuantizableUnet(Unet):
@@ -99,6 +117,15 @@ def _token_ids() -> tuple[InputSpec, ...]:
     return padded("token_ids", _END_TOKEN), padded("token_ids_2", 0)
 
 
+def _guidance(precision: str) -> InputSpec:
+    return fixed_input("guidance_scale", (1,), precision, [5])
+
+
+def _onnx_call(recipe: Recipe) -> OnnxCall:
+    inputs = tuple(item.name for item in recipe.inputs)
+    return OnnxCall(model=f"{recipe.name}/{MODEL_FILE}", inputs=inputs, outputs=recipe.output_names)
+
+
 def _conditioning(size: Size, precision: str) -> tuple[InputSpec, ...]:
     return (
         seeded_input("context", size.context_shape, precision),
@@ -132,58 +159,67 @@ def _unet_recipe(size: Size, name: str, precision: str) -> NetworkRecipe:
     )
 
 
-def _vae_decoder(size: Size) -> NetworkRecipe:
+def _vae_decoder(size: Size, precision: str = "f16") -> NetworkRecipe:
     return NetworkRecipe(
         name=f"{size.name}/vae_decoder",
         module_name="vae_decoder",
         description=f"SDXL's VAE decoder ({size.name}), to an image {size.image_side} pixels wide.",
-        inputs=(seeded_input("latents", size.latent_shape(1)),),
+        inputs=(seeded_input("latents", size.latent_shape(1), precision),),
+        precision=precision,
         output_names=("image",),
         skeleton=partial(VaeDecoder, size),
     )
 
 
-def _scheduled_unet(size: Size, unet: NetworkRecipe) -> LinkedRecipe:
+def _scheduled_unet(size: Size, unet: NetworkRecipe, folder: str = "") -> LinkedRecipe:
+    name, precision = f"{folder or size.name}/scheduled_unet", unet.precision
     return LinkedRecipe(
-        name=f"{size.name}/scheduled_unet",
+        name=name,
         module_name="scheduled_unet",
         description=f"{STEPS} guided Euler steps: a loop round SDXL's compiled UNet ({size.name}).",
         inputs=(
-            seeded_input("noise", size.latent_shape(1)),
-            *_conditioning(size, "f16"),
-            _GUIDANCE,
+            seeded_input("noise", size.latent_shape(1), precision),
+            *_conditioning(size, precision),
+            _guidance(precision),
         ),
+        precision=precision,
         output_names=("latents",),
         calls=(unet,),
         source=partial(linking_module, "scheduled_unet", size),
         reference=lambda load, *inputs: denoise(load(unet), *inputs),
+        onnx_calls=loop_calls(name, _onnx_call(unet).model),
+        onnx_graphs=partial(scheduler_graphs, size, precision),
     )
 
 
-def _pipeline(size: Size, encoder: Recipe, scheduled: Recipe, decoder: Recipe) -> LinkedRecipe:
+def _pipeline(
+    size: Size, encoder: Recipe, scheduled: LinkedRecipe, decoder: Recipe
+) -> LinkedRecipe:
     def reference(load: Load, ids: Tensor, ids_2: Tensor, noise: Tensor, *rest: Tensor) -> Tensor:
         context, pooled = encoder.compute(load, ids, ids_2)
         (latents,) = scheduled.compute(load, noise, context, pooled, *rest)
         (image,) = decoder.compute(load, latents)
         return image
 
-    noise = seeded_input("noise", size.latent_shape(1))
+    precision = scheduled.precision
+    noise = seeded_input("noise", size.latent_shape(1), precision)
     return LinkedRecipe(
         name=f"{size.name}/pipeline",
         module_name="pipeline",
         description=f"SDXL ({size.name}) from tokens to an image, linking the compiled modules.",
-        inputs=(*_token_ids(), noise, time_ids(size), _GUIDANCE),
+        inputs=(*_token_ids(), noise, time_ids(size, precision), _guidance(precision)),
+        precision=precision,
         output_names=("image",),
         calls=(encoder, scheduled, decoder),
         source=partial(linking_module, "pipeline", size),
         reference=reference,
+        onnx_calls=(_onnx_call(encoder), *scheduled.onnx_calls, _onnx_call(decoder)),
     )
 
 
 def _shallow_unet() -> NetworkRecipe:
     """Every input is seeded, so that each calibration sample varies them all."""
-    size = replace(TINY, latent_side=8, settings={**TINY.settings, "unet": _SHALLOW_UNET})
-    recipe = _unet_recipe(size, "unet_shallow", "f32")
+    recipe = _unet_recipe(_SHALLOW, "unet_shallow", "f32")
     # A config that lowers the sinusoids to f16 gets their phase wrong for large values.
     small = {
         "timestep": seeded_input("timestep", (1,), "f32", center=8.0),
@@ -194,6 +230,21 @@ def _shallow_unet() -> NetworkRecipe:
         description="A UNet with each kind of layer of SDXL's, on two levels, as ONNX only.",
         inputs=tuple(small.get(item.name, item) for item in recipe.inputs),
         only_onnx=True,
+    )
+
+
+def _shallow_pipeline() -> LinkedRecipe:
+    """Small enough for MIGraphX's `ref` target, and in f32, since its f16 rounds toward zero."""
+    name = "tiny/pipeline_shallow"
+    encoder = replace(_prompt_encoder(_SHALLOW), name=f"{name}/prompt_encoder", precision="f32")
+    decoder = replace(_vae_decoder(_SHALLOW, "f32"), name=f"{name}/vae_decoder")
+    scheduled = _scheduled_unet(_SHALLOW, _shallow_unet(), name)
+    return replace(
+        _pipeline(_SHALLOW, encoder, scheduled, decoder),
+        name=name,
+        description="SDXL from tokens to a 64x64 image, with the shallow UNet, as ONNX only.",
+        only_onnx=True,
+        takes_checkpoints=False,
     )
 
 
@@ -232,8 +283,11 @@ def _int8_unet(size: Size) -> NetworkRecipe:
 
     TF32 was off.
     """
+    twin = _unet_recipe(size, "unet_int8", "f16")
     return replace(
-        _unet_recipe(size, "unet_int8", "f16"),
+        twin,
+        float_twin=twin,
+        only_mlir=size is FULL,  # The stacks that read ONNX quantize full/unet_quantizable.
         description=f"One step of SDXL's UNet ({size.name}), with int8 weights by channel and "
         "static int8 activations.",
         skeleton=partial(Int8Unet, size),
@@ -249,6 +303,7 @@ RECIPES: dict[str, Recipe] = {
         *model_recipes(TINY, unets={"f32": "unet_f32", "f16": "unet_f16"}),
         _smallest_unet(TINY),
         _shallow_unet(),
+        _shallow_pipeline(),
         _int8_unet(TINY),
         *block_recipes(),
         *model_recipes(FULL, unets={"f16": "unet"}),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mlassay.cases.case_file import InputSpec, SeededInput
+from mlassay.cases.case_file import InputSpec, OnnxCall, SeededInput
 from mlassay.numerics.element_types import Shape
 from mlassay.recipes.sdxl.architectures import BATCH, Size
 from mlassay.recipes.sdxl.networks import SdxlNetwork
@@ -34,6 +34,9 @@ class Recipe(ABC):
     """Real weights can be pinned to it from a diffusers checkpoint."""
     for_int8_configs: bool = False
     """An f16 case that also has a tolerance for configs that quantize it."""
+    only_mlir: bool = False
+    only_onnx: bool = False
+    """For the stacks that read ONNX. An f32 network then has tolerances for lower precisions."""
 
     @property
     def group(self) -> str:
@@ -42,7 +45,13 @@ class Recipe(ABC):
     @property
     def forms(self) -> tuple[str, ...]:
         """The languages in which the case holds its model."""
-        return ("mlir",)
+        if self.only_onnx:
+            return ("onnx",)
+        return ("mlir",) if self.only_mlir else ("mlir", "onnx")
+
+    def holds(self, other: "Recipe") -> bool:
+        """Tell whether the other's files lie in this one's folder. It is then no case itself."""
+        return other.name.startswith(f"{self.name}/")
 
     def link_order(self) -> list["Recipe"]:
         """The recipes whose modules this one needs, itself last."""
@@ -63,17 +72,8 @@ class NetworkRecipe(Recipe):
     skeleton: Callable[[], SdxlNetwork]
     fused_norms: bool = False
     """Leave group and layer norms as single operators, for the compiler to take apart."""
-    only_mlir: bool = False
-    only_onnx: bool = False
-    """For the stacks that read ONNX. An f32 case then has tolerances for lower precisions too."""
-
-    @property
-    def forms(self) -> tuple[str, ...]:
-        if self.only_onnx:
-            return ("onnx",)
-        if self.group == "blocks" or self.quantized or self.only_mlir:
-            return ("mlir",)
-        return ("mlir", "onnx")
+    float_twin: "NetworkRecipe | None" = None
+    """Of one that is quantized: the same network in floats, from which its ONNX form is made."""
 
     def compute(self, load: Load, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = load(self)(*inputs)
@@ -88,6 +88,10 @@ class LinkedRecipe(Recipe):
     source: Callable[[], bytes]
     reference: Callable[..., Tensor]
     """Takes a `Load`, then the inputs."""
+    onnx_calls: tuple[OnnxCall, ...]
+    """Its ONNX form. Models go by their paths in the suite."""
+    onnx_graphs: Callable[[], dict[str, bytes]] = dict
+    """Makes those of them that are its own, by their files' names."""
 
     def link_order(self) -> list[Recipe]:
         order = []

@@ -61,9 +61,9 @@ def derive_output(case: str, kind: str, precision: str, evaluation: Evaluation) 
 
 
 def quantized_output(case: str, evaluation: Evaluation) -> StoredOutput:
-    """For an f16 network that is quantized already."""
+    """For an f16 network that is quantized already. An int8 config runs it as it is."""
     check = _int8_check(evaluation, evaluation.narrow, QUANTIZED)
-    return store_output(case, "seeded", {"f16": check}, judged_as=QUANTIZED)
+    return store_output(case, "seeded", {"f16": check, "int8": check}, judged_as=QUANTIZED)
 
 
 def output_for_int8_configs(case: str, evaluation: Evaluation, as_int8: Tensor) -> StoredOutput:

@@ -37,7 +37,9 @@ def _with_missing_links(recipes: list[Recipe], suite: Path) -> list[Recipe]:
     needed = {}
     for recipe in recipes:
         for linked in recipe.link_order():
-            if linked.name in asked or not has_case(suite / linked.name):
+            if not recipe.holds(linked) and (
+                linked.name in asked or not has_case(suite / linked.name)
+            ):
                 needed[linked.name] = linked
     return list(needed.values())
 
@@ -67,7 +69,7 @@ def remake_case(recipe: Recipe, suite: Path, pin: WeightsSpec | None, report: Re
     outputs = _seeded_outputs(recipe)
     case = _start_case(recipe)
     case.set_weights("seeded", outputs)
-    if "mlir" not in recipe.forms and recipe.precision == "f32":
+    if isinstance(recipe, NetworkRecipe) and recipe.only_onnx and recipe.precision == "f32":
         case.set_weights("seeded", with_lower_precisions(case, outputs, report))
     if recipe.group != "blocks" and "mlir" in recipe.forms:
         case.set_weights("splats")
@@ -89,15 +91,18 @@ def _seeded_outputs(recipe: Recipe) -> list[StoredOutput]:
 
 
 def _start_case(recipe: Recipe) -> CaseBuilder:
-    def path(owner: Recipe, file: str) -> str:
-        return posixpath.relpath(f"/{owner.name}/{file}", f"/{recipe.name}")
+    def path(*in_suite: str) -> str:
+        return posixpath.relpath(posixpath.join("/", *in_suite), f"/{recipe.name}")
 
-    parameters = {}
+    files, parameters = _model_files(recipe, recipe.forms), {}
+    for part in filter(recipe.holds, recipe.link_order()):
+        for name, content in _model_files(part, recipe.forms).items():
+            files[path(part.name, name)] = content
     for network in recipe.networks():
         for scope in parameters_by_scope(network.skeleton(), network.precision):
-            parameters[scope] = path(network, _manifest_file(scope))
+            parameters[scope] = path(network.name, _manifest_file(scope))
     case = CaseBuilder(
-        _model_files(recipe),
+        files,
         description=recipe.description,
         marks=["full"] if recipe.group == "full" else [],
         precision=recipe.precision,
@@ -105,16 +110,19 @@ def _start_case(recipe: Recipe) -> CaseBuilder:
         inputs=recipe.inputs,
     )
     if "mlir" in recipe.forms:
-        modules = [path(linked, _MODULE_FILE) for linked in recipe.link_order()]
+        modules = [path(linked.name, _MODULE_FILE) for linked in recipe.link_order()]
         case.keys.update(modules=modules, function="main")
-    if "onnx" in recipe.forms:
+    if isinstance(recipe, LinkedRecipe):
+        calls = [call.model_copy(update={"model": path(call.model)}) for call in recipe.onnx_calls]
+        case.keys["onnx_calls"] = calls
+    elif "onnx" in recipe.forms:
         case.keys["onnx"] = MODEL_FILE
     return case
 
 
-def _model_files(recipe: Recipe) -> dict[str, bytes]:
+def _model_files(recipe: Recipe, forms: Sequence[str]) -> dict[str, bytes]:
     if isinstance(recipe, LinkedRecipe):
-        return {_MODULE_FILE: recipe.source()}
+        return recipe.onnx_graphs() | ({_MODULE_FILE: recipe.source()} if "mlir" in forms else {})
     assert isinstance(recipe, NetworkRecipe)
     # Tracing never touches the values, so these pages are never backed by memory.
     network = recipe.skeleton().to(TORCH_TYPES[recipe.precision]).to_empty(device="cpu")
@@ -123,9 +131,9 @@ def _model_files(recipe: Recipe) -> dict[str, bytes]:
         _manifest_file(scope): to_json(manifest(parameters))
         for scope, parameters in parameters_by_scope(network, recipe.precision).items()
     }
-    if "mlir" in recipe.forms:
+    if "mlir" in forms:
         files[_MODULE_FILE] = network_graph(network, inputs, recipe.module_name, recipe.fused_norms)
-    if "onnx" in recipe.forms:
+    if "onnx" in forms:
         files[MODEL_FILE] = onnx_graph(recipe)
     return files
 

@@ -106,6 +106,8 @@ def _cutter(trials: Trials, target: Target, reference: ReferenceRunner) -> Cutte
         return MlirCutter(trials, target, reference)
     from mlassay.triage.layers.onnx_pieces import OnnxCutter
 
+    if trials.case.onnx_calls:
+        raise UnfitError(f"{trials.case.name} calls several models; search each one's own case")
     if not trials.case.input_specs:
         raise UnfitError(f"{trials.case.name} does not declare its inputs, so it cannot be cut")
     return OnnxCutter(trials, target, reference)
