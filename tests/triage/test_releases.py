@@ -64,6 +64,19 @@ def test_the_first_build_that_differs_is_named_in_either_direction(mlassay, buil
     assert "b0: skipped: a trivial module does not compile" in done.output
 
 
+@pytest.mark.slow
+def test_a_build_that_fails_in_another_way_is_not_named_as_the_cause(mlassay, builds):
+    other, reworded, ours = (
+        f"echo 'error: {text}' >&2; exit 1"
+        for text in ("unknown dialect", "cannot tile a matmul", "cannot tile this matmul")
+    )
+    done = mlassay(*builds("", other, reworded, ours))
+    assert done.output.splitlines()[-2:] == [
+        "The change may also be in what was skipped: b1",
+        "First build that differs: b2",
+    ]
+
+
 def test_builds_that_do_not_differ_or_cannot_be_judged_blame_none(mlassay, builds):
     command = builds("", "", None)
     done = mlassay(*command)

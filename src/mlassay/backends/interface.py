@@ -79,6 +79,8 @@ class Reproducer:
     """The programs that the commands name."""
     tool_folders: list[Path] = field(default_factory=list)
     """Where this machine has them."""
+    with_driver: "Reproducer | None" = None
+    """The same with only the stack's own command-line tool, which may not show the failure."""
     _names: dict[Path, str] = field(default_factory=dict)
 
     def add(self, origin: Path, name: str, *, weights: bool = False) -> str:

@@ -21,7 +21,7 @@ from mlassay.triage.explaining import (
 from mlassay.triage.flags import DecidingFlags
 from mlassay.triage.layers.search import FailingPiece
 from mlassay.triage.releases import Boundary
-from mlassay.triage.repro import SCRIPT_FILE, Reproduction, environment_lines
+from mlassay.triage.repro import DRIVER_FILE, SCRIPT_FILE, Reproduction, environment_lines
 
 SECTIONS_FILE = "sections.json"
 _TESTS_NAMED = 10
@@ -127,7 +127,10 @@ def piece_lines(piece: FailingPiece) -> list[str]:
 
 def script_verdict(tried: Reproduction, folder: str) -> str:
     verb = "fails" if tried.confirmed else "does NOT fail"
-    return f"{folder}/{SCRIPT_FILE} {verb} in the same way."
+    verdict = f"{folder}/{SCRIPT_FILE} {verb} in the same way."
+    if driver := tried.reproducer.with_driver:
+        verdict += f" {DRIVER_FILE} beside it shows the failure with {min(driver.tools)} alone."
+    return verdict
 
 
 def bug_report(tried: Reproduction) -> str:
@@ -140,6 +143,10 @@ def _bug_report_parts(tried: Reproduction) -> Iterator[str]:
     yield f"# {md.text(f'{record.name}: {wording.headline(record)}')}"
     yield md.code_block(record.failure.details or record.failure.cause)
     yield "## To reproduce"
+    if driver := reproducer.with_driver:
+        yield f"On inputs of its own, the stack's tool fails too. `./{DRIVER_FILE}` runs:"
+        lines = [*environment_lines(record), *(line for _, line in driver.commands)]
+        yield md.code_block("\n".join(lines), "sh")
     install = ["pip install -r requirements.txt"] if reproducer.requirements else []
     yield "In the attached folder, with the version below:"
     yield md.code_block("\n".join([*install, f"./{SCRIPT_FILE}"]), "sh")

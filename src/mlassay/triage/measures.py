@@ -11,9 +11,9 @@ from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_prog
 from mlassay.bench.sampling import SamplingBudget
 from mlassay.metrics import RUN_MEMORY, Metric, MetricChange, Unit
 from mlassay.pipeline.target import Target
-from mlassay.records import FailureKind, Outcome, Record, Stage
+from mlassay.records import Outcome, Record
 from mlassay.text.wording import figure_text, size_text
-from mlassay.triage.trials import Trials, describe, identity_of, raise_on_harness_error
+from mlassay.triage.trials import Trials, describe, end_alike, identity_of, raise_on_harness_error
 
 
 class InconclusiveError(Exception):
@@ -89,8 +89,7 @@ class Measure:
             step = [identity_of(old.target), identity_of(new.target), str(self)]
             return trials.journal.once(step, Difference, partial(self._time, trials, old, new))
         if self.metric is None:
-            # Not by the diagnostic, which releases reword.
-            differs = _stage_and_kind(old.record) != _stage_and_kind(new.record)
+            differs = not end_alike(old.record, new.record)
             return Difference(differs=differs, text=self.text(new.record))
         if self.metric.compile_cost:
             compiled = [(trial.target, trial.record) for trial in (old, new)]
@@ -130,7 +129,3 @@ class Measure:
         differs = change.exceeds(self.threshold or RUN_MEMORY.slack)
         text = f"{size_text(after)} against {size_text(before)}"
         return Difference(differs=differs, worse=differs and change.worsened, text=text)
-
-
-def _stage_and_kind(record: Record) -> tuple[Stage, FailureKind] | None:
-    return (record.failure.stage, record.failure.kind) if record.failure else None

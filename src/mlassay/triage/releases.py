@@ -22,7 +22,7 @@ from mlassay.pipeline.target import Target
 from mlassay.process.running import Command, run_tool
 from mlassay.storage.cache import Cache
 from mlassay.triage.measures import InconclusiveError, Measure, Trial
-from mlassay.triage.trials import NothingFoundError, Trials
+from mlassay.triage.trials import NothingFoundError, Trials, end_alike
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ def bisect_releases(tester: BuildTester, candidates: Sequence[Candidate]) -> Bou
             difference = tester.measure.compare(tester.trials, base, tested[index])
         except InconclusiveError as why:
             say(f"{name}: skipped: {why}")
+            return None
+        record, last = tested[index].record, tested[max(tested)].record
+        if difference.differs and record.failure and not end_alike(record, last):
+            say(f"{name}: skipped: it fails unlike either end: {difference.text}")
             return None
         say(f"{name}: {difference.text}")
         return difference.differs

@@ -23,9 +23,16 @@ from mlassay.pipeline.stages import Attempt
 from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Record, Stage
 from mlassay.storage.redaction import redact, without_secrets
-from mlassay.triage.trials import Trials, describe, failure_to_explain, raise_on_harness_error
+from mlassay.triage.trials import (
+    Trials,
+    describe,
+    failure_to_explain,
+    raise_on_harness_error,
+    says_mostly,
+)
 
 SCRIPT_FILE = "repro.sh"
+DRIVER_FILE = "driver.sh"
 REPORT_FILE = "report.md"
 _NOT_RUN = 125
 _COMPARER = Path(__file__).parent / "templates/compare.py"
@@ -96,11 +103,16 @@ def write_reproducer(
         if reproducer.requirements:
             (draft / "requirements.txt").write_text("\n".join(reproducer.requirements) + "\n")
         _repeat_runs(reproducer, record.repeat)
-        _write_script(reproducer, record)
         seconds = target.seconds_allowed(trials.case)
         if seconds and failure.kind is not FailureKind.TIMEOUT:
             seconds *= record.repeat
-        done = _try_script(reproducer, attempt, seconds)
+        done = _try_script(reproducer, _write_script(reproducer, record), attempt, seconds)
+        if driver := reproducer.with_driver:
+            script = _write_script(driver, record, DRIVER_FILE)
+            ended = _try_script(driver, script, attempt, seconds)
+            if not _fails_alike(ended, record, own_comparison=True):
+                reproducer.with_driver = None
+                script.unlink()
         digest = trials.workspace.cache.file_digest
         digests = {name: digest(path) for name, path in reproducer.large_weights.items()}
         tried = Reproduction(record, reproducer, done, _fails_alike(done, record), digests)
@@ -160,7 +172,7 @@ def environment_lines(record: Record) -> list[str]:
     return lines
 
 
-def _write_script(reproducer: Reproducer, record: Record) -> None:
+def _write_script(reproducer: Reproducer, record: Record, file: str = SCRIPT_FILE) -> Path:
     """It first checks what it needs, so that a missing package is not taken for the failure."""
     lines = [_HEAD]
     if reproducer.dump_ir:
@@ -175,12 +187,15 @@ def _write_script(reproducer: Reproducer, record: Record) -> None:
         missing = shlex.quote(f"{name} is missing")
         lines.append(f"[ -e {here} ] || cp --reflink=auto {there} {here} || not_run {missing}")
     lines += [f"\necho '== {stage}'\n{command}" for stage, command in reproducer.commands]
-    script = reproducer.folder / SCRIPT_FILE
+    script = reproducer.folder / file
     script.write_text(redact("\n".join(lines)) + "\n")
     script.chmod(0o755)
+    return script
 
 
-def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None) -> Completed:
+def _try_script(
+    reproducer: Reproducer, file: Path, attempt: Attempt, seconds: float | None
+) -> Completed:
     """Run it with the tools, the Python and the device that the test had."""
     runs = any(stage is Stage.RUN for stage, _ in reproducer.commands)
     folders = [*map(str, reproducer.tool_folders), str(Path(sys.executable).parent)]
@@ -189,7 +204,7 @@ def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None)
         "PATH": os.pathsep.join([*folders, os.environ["PATH"]]),
         "PYTHON": sys.executable,
     }
-    script = Command(["sh", str(reproducer.folder / SCRIPT_FILE)], None, environment)
+    script = Command(["sh", str(file)], None, environment)
     done = attempt.run_script(script, seconds, on_device=runs)
     shutil.rmtree(reproducer.folder / OUTPUT_FOLDER, ignore_errors=True)
     for name in reproducer.large_weights:
@@ -197,21 +212,22 @@ def _try_script(reproducer: Reproducer, attempt: Attempt, seconds: float | None)
     return done
 
 
-def _fails_alike(done: Completed, record: Record) -> bool:
-    """Tell whether the script stopped in the same stage, and in the same manner."""
+def _fails_alike(done: Completed, record: Record, *, own_comparison: bool = False) -> bool:
+    """Tell whether the script stopped in the same stage, and in the same manner.
+
+    With `own_comparison` the stack's tool judges the numbers, and words that in its own way.
+    """
     failure = failure_to_explain(record)
     begun = re.findall(r"^== (\w+)$", done.stdout, re.MULTILINE)
     stage = Stage.COMPILE if failure.stage is Stage.QUANTIZE else failure.stage
     if not done.exit_code or begun[-1:] != [stage]:
         return False
     if failure.kind is FailureKind.DIAGNOSTIC:
-        # A cause has lost its particulars and gained the tool's name, so not every word is there.
-        words = re.findall(r"\w{3,}", failure.cause)
-        return 2 * sum(word in done.stderr for word in words) >= len(words)
+        return says_mostly(done.stderr, failure.cause)
     if failure.kind is FailureKind.WRONG_OUTPUT:
         # Results that vary from run to run show in the script as one run that is wrong.
         varies = record.repeat > 1 and re.search(r": (wrong|NaN) ", done.stdout)
-        return bool(varies) or f": {failure.cause}" in done.stdout
+        return own_comparison or bool(varies) or f": {failure.cause}" in done.stdout
     kind, cause = common_fault("", done) or (FailureKind.CRASH, "")
     return kind is failure.kind and _SIGNAL.findall(cause) == _SIGNAL.findall(failure.cause)
 

@@ -167,6 +167,12 @@ def same_failure(one: Failure | None, other: Failure) -> bool:
     return one.kind in (FailureKind.WRONG_OUTPUT, FailureKind.GOLDEN) or one.cause == other.cause
 
 
+def says_mostly(text: str, cause: str) -> bool:
+    """A cause has lost its particulars and gained the tool's name, so half its words will do."""
+    words = re.findall(r"\w{3,}", cause)
+    return 2 * sum(word in text for word in words) >= len(words)
+
+
 @dataclass(frozen=True)
 class Symptom:
     """How a whole case fails, for telling whether it fails in the same way under other settings."""
@@ -190,6 +196,18 @@ def symptom_of(record: Record) -> Symptom | None:
         min(1.0, output.relative_l2 or 1.0) for output in record.outputs if not output.matches
     ]
     return Symptom(record.failure, max(errors, default=None))
+
+
+def end_alike(one: Record, other: Record) -> bool:
+    """Tell whether two builds both pass, or fail in one way. Releases reword their diagnostics."""
+    first, second = symptom_of(one), symptom_of(other)
+    if first is None or second is None:
+        return first is second
+    causes = first.failure.cause, second.failure.cause
+    is_reworded = says_mostly(*causes) or says_mostly(*reversed(causes))
+    if first.failure.kind is not FailureKind.DIAGNOSTIC or is_reworded:
+        second = replace(second, failure=second.failure.model_copy(update={"cause": causes[0]}))
+    return first.is_like(second)
 
 
 def describe(record: Record) -> str:

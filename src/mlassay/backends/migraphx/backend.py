@@ -1,5 +1,6 @@
 """MIGraphX under one config."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from mlassay.backends.interface import IR_FOLDER, Backend, Int8Plan, Reproducer,
 from mlassay.backends.job import Job, Program
 from mlassay.backends.migraphx.config import MigraphxOptions
 from mlassay.backends.migraphx.diagnostics import cause_of
+from mlassay.backends.migraphx.driver import DRIVER, add_driver_commands
 from mlassay.backends.migraphx.installation import HOW_TO_GET, Installation, find_installation
 from mlassay.backends.migraphx.timing import fill_flags, kernel_times
 from mlassay.backends.migraphx.worker import LOADING, PROGRAM_FILE, TYPE_NAMES
@@ -190,6 +192,7 @@ class MigraphxBackend(Backend):
         return replace(profile, timer=TIMER, latencies_ms=latencies)
 
     def reproduce(self, job: Job, reproducer: Reproducer, invocation: Invocation | None) -> None:
+        self._add_driver_script(job, reproducer, invocation)
         if job.deferred_failure:  # The last request ran the program without saving it.
             *saved, unsaved = job.requests
             job.requests = [unsaved] if reproducer.failed_stage is Stage.COMPARE else saved
@@ -237,6 +240,25 @@ class MigraphxBackend(Backend):
         return Worker(
             "MIGraphX", _MODULES, options, environment, cause_of, preload, found.loader, common
         )
+
+    def _add_driver_script(
+        self, job: Job, reproducer: Reproducer, invocation: Invocation | None
+    ) -> None:
+        driver = self._describe(job)["driver"]
+        if not driver or job.case.onnx_calls or job.second_call:
+            return
+        script = Reproducer(reproducer.folder, failed_stage=reproducer.failed_stage)
+        request = job.requests[0][1]
+        inputs = read_outline(Path(request["model"])).inputs
+        fills = fill_flags(invocation, inputs) if invocation else []
+        add_driver_commands(script, self._options, request, fills)
+        if script.commands:
+            # For trying the script here, where the driver may need a launcher or a loader.
+            line = shlex.join(self.worker.beside([driver], job.device).argv)
+            (wrapper := job.folder / DRIVER).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+            wrapper.chmod(0o755)
+            script.tool_folders, script.large_weights = [job.folder], reproducer.large_weights
+            reproducer.with_driver = script
 
     def _describe(self, job: Job) -> Json:
         if self._description is None:
