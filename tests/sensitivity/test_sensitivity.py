@@ -21,11 +21,16 @@ LAYERS = 5
 ORT = {"providers": ["CPUExecutionProvider"], "int8": {"symmetric": False}}
 
 
-def write_chain(folder, planted=2, named=True):
-    """Five matmuls. One has a huge weight, in a column that the next layer ignores."""
+def write_chain(folder, planted=2, named=True, only_weight=False):
+    """Five matmuls. One has a huge weight, in a column that the next layer ignores.
+
+    With `only_weight` it is always multiplied by zero, so that no activation has outliers.
+    """
     weights = {f"w{n}": seeded_tensor(0, f"w{n}", (16, 16), F32, 0, 0.45) for n in range(LAYERS)}
     weights[f"w{planted}"][3, 5] = 40
     weights[f"w{planted + 1}"][5] = 0
+    if only_weight:
+        weights[f"w{planted - 1}"][:, 3] = 0
     nodes, value = [], X
     for n in range(LAYERS):
         reads = [f"h{n - 1}" if n else "x", f"w{n}"]
@@ -78,7 +83,8 @@ def test_the_written_config_bounds_a_case_that_was_skipped(sensitivity, tmp_path
     case = write_chain(tmp_path / "chain", named=named)
     for seed in range(8):
         np.savez(f"sample{seed}.npz", x=seeded_tensor(seed + 1, "x", X.shape, F32, 0, 1))
-    section = ORT | {"calibration": {"files": "sample*.npz"}}
+    int8 = ORT["int8"] | {"per_channel": False}
+    section = ORT | {"calibration": {"files": "sample*.npz"}, "int8": int8}
     keys = {"onnxruntime": section, "environment": {"A_TOKEN": "made-up", "OMP_NUM_THREADS": "1"}}
     code, text = sensitivity("--target", "0.08", "--to", "else where/new.json", **keys)
     assert code == 0
@@ -97,6 +103,15 @@ def test_the_written_config_bounds_a_case_that_was_skipped(sensitivity, tmp_path
     del document["onnxruntime"]["float_nodes"]
     written.write_text(json.dumps(document))
     assert run_cases(case.folder, written)[0].failure.cause == "wrong numbers"
+
+
+@pytest.mark.slow
+def test_per_channel_scales_keep_every_node_in_int8_where_they_suffice(sensitivity, tmp_path):
+    case = write_chain(tmp_path / "chain", only_weight=True)
+    code, text = sensitivity("--target", "0.08", "--to", "new.json")
+    assert (code, "For an error of 0.08, use per-channel scales." in text) == (0, True)
+    assert json.loads(Path("new.json").read_text())["onnxruntime"]["int8"]["per_channel"]
+    assert run_cases(case.folder, "new.json")[0].outcome == "passed"
 
 
 def test_a_target_out_of_reach_writes_nothing(sensitivity, tmp_path):

@@ -122,6 +122,10 @@ class QuantizingOptions(WorkerOptions):
         settings["max_relative_l2"] = self.max_relative_l2 | {name: bound}
         return self.model_validate(settings)
 
+    def with_channel_scales(self) -> Self | None:
+        """Return the settings with a scale for each channel of a weight, if that is left open."""
+        return None
+
     def moved(self, old: Path, new: Path) -> Self:
         """Return the settings of a config in the folder `old`, for one in the folder `new`."""
         settings = self.model_dump(exclude_unset=True)

@@ -4,8 +4,8 @@ It takes a float ONNX case, which needs no tolerance, and one config that quanti
 outputs' errors are measured on that config's stack, and each node's error is simulated on the CPU.
 With --skip-all-runs, everything is simulated and no device is needed.
 
-With --target, it writes a config that leaves enough nodes in float to reach that error, and that
-fails the test above it. The exit code is 1 if no such config could be written.
+With --target, it tries per-channel scales, then leaves enough nodes in float to reach that error.
+It writes a config that fails the test above it. The exit code is 1 if none could be written.
 """
 
 import argparse

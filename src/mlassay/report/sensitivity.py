@@ -23,14 +23,20 @@ def describe_costs(found: Sensitivity, shown: int) -> Iterator[str]:
     yield Table(_COLUMNS, list(map(_node_cells, found.nodes[:shown]))).aligned(indent="  ")
     if rest := found.nodes[shown:]:
         yield f"  and {len(rest)} more, of at most {rest[0].error:.3g}"
+    if (error := found.per_channel_error) is not None:
+        yield f"With a scale for each channel of a weight, all nodes give {error:.3g}."
 
 
 def describe_remedy(remedy: Remedy, found: Sensitivity) -> Iterator[str]:
     yield ""
+    goal = f"For an error of {remedy.target:g},"
     if remedy.float_nodes:
         count = f"{len(remedy.float_nodes)} of {len(found.nodes)}"
-        yield f"For an error of {remedy.target:g}, leave {count} nodes in float:"
+        scales = " use per-channel scales and" if remedy.per_channel else ""
+        yield f"{goal}{scales} leave {count} nodes in float:"
         yield from (f"  {name}" for name in remedy.float_nodes)
+    elif remedy.per_channel and not remedy.obstacle:
+        yield f"{goal} use per-channel scales."
     elif not remedy.obstacle:
         yield f"The error is within {remedy.target:g} as it is."
     if remedy.outputs != found.outputs:

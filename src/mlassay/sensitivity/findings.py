@@ -46,12 +46,14 @@ class NodeHarm(Stored):
 
 
 class Remedy(Stored):
-    """The nodes to leave in float for a target."""
+    """What to change for a target."""
 
     target: float
+    per_channel: bool = False
+    """Weights get a scale for each channel, which the config did not give them."""
     float_nodes: list[str]
     outputs: list[OutputCost]
-    """With those nodes in float."""
+    """With those changes."""
     config_file: str | None = None
     obstacle: str | None = None
     """Why no config was written."""
@@ -67,6 +69,8 @@ class Sensitivity(Stored):
     outputs: list[OutputCost]
     simulated_error: float
     """With every node in int8. The nearer the stack's error, the more the ranking is worth."""
+    per_channel_error: float | None = None
+    """The same with a scale for each channel of a weight, unless the config has that already."""
     nodes: list[NodeHarm]
     """Worst first."""
     remedy: Remedy | None = None

@@ -31,6 +31,8 @@ from mlassay.storage.redaction import without_secrets
 # The error differs a little between CPUs, and a config that only just meets its bound would flake.
 _HEADROOM = 0.9
 _TRIES_ON_THE_STACK = 4
+_WORTH_CHANNEL_SCALES = 0.9
+"""They must leave less than this share of the error, since not every kernel takes them."""
 
 
 class Study:
@@ -62,7 +64,7 @@ class Study:
         self._warnings = job.warnings
 
     def sensitivity(self) -> Sensitivity:
-        outputs = self._costs(self._target, ())
+        outputs = self._costs(self._target, self._simulation, ())
         nodes = self._model.nodes
         harms = []
         with _failures_as_errors(self._label), self._target.job(self._case) as job:
@@ -80,25 +82,31 @@ class Study:
             calibration_samples=len(self._model.plan.samples),
             outputs=outputs,
             simulated_error=self._simulation.error(nodes),
+            per_channel_error=self._per_channel.error(nodes) if self._per_channel else None,
             nodes=sorted(harms, key=lambda harm: -harm.error),
             warnings=self._warnings,
         )
 
     def remedy(self, found: Sensitivity, target: float, file: Path) -> Remedy:
-        """Find nodes to leave in float, and write the config if the stack then meets the target."""
+        """Try per-channel scales, then nodes in float. Write the config that meets the target."""
         remedy = Remedy(target=target, float_nodes=[], outputs=found.outputs)
         if all(output.relative_l2 is None for output in found.outputs):
             remedy.obstacle = "the outputs are all integers, which must match exactly"
         elif worst_error(found.outputs) > target:
-            self._search(remedy, [node.name for node in found.nodes])
+            simulation, ranked = self._simulation, [node.name for node in found.nodes]
+            finer = self._per_channel if self._section.with_channel_scales() else None
+            if finer and finer.error(ranked) < _WORTH_CHANNEL_SCALES * found.simulated_error:
+                remedy.per_channel, simulation = True, finer
+                ranked.sort(key=lambda name: -simulation.error([name]))
+            self._search(remedy, simulation, ranked)
         if remedy.obstacle is None:
             self._write(self._section_for(remedy), file)
             remedy.config_file = portable(file)
         return remedy
 
-    def _search(self, remedy: Remedy, ranked: list[str]) -> None:
+    def _search(self, remedy: Remedy, simulation: Simulation, ranked: list[str]) -> None:
         """The simulation proposes and the stack checks. After a miss, the next try aims lower."""
-        aim, simulation = _HEADROOM * remedy.target, self._simulation
+        aim = _HEADROOM * remedy.target
         for _ in range(_TRIES_ON_THE_STACK):
             kept = nodes_to_keep(ranked, simulation.error, aim)
             if len(kept) == len(ranked):
@@ -109,7 +117,7 @@ class Study:
                 remedy.obstacle = reason
                 return
             target = Target(self._with(self._section_for(remedy)), self._workspace)
-            remedy.outputs = self._costs(target, kept)
+            remedy.outputs = self._costs(target, simulation, kept)
             error = worst_error(remedy.outputs)
             if error <= remedy.target:
                 return
@@ -134,14 +142,19 @@ class Study:
         job.progress.update("measuring each tensor's range")
         self._seen = self._model.observe(plan.samples or [inputs])
         ranges = {name: (seen.low, seen.high) for name, seen in self._seen.items()}
-        self._simulation = Simulation(
-            self._model, {**ranges, **(plan.ranges or {})}, inputs, outputs
-        )
+        ranges |= plan.ranges or {}
+        self._simulation = Simulation(self._model, ranges, inputs, outputs)
+        self._per_channel = None
+        if not plan.per_channel:
+            finer = FloatModel(path, replace(plan, per_channel=True))
+            self._per_channel = Simulation(finer, ranges, inputs, outputs)
 
-    def _costs(self, target: Target, kept: Sequence[str]) -> list[OutputCost]:
+    def _costs(
+        self, target: Target, simulation: Simulation, kept: Sequence[str]
+    ) -> list[OutputCost]:
         """Return the outputs' errors under a config that leaves these further nodes in float."""
         if not self._on_stack:
-            return self._simulation.costs(self._model.nodes.keys() - set(kept))
+            return simulation.costs(self._model.nodes.keys() - set(kept))
         with _failures_as_errors(self._label), target.compiled(self._case) as attempt:
             results = attempt.run(self._invocation)
         return [
@@ -152,7 +165,8 @@ class Study:
 
     def _section_for(self, remedy: Remedy) -> QuantizingOptions:
         nodes = [*self._model.plan.float_nodes, *remedy.float_nodes]
-        return self._section.with_target(self._case, nodes, remedy.target)
+        finer = self._section.with_channel_scales() if remedy.per_channel else None
+        return (finer or self._section).with_target(self._case, nodes, remedy.target)
 
     def _with(self, section: QuantizingOptions) -> Config:
         document = self._document(section, self._config.name)

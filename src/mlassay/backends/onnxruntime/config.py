@@ -28,7 +28,7 @@ class StaticInt8(Document):
     symmetric: bool = True
     """Activations have no zero point. Weights never have one."""
     per_channel: bool = False
-    """Give each channel of a weight a scale of its own."""
+    """Give each channel of a weight a scale of its own. If unset, `sensitivity` may turn it on."""
     table: NonEmpty | None = None
     """Ranges to use instead of calibrating, relative to the config; `{case}` is the case's name."""
 
@@ -118,6 +118,13 @@ class OnnxRuntimeOptions(QuantizingOptions):
                 sorted(options.items())
             )
         return keys
+
+    def with_channel_scales(self) -> Self | None:
+        if self.int8 is None or "per_channel" in self.int8.model_fields_set:
+            return None
+        settings = self.model_dump(exclude_unset=True)
+        settings["int8"]["per_channel"] = True
+        return self.model_validate(settings)
 
     def paths(self) -> list[tuple[str, ...]]:
         providers_table = "provider_options", MIGRAPHX_PROVIDER, TABLE_OPTION
