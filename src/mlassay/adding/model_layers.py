@@ -66,6 +66,8 @@ def case_layers(case: Case, cache: Cache) -> FoundLayers:
             found.counts += own.counts
             found.skips |= own.skips
         return found
+    if case.onnx_calls:
+        raise BadFileError(f"{case.name} calls several models; give each one's own case")
 
     def runnable() -> tuple[Path, list[Any]]:
         arguments = case.load_invocation(files).arguments

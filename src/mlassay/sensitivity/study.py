@@ -52,7 +52,7 @@ class Study:
                 "--config-files, such as onnxruntime_cpu_int8."
             )
         if case.onnx is None:
-            raise UnfitError(f"{case.name} has no ONNX form, so {config.name} cannot quantize it")
+            raise UnfitError(f"{case.name} is not one ONNX model, so it cannot be quantized")
         self._case, self._config, self._section = case.onnx_form(), config, section
         self._workspace, self._on_stack = workspace, not workspace.options.skip_all_runs
         self._target = Target(config, workspace)
