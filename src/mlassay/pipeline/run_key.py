@@ -39,7 +39,7 @@ def run_key(
         job.label,
         case.file,
         case.row and [case.row.precision, case.row.flags, case.row.samples],
-        [job.files.locate(name) for name in case.modules or [str(case.onnx)]],
+        [job.files.locate(name) for name in case.modules or case.onnx_files],
         # Flag files have been read into it, with all that they name.
         replace(invocation, warnings=()),
         code_digest(*_JUDGING_PACKAGES),
