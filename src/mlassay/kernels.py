@@ -97,8 +97,11 @@ class KernelPair:
         """Whether they are known to differ. A fact that only one side has does not tell."""
         if self.old is None or self.new is None:
             return True
-        both = zip(self.old.facts.values(), self.new.facts.values(), strict=True)
-        return any(old != new for old, new in both if old is not None and new is not None)
+        old, new = self.old.facts, self.new.facts
+        known = [fact for fact in old if old[fact] is not None and new[fact] is not None]
+        if "code_hash" in known:  # Releases rename operations: matmul became matmul_like.
+            known.remove("operation")
+        return any(old[fact] != new[fact] for fact in known)
 
     @property
     def unchanged(self) -> bool:
