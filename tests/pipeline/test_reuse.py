@@ -97,6 +97,39 @@ def test_a_change_makes_the_test_run(change):
     assert (again.reused_from, bool(again.outputs)) == (None, True)
 
 
+NO_TUNING = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @tune(%root: !transform.any_op {transform.consumed})
+      -> !transform.any_op attributes {iree_codegen.tuning_spec_entrypoint} {
+    transform.yield %root : !transform.any_op
+  }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "more"),
+    [
+        ({"tuning_spec": "named.mlir"}, NO_TUNING, "// The program stays the same."),
+        (
+            {"iree_run_module_flags": ["--device=local-sync", "--flagfile=named.txt"]},
+            "--expected_rtol=0.001\n",
+            "--task_worker_spin_us=1\n",
+        ),
+    ],
+    ids=["spec", "flag file"],
+)
+def test_a_change_in_a_file_that_the_config_names_makes_the_test_run(keys, text, more):
+    file = Path("named.mlir" if "tuning_spec" in keys else "abs/named.txt")
+    file.write_text(text)
+    configure(**keys)
+    first = run()
+    assert run(first).reused_from
+    file.write_text(text + more)
+    again = run(first)
+    assert (again.reused_from, again.binary_sha256) == (None, first.binary_sha256)
+
+
 def test_an_inherited_variable_makes_the_test_run(monkeypatch):
     first = run()
     monkeypatch.setenv("HSA_XNACK", "1")
@@ -193,9 +226,7 @@ def test_weights_are_made_only_for_a_test_that_runs(shared_cache):
 def test_workers_reuse_the_file_that_they_replace_and_history_leaves_that_out(mlassay, command):
     arguments = ["run", ".", "--config-files", "cpu.json"]
     mlassay(*arguments)
-    write_case(
-        Path("new"),
-    )
+    write_case(Path("new"))
     done = mlassay(*arguments, "--reuse-results", "results.json", "-n1", "--summary-file", "s.md")
     assert {name for name, record in done.records.items() if record.reused_from} == {"abs"}
     summary = Path("s.md").read_text()

@@ -112,10 +112,11 @@ def test_a_model_that_keeps_state_itself_is_not_blamed(mlassay, tmp_path, reside
     assert "keeps state" in records["sum"].unchecked[0]
 
 
-def test_a_passed_second_call_is_made_again_with_other_inputs_or_variables(tmp_path, monkeypatch):
+def test_a_passed_second_call_is_made_again_with_other_inputs_or_settings(tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "_SECOND_CALL_SHARE", 1000)
     config = load_config(write_config(tmp_path / "cpu.json"))
-    folder = write_case(tmp_path / "abs", "--input=@x.npy\n--expected_output=4xf32=1 2 3 4\n")
+    folder = write_case(tmp_path / "abs", "--input=@x.npy\n--flagfile=more.txt\n")
+    (more := folder / "more.txt").write_text("--expected_output=4xf32=1 2 3 4\n")
 
     def calls_twice(*x):
         np.save(folder / "x.npy", np.float32(x))
@@ -127,5 +128,7 @@ def test_a_passed_second_call_is_made_again_with_other_inputs_or_variables(tmp_p
         return record.second_call_checked
 
     assert [calls_twice(sign, 2, 3, 4) for sign in (1, 1, -1, -1)] == [True, False, True, False]
+    more.write_text(more.read_text() + "--task_worker_spin_us=1\n")
+    assert calls_twice(1, 2, 3, 4)
     monkeypatch.setenv("IREE_ANYTHING", "1")
     assert calls_twice(1, 2, 3, 4)
