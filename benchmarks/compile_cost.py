@@ -16,7 +16,13 @@ from statistics import median
 from typing import NamedTuple
 
 from mlassay.backends.iree.diagnostics import PASS_TIME_FLAGS, split_pass_times
-from mlassay.backends.iree.kernels import read_statistics, statistics_flags, with_code_facts
+from mlassay.backends.iree.kernels import (
+    choice_flags,
+    read_statistics,
+    statistics_flags,
+    with_choices,
+    with_code_facts,
+)
 from mlassay.backends.iree.tools import COMPILER, find_tool
 from mlassay.cli.main import main as mlassay
 from mlassay.machine.facts import bundle_root
@@ -25,12 +31,12 @@ from mlassay.text.markdown import Table
 
 CONFIG = "iree_gfx90a_default"
 TARGET = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx90a"]
-# Runs the real compiler, and then spins for half of the CPU time that it took.
+# Runs the real compiler, and then spins for a share of the CPU time that it took.
 SLOWER = """#!/usr/bin/env -S python3 -IS
 import os, sys, time
 pid = os.posix_spawn({real!r}, [{real!r}, *sys.argv[1:]], os.environ)
 _, status, usage = os.wait4(pid, 0)
-while time.process_time() < (usage.ru_utime + usage.ru_stime) / 2:
+while time.process_time() < (usage.ru_utime + usage.ru_stime) * {share}:
     pass
 sys.exit(os.waitstatus_to_exitcode(status))
 """
@@ -52,15 +58,23 @@ def gate_rows(case: Path, folder: Path, reruns: int, slowed: int) -> list[Row]:
             raise SystemExit(errors.getvalue())
         return bool(code)
 
-    (slow := folder / COMPILER).write_text(SLOWER.format(real=str(find_tool(COMPILER, None))))
-    slow.chmod(0o755)
+    def against_the_real_one(share: float) -> list[str]:
+        real, wrapper = find_tool(COMPILER, None), folder / str(share) / COMPILER
+        wrapper.parent.mkdir()
+        wrapper.write_text(SLOWER.format(real=str(real), share=share))
+        wrapper.chmod(0o755)
+        return ["--iree-bin-dir", str(wrapper.parent), "--against-iree-bin-dir", str(real.parent)]
+
+    same, slower = against_the_real_one(0), against_the_real_one(0.5)
     is_red("--update-baseline")
-    alarms = sum(is_red() for _ in range(reruns))
-    caught = sum(is_red("--iree-bin-dir", str(folder)) for _ in range(slowed))
+    apart = sum(is_red() for _ in range(reruns))
+    in_turns = sum(is_red(*same) for _ in range(reruns))
+    caught = sum(is_red(*slower) for _ in range(slowed))
     return [
-        Row("Unchanged compiles that were red", f"{alarms} of {reruns}", "none", not alarms),
+        Row("Unchanged, red against a baseline", f"{apart} of {reruns}", "none", not apart),
+        Row("Unchanged, red in turns", f"{in_turns} of {reruns}", "none", not in_turns),
         Row(
-            "Compiles made 50% slower that were red",
+            "Made 50% slower, red in turns",
             f"{caught} of {slowed}",
             "all",
             caught == slowed,
@@ -76,11 +90,12 @@ def overhead_row(case: Path, folder: Path, pairs: int) -> Row:
         return run_tool(Command(plain, case)).cpu_seconds
 
     def with_facts() -> float:
-        argv = [*plain, *statistics_flags(statistics), *PASS_TIME_FLAGS]
+        printing = choice_flags(folder / "printed", has_spec=False)
+        argv = [*plain, *statistics_flags(statistics), *PASS_TIME_FLAGS, *printing]
         done, started = run_tool(Command(argv, case)), time.process_time()
         split_pass_times(done.stderr, done.cpu_seconds)
         kernels = read_statistics(statistics.read_text()).kernels
-        with_code_facts(kernels, module)
+        with_choices(with_code_facts(kernels, module), folder / "printed")
         return done.cpu_seconds + time.process_time() - started
 
     ratios = []

@@ -5,18 +5,21 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from kernel_samples import GFX90A, SPILLING, SQUARES, matmuls
 from mlassay.backends.iree.timing import BenchmarkReport
-from mlassay.backends.iree.tools import find_tool, runtime_build
+from mlassay.backends.iree.tools import COMPILER, find_tool, runtime_build
+from mlassay.bench import benchmarking
 from mlassay.bench.results import read_run
 from mlassay.storage.cache import Cache
 from support import CHECKOUT, write_case, write_config, write_faulty_tools
 
-NAME = "main_dispatch_0_matmul_154x1280x256_f16xf16xf32"
+NAME = "main_dispatch_0_matmul_154x128x32_f16xf16xf32"
 HIP = {"config_name": "gfx90a", "iree_run_module_flags": ["--device=hip"]}
+QUICKEST = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=vmvx"]
 BENCH = ("bench", "case", "--skip-all-runs", "--baselines", "baselines")
 
 # It sets the workgroups of each operation that is named MATCH to SIZE threads.
@@ -56,7 +59,7 @@ def write_two_matmuls(case):
 
 @pytest.fixture
 def amd(tmp_path):
-    source = matmuls(("f16", "f32"), rows=154, columns=1280, depth=256)
+    source = matmuls(("f16", "f32"), rows=154, columns=128, depth=32)
     write_case(tmp_path / "case", "", source)
     write_config(tmp_path / "old.json", iree_compile_flags=GFX90A, **HIP)
     flags = [*GFX90A, SPILLING, "--iree-opt-const-eval=false"]
@@ -115,7 +118,7 @@ def test_a_flag_is_held_against_its_config_and_the_red_row_leads_to_the_code(
 @pytest.mark.slow
 def test_a_suite_is_listed_and_one_kernels_benchmark_runs_alone(command, tmp_path):
     write_case(tmp_path / "suite/one")
-    write_case(tmp_path / "suite/two", "", matmuls(("f32", "f32"), ("i8", "i32"), rows=8))
+    write_two_matmuls(write_case(tmp_path / "suite/two"))
     config = ("--config-files", write_config(tmp_path / "cpu.json"))
     listings = json.loads(command("kernels", "suite", *config, "--json").out)
     assert [len(listing["kernels"]) for listing in listings] == [1, 2]
@@ -145,7 +148,9 @@ def test_what_a_tuning_spec_sets_is_seen_and_gated(command, tmp_path):
         return command(*BENCH, "--config-files", "c.json", "--summary-file", "s.md", *options)
 
     gate("linalg.generic", "128", "--update-baseline")
-    assert "1 benchmark: 1 unchanged" in gate("linalg.generic", "128").out
+    same = gate("linalg.generic", "128")
+    assert "1 benchmark: 1 unchanged" in same.out
+    assert "compile cost not judged (from the cache)" in same.out
     wider = gate("linalg.generic", "256")
     assert "1 changed, not yet timed" in wider.out
     assert "Workgroup 128x1x1 → 256x1x1; Hash " in wider.out
@@ -158,7 +163,7 @@ def test_what_a_tuning_spec_sets_is_seen_and_gated(command, tmp_path):
 @pytest.mark.slow
 def test_a_benchmark_that_iree_dumped_has_the_models_kernel(command, amd, tmp_path):
     dump = "--iree-hal-dump-executable-benchmarks-to=dump"
-    argv = [find_tool("iree-compile", None), "case/model.mlir", *GFX90A, dump, "-o", "module"]
+    argv = [find_tool(COMPILER, None), "case/model.mlir", *GFX90A, dump, "-o", "module"]
     subprocess.run(argv, cwd=tmp_path, check=True)
     (file,) = (tmp_path / "dump").iterdir()
     dumped, whole = (
@@ -170,6 +175,7 @@ def test_a_benchmark_that_iree_dumped_has_the_models_kernel(command, amd, tmp_pa
 
 
 def test_a_compiler_that_lacks_our_pass_still_compiles(command, cpu, tmp_path):
+    write_config(tmp_path / "cpu.json", iree_compile_flags=QUICKEST)
     rename = 'for a; do shift; set -- "$@" "$(echo "$a" | sed s/iree-hal-configure/gone/)"; done'
     tools = write_faulty_tools(tmp_path / "tools", compiler=rename)
     listing = ("kernels", "case", "--config-files", "cpu.json")
@@ -222,24 +228,24 @@ def test_each_kernel_is_timed_alone_from_a_bundle(command, cpu, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_slower_compile_is_red_only_if_it_stays_slower(command, cpu, tmp_path):
-    """The compiler does its work four times, except in its second, third and fifth compile."""
-    slow = 'case $calls in 2|3|5) ;; *) for n in 1 2 3; do "$real" "$@" 2>/dev/null; done;; esac'
+def test_a_slower_compile_is_red_only_if_it_stays_slower(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmarking, "_MOST_RECOMPILES", 1)
+    for name in ("once", "always"):
+        write_case(tmp_path / "case" / name, "", f"{SQUARES}// {name}")
+    spin = f"{sys.executable} -IS -c 'import time\nwhile time.process_time() < 0.7: pass'"
+    slow = f'if grep -q always model.mlir || mkdir "$0.once" 2>/dev/null; then {spin}; fi'
     tools = write_faulty_tools(tmp_path / "tools", compiler=slow)
-    bench = (*BENCH, "--config-files", "cpu.json", "--iree-bin-dir", tools)
-    command(*bench, "--update-baseline")
-    assert "compile cost not judged (from the cache)" in command(*bench).out
-    command(*bench, "--no-compile-cache", "--results-file", "once.json")
-    stays = command(*bench, "--no-compile-cache", "--results-file", "stays.json")
-    assert (stays.code, "❌ compile-time +" in stays.out) == (1, True)
-    once, always = (
-        read_run(tmp_path / f).benchmarks[0].record for f in ("once.json", "stays.json")
-    )
+    sides = ("--iree-bin-dir", tools, "--against-iree-bin-dir", find_tool(COMPILER, None).parent)
+    config = write_config(tmp_path / "c.json", iree_compile_flags=QUICKEST)
+    done = command(*BENCH, "--config-files", config, *sides, "--results-file", "r.json")
+    assert (done.code, re.findall(r"(\w+) \| ❌ compile-time \+", done.out)) == (1, ["always"])
+    always, once = (benchmark.record for benchmark in read_run(tmp_path / "r.json").benchmarks)
     assert 2 * once.figures["compile_cpu_seconds"] < always.figures["compile_cpu_seconds"]
 
 
 @pytest.mark.slow
 def test_a_lost_dispatch_count_is_an_error(command, cpu, tmp_path):
+    write_config(tmp_path / "cpu.json", iree_compile_flags=QUICKEST)
     command(*BENCH, "--config-files", "cpu.json", "--update-baseline")
     mute = 'for a; do shift; case $a in *statistics*) ;; *) set -- "$@" "$a";; esac; done'
     tools = write_faulty_tools(tmp_path / "tools", compiler=mute)

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_samples import kernel, with_kernels
+from mlassay.bench import benchmarking
 from mlassay.bench.baselines import Baselines, check_all
-from mlassay.bench.comparison import Assessment, Rules, compare_runs
+from mlassay.bench.comparison import Assessment, Rules, compare_runs, programs_of
 from mlassay.kernels import match_kernels
 from mlassay.records import Outcome, Stage, Step
 from mlassay.report.benchmarks import is_red, render_benchmarks
@@ -130,6 +131,11 @@ def test_twins_that_change_places_are_no_regression(judged):
     assert not judged(old, new)[0]
 
 
+def test_the_same_code_under_a_new_word_for_its_operation_is_unchanged():
+    old, new = (kernel(1, f"{word}_8x8x8_f16", code_hash="a") for word in ("matmul", "matmul_like"))
+    assert [change_word(pair) for pair in match_kernels([old], [new])] == ["unchanged"]
+
+
 def test_more_dispatches_name_the_kernels_that_are_launched_more(judged):
     new = with_kernels(kernel(1, launches=2), kernel(2, CONV)) | {"dispatch_count": 12}
     red, summary = judged(with_kernels(kernel(1)), new)
@@ -142,7 +148,11 @@ def test_more_dispatches_name_the_kernels_that_are_launched_more(judged):
     [
         (costing(10), costing(12), False, "| unchanged"),
         (costing(0.2), costing(0.4), False, "| unchanged"),
-        (costing(10), costing(15), True, "❌ compile-time +50.0%"),
+        (costing(10), costing(25), False, "unchanged code, compile-time +150.0%"),
+        (costing(0.5), costing(2), False, "compile time is too noisy between runs"),
+        (costing(10), costing(31), True, "❌ compile-time +210.0%"),
+        (costing(10), costing(15, 2 << 30), True, "Compile memory: "),
+        (costing(20), costing(10, dispatch_count=11), True, "❌ dispatches +1"),
         (costing(10), costing(10, 2 << 30), True, "❌ compile-memory +100.0%"),
         (costing(10), costing(99, cpu="Other"), False, "not judged (other hardware)"),
         (costing(10), {"steps": [CACHED]}, False, "not judged (from the cache)"),
@@ -165,10 +175,29 @@ def test_what_is_judged_and_what_is_only_said(judged, old, new, red, said):
     assert said in summary
 
 
+@pytest.mark.parametrize(("pairing", "red"), [("one run", True), ("another", False)])
+def test_a_small_rise_in_compile_time_counts_only_between_the_sides_of_one_run(pairing, red):
+    old, new = (compiled_only(**costing(seconds)) for seconds in (10, 15))
+    old.compile_pairing, new.compile_pairing = "one run", pairing
+    comparison = compare_runs(run_of(old), run_of(new), Rules())
+    assert comparison.red == red
+    assert ("❌ compile-time +50.0%" in "".join(render_comparison(comparison))) == red
+
+
+def test_one_quiet_moment_of_the_old_side_is_no_regression(monkeypatch):
+    old, new = (compiled_only(**costing(seconds)) for seconds in (10, 15))
+    old.compile_pairing = new.compile_pairing = "one run"
+    busy = compiled_only(**costing(15)).record
+    monkeypatch.setattr(benchmarking, "_compile_again", lambda *_: busy)
+    sides = [(None, old.record), (None, new.record)]
+    benchmarking.confirm_compile_cost(None, sides, lambda: programs_of(old, new).red)
+    assert not programs_of(old, new).red
+
+
 def test_a_slower_compile_names_the_passes_that_grew(judged):
-    old, new = ({"Steady": 4, "Inliner": seconds} for seconds in (1, 9))
-    _, summary = judged(costing(10, passes=old), costing(18, passes=new))
-    assert "| Inliner | 9.0 s | 1.0 s |" in summary
+    old, new = ({"Steady": 4, "Inliner": seconds} for seconds in (1, 31))
+    _, summary = judged(costing(10, passes=old), costing(40, passes=new))
+    assert "| Inliner | 31.0 s | 1.0 s |" in summary
     assert "Steady" not in summary
 
 

@@ -27,7 +27,7 @@ Side = Sequence[Target]
 """The targets of one run. With two sides, the n-th of each take turns."""
 
 _RAN = (Extent.VERIFIED, Extent.RAN_UNCHECKED)
-_MOST_RECOMPILES = 2
+_MOST_RECOMPILES = 4
 _MOST_IN_A_BATCH = 64
 _MOST_BYTES_IN_A_BATCH = 4 << 30
 """Of inputs, which wait on disk."""
@@ -63,8 +63,11 @@ def benchmark_all(
     turns = [(targets, case) for targets, case in turns if is_selected(case, targets[-1].config)]
     started, clock, incomplete = datetime.now(UTC), time.monotonic(), None
     done: list[list[Benchmark]] = []
+    pairing = uuid.uuid4().hex if len(sides) > 1 else None
     try:
         for (targets, case), benchmarks in zip(turns, _benchmark(turns, budget), strict=True):
+            for benchmark in benchmarks:
+                benchmark.compile_pairing = pairing
             compiled = [(t, b.record) for t, b in zip(targets, benchmarks, strict=True)]
             confirm_compile_cost(case, compiled, partial(cost_in_doubt, benchmarks))
             time_changed_kernels(targets, case, benchmarks)
@@ -169,15 +172,16 @@ def _note_kernels_command(benchmark: Benchmark, target: Target, case: Case) -> N
 def confirm_compile_cost(
     case: Case, compiled: Sequence[tuple[Target, Record]], in_doubt: Callable[[], bool]
 ) -> None:
-    """While the records' cost is in doubt, compile again, and give each its lowest cost so far.
+    """While the records' cost is in doubt, compile all again, and give each its new cost.
 
-    A busy host only ever adds to a compile's cost, so the lowest is the nearest to the truth.
+    So a change stands only if every round shows it. The lowest of each side would not do: on a busy
+    host, one side's single quiet moment would decide.
     """
     for _ in range(_MOST_RECOMPILES):
         if not in_doubt():
             return
         for target, record in compiled:
-            _keep_lowest(record, _compile_again(target, case))
+            _take_cost(record, _compile_again(target, case))
 
 
 def _compile_again(target: Target, case: Case) -> Record:
@@ -196,10 +200,10 @@ def _compile_again(target: Target, case: Case) -> Record:
         workspace.close(keep=False)
 
 
-def _keep_lowest(record: Record, again: Record) -> None:
+def _take_cost(record: Record, again: Record) -> None:
     for metric in program_metrics():
         first, second = record.figures.get(metric.name), again.figures.get(metric.name)
-        if not metric.compile_cost or first is None or second is None or second >= first:
+        if not metric.compile_cost or first is None or second is None:
             continue
         record.set_figures({metric.name: second})
         if metric is COMPILE_TIME:  # The times by pass must be those of the same compile.

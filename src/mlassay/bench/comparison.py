@@ -317,7 +317,8 @@ def programs_of(old: Benchmark, new: Benchmark) -> ProgramComparison | None:
     backends = {record.stack.backend for record in records if record.stack}
     if len(backends) > 1 or any(record.binary_bytes is None for record in records):
         return None
-    found = compare_programs(*map(ProgramFacts.of_benchmark, (old, new)))
+    in_turns = old.compile_pairing is not None and old.compile_pairing == new.compile_pairing
+    found = compare_programs(*map(ProgramFacts.of_benchmark, (old, new)), in_turns=in_turns)
     if old.record.config != new.record.config:  # Another target may simply give fewer figures.
         found.lost = []
     return found

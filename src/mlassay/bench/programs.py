@@ -16,6 +16,9 @@ from mlassay.records import Record, Stage
 
 FROM_THE_CACHE = "from the cache"
 OTHER_HARDWARE = "other hardware"
+ANOTHER_RUN = "time from another run"
+# A host's load and clock move the CPU time of one and the same compile, for hours on end.
+_COMPILE_TIME_APART = replace(COMPILE_TIME, slack=2.0, floor=2.0)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,10 @@ class ProgramComparison:
         return any(loss.change.metric.compile_cost for loss in self.losses)
 
 
-def compare_programs(old: ProgramFacts, new: ProgramFacts) -> ProgramComparison:
+def compare_programs(
+    old: ProgramFacts, new: ProgramFacts, *, in_turns: bool = False
+) -> ProgramComparison:
+    """`in_turns`: one run compiled both sides, and did so again to confirm a change in cost."""
     found = ProgramComparison()
     if old.cached or new.cached:
         found.cost_unjudged = FROM_THE_CACHE
@@ -118,10 +124,15 @@ def compare_programs(old: ProgramFacts, new: ProgramFacts) -> ProgramComparison:
         found.pairs = match_kernels(old.kernels, new.kernels)
     for metric in program_metrics():
         before, after = old.figures.get(metric.name), new.figures.get(metric.name)
-        if metric.compile_cost and found.cost_unjudged:
+        if metric.compile_cost and found.cost_unjudged in (FROM_THE_CACHE, OTHER_HARDWARE):
             continue
         if before is not None and after is not None:
-            _judge(found, MetricChange(metric, before, after), old, new)
+            change = MetricChange(metric, before, after)
+            if metric is COMPILE_TIME and not in_turns and _may_be_the_host(change):
+                found.changes.append(change)
+                found.cost_unjudged = ANOTHER_RUN
+            else:
+                _judge(found, change, old, new)
         elif after is not None:
             found.lacking.append(metric)
         elif before is not None and not metric.compile_cost:
@@ -145,6 +156,11 @@ def kernel_rises(metric: Metric, pairs: Sequence[KernelPair]) -> list[KernelRise
     parts = [KernelRise(pair, part(pair.old), part(pair.new)) for pair in pairs]
     worse = [p for p in parts if MetricChange(metric, p.old, p.new).worsened]
     return sorted(worse, key=lambda rise: -abs(rise.new - rise.old))
+
+
+def _may_be_the_host(change: MetricChange) -> bool:
+    apart = replace(change, metric=_COMPILE_TIME_APART)
+    return (change.is_regression or change.is_gain) and not (apart.is_regression or apart.is_gain)
 
 
 def _judge(

@@ -68,6 +68,8 @@ class Benchmark(Stored):
     """How often one call launches each kernel, where it is the profile that says so."""
     pairing: str | None = None
     """Shared with the benchmark with which this one took turns."""
+    compile_pairing: str | None = None
+    """Shared by the sides of one run, whether or not they were timed."""
     kernels_command: Redacted = ""
     """Lists the kernels of this program."""
     against_config: Redacted = ""

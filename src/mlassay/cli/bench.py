@@ -23,7 +23,6 @@ from mlassay.cli import old_side, timing_common
 from mlassay.config.configs import load_configs
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import bundle_root
-from mlassay.metrics import COMPILE_TIME
 from mlassay.options import full_path
 from mlassay.pipeline.options import add_run_options, run_options
 from mlassay.pipeline.preflight import check_lists, probe_all, refuse_unfit, targets_for
@@ -104,9 +103,7 @@ def run(args: argparse.Namespace) -> int:
 
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
-    # A baseline that came out too high by chance would hide every later rise.
-    in_doubt = _cost_measured if args.update_baseline else partial(_cost_in_doubt, baselines)
-    runs = benchmark_all(sides, cases, budget, announce, in_doubt, selection.includes)
+    runs = benchmark_all(sides, cases, budget, announce, partial(_cost_in_doubt, baselines))
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
 
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
@@ -125,10 +122,6 @@ def _old_targets(args: argparse.Namespace, new: list[Target]) -> list[Target]:
     if args.against_results_file and not old:
         raise UnfitError("--against-results-file needs an old config or compiler: see --help")
     return old
-
-
-def _cost_measured(benchmarks: Sequence[Benchmark]) -> bool:
-    return any(COMPILE_TIME.name in benchmark.record.figures for benchmark in benchmarks)
 
 
 def _cost_in_doubt(baselines: Baselines, benchmarks: Sequence[Benchmark]) -> bool:

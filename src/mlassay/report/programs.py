@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlassay.bench.comparison import Assessment, KernelChange
-from mlassay.bench.programs import KernelRise, Loss, ProgramComparison
+from mlassay.bench.programs import ANOTHER_RUN, KernelRise, Loss, ProgramComparison
 from mlassay.bench.results import Benchmark
 from mlassay.metrics import (
     SIZE,
@@ -98,7 +98,9 @@ def changes_text(comparison: ProgramComparison, assessment: Assessment) -> str:
 def caveats(comparison: ProgramComparison, old_side: str) -> list[str]:
     """Say what was not judged."""
     notes = []
-    if comparison.cost_unjudged:
+    if comparison.cost_unjudged == ANOTHER_RUN:
+        notes.append("compile time is too noisy between runs: confirm it with bench --against-*")
+    elif comparison.cost_unjudged:
         notes.append(f"compile cost not judged ({comparison.cost_unjudged})")
     if comparison.same_code is None:
         notes.append("the code may differ: one side has no hash")

@@ -80,7 +80,7 @@ class Measure:
 
     def regressions(self, old: Record, new: Record) -> ProgramComparison:
         """Find the kernels or passes that make the new record's figure worse."""
-        found = compare_programs(ProgramFacts.of(old), ProgramFacts.of(new))
+        found = compare_programs(ProgramFacts.of(old), ProgramFacts.of(new), in_turns=True)
         found.losses = [loss for loss in found.losses if loss.change.metric is self.metric]
         return found
 
