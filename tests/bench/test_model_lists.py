@@ -59,6 +59,7 @@ def test_run_gives_exactly_the_rows_and_a_bad_scale_turns_the_gate_red(mlassay, 
     assert done.code == 1
     assert [record.variant for record in done.results.records] == ["good", "bad", "half", "absent"]
     assert (good.outcome, good.figures["top_5"]) == (Outcome.PASSED, 100)
+    assert [step.name for step in good.steps].count("run") < 3, "the samples' runs are one step"
     assert 0.99 < good.figures["cosine"] < 1
 
     # The last batch is filled up, and what fills it does not count.

@@ -61,6 +61,7 @@ def test_a_list_as_it_is_really_saved_reads_as_the_clean_one(read, text):
         ("psnr", "bleu", "'bleu' is none of top-1"),
         ("s.npz", "", "'accuracy' needs 'samples'"),
         ("bert,", "a/b,", "may hold no slash"),
+        ("b.onnx", "b.onnx\0", ":2: 'model' holds the control character"),
         ("samples", "sample", ":1: unknown column 'sample'"),
         ("batch", "size", ":1: the header lacks the column 'batch'"),
         ("psnr\n", "psnr\nbert,c.onnx,1,fp32\n", ":3: line 2 has the name 'bert' too"),

@@ -17,7 +17,7 @@ from mlassay.numerics import agreement
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.records import AccuracyCheck, Failure, FailureKind, Stage
+from mlassay.records import AccuracyCheck, Failure, FailureKind, Stage, Step
 from mlassay.text import wording
 
 
@@ -31,7 +31,7 @@ def measure_accuracy(
     job.enter(Stage.PREPARE)
     batches, count = read_samples(row.samples, case)
     scores: dict[Metric, list[float]] = {m: [] for m in ACCURACY if m.name in row.accuracy}
-    requests = list(job.requests)
+    requests, first_step = list(job.requests), len(job.steps)
     for batch, expected in zip(batches, float_outputs(batches, job.files), strict=True):
         arguments = tuple(Argument(one.name, batch[one.name]) for one in invocation.arguments)
         references = invocation.references or _first_output(job, expected)
@@ -43,6 +43,8 @@ def measure_accuracy(
         for metric, found in scores.items():
             found += _scores(metric, actual, expected, batch, case.batch_size)
     job.requests = requests  # A reproducer repeats the test's own call.
+    seconds = sum(step.seconds for step in job.steps[first_step:])
+    job.steps[first_step:] = [Step(stage=Stage.RUN, name="run the samples", seconds=seconds)]
     checks = []
     for metric, found in scores.items():
         value, least = round(float(np.mean(found[:count])), 6), row.accuracy[metric.name]

@@ -91,6 +91,9 @@ def _row(line: int, cells: Mapping[str, str]) -> ListedModel:
     for column in _REQUIRED:
         if not cells[column]:
             raise ValueError(f"the row has no {column}")
+    for column in _COLUMNS:
+        if found := re.search(r"[\x00-\x1f\x7f]", cells[column]):
+            raise ValueError(f"'{column}' holds the control character {found[0]!r}")
     if re.search(r"[/\\\[\]]|::|^\.+$", cells["name"]):
         raise ValueError(f"the name '{cells['name']}' may hold no slash, bracket or '::'")
     for column in ("accuracy", "float_model"):
