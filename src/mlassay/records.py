@@ -312,6 +312,11 @@ class Record(Measured):
         return f"{self.case}/{self.variant}" if self.variant else self.case
 
     @property
+    def program_name(self) -> str:
+        """As `Case.program_name`."""
+        return self.name if self.precision else self.case
+
+    @property
     def label(self) -> str:
         return f"{self.name} [{self.config}]"
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pyjson5
 import pytest
 from onnx import numpy_helper
 
@@ -14,11 +15,13 @@ from mlassay.cases.walk import rows_of
 from mlassay.config.configs import load_configs
 from mlassay.config.row_settings import for_row
 from mlassay.errors import MlassayError
+from mlassay.plugin.distribution import Durations, assign_shards
 from mlassay.plugin.selection import Selection
-from mlassay.records import FailureKind, Outcome, SkipKind
+from mlassay.records import Failure, FailureKind, Outcome, SkipKind, Stage, write_results
 from mlassay.storage.cache import Cache
 from onnx_samples import BIAS, WEIGHT, save_linear, save_model
-from support import CHECKOUT
+from perf_samples import benchmark, run_of
+from support import CHECKOUT, write_config
 
 ORT = {"providers": ["CPUExecutionProvider"]}
 SAMPLES = np.random.default_rng(1).uniform(-1, 1, (6, 40)).astype(np.float32)
@@ -148,3 +151,26 @@ def test_each_bundled_row_names_a_case_of_its_batch_and_precision(shared_cache):
     for row in rows_of(CHECKOUT / "suites/models/models.csv"):
         case = row.prepared(FileFinder(row, Cache(shared_cache)), None)
         assert (case.problem, case.skip, bool(case.onnx)) == (None, None, True), row.variant
+
+
+def test_rows_are_spread_over_shards():
+    tests = [(row, "cpu") for row in rows_of(CHECKOUT / "suites/models/models.csv")]
+    assert set(assign_shards(tests, 3, Durations({}, {}))) == {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("before", "fails", "after"),
+    [([], True, ["models.csv/a"]), (["models.csv"], False, ["models.csv/b"])],
+)
+def test_one_rows_compile_says_nothing_of_anothers(command, tmp_path, before, fails, after):
+    path = write_list(tmp_path, "a,a.onnx,1,fp32", "b,b.onnx,1,fp32")
+    config = write_config(tmp_path / "cpu.json", expected_compile_failures=before)
+    shared = {"case_folder": str(path), "precision": "fp32", "config_file": str(config)}
+    a = benchmark("models.csv", variant="a", outcome=Outcome.UNEXPECTED_PASS, **shared)
+    b = benchmark("models.csv", variant="b", outcome=Outcome.SKIPPED, **shared)
+    if fails:
+        a.record.outcome, a.record.binary_sha256 = Outcome.FAILED, None
+        a.record.failure = Failure(stage=Stage.COMPILE, kind=FailureKind.DIAGNOSTIC, cause="no")
+    write_results(tmp_path / "results.json", run_of(a, b).as_test_results())
+    assert command("update-xfails", "results.json").code == 0
+    assert pyjson5.decode(config.read_text())["expected_compile_failures"] == after

@@ -133,6 +133,11 @@ class Case:
         return self.row.file.name if self.row else self.suite.case_name(self.folder)
 
     @property
+    def program_name(self) -> str:
+        """A case's tests share one compile, but each row of a model list has its own."""
+        return f"{self.name}/{self.variant}" if self.row else self.name
+
+    @property
     def place(self) -> Path:
         """Where records and lists have it. A row is in its list, wherever its model lies."""
         return self.row.file if self.row else self.folder

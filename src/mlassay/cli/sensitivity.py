@@ -80,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
     elif remedy:
         say(*describe_remedy(remedy, found), sep="\n")
         if remedy.config_file:
-            words = ["mlassay", "run", portable(case.folder), "--config-files", remedy.config_file]
+            test = portable(case.place) + (f"::{case.variant}" if case.row else "")
+            words = ["mlassay", "run", test, "--config-files", remedy.config_file]
             say(f"\nWrote {remedy.config_file}. To test it:\n  {shlex.join(words)}")
     return NOTHING_FOUND if remedy and remedy.obstacle else 0
 

@@ -214,7 +214,7 @@ def _row_of(benchmark: Benchmark) -> HistoryRow:
     record, latency = benchmark.record, benchmark.latency
     errors = [output.relative_l2 for output in record.outputs if output.relative_l2 is not None]
     figures: dict[str, Any] = record.figures
-    if benchmark.peak_memory_bytes:
+    if benchmark.peak_memory_bytes and not benchmark.wrong:
         figures[RUN_MEMORY.name] = benchmark.peak_memory_bytes
     kernels_ms = {} if benchmark.wrong else benchmark.kernels_ms
     if latency and benchmark.wrong:

@@ -148,7 +148,8 @@ class Durations:
             return durations
         for record in read_results(results_file).records:
             if record.steps:
-                group, total = (record.case, record.config), sum(s.seconds for s in record.steps)
+                group = record.program_name, record.config
+                total = sum(step.seconds for step in record.steps)
                 building = (Stage.QUANTIZE, Stage.COMPILE)
                 compiling = sum(step.seconds for step in record.steps if step.stage in building)
                 durations.compile_seconds[group] = compiling
@@ -158,7 +159,7 @@ class Durations:
 
 def assign_shards(tests: Sequence[_Test], count: int, durations: Durations) -> list[int]:
     """Return each test's shard, from 1. It depends on names and times only, not on the machine."""
-    groups = [(case.name, config) for case, config in tests]
+    groups = [(case.program_name, config) for case, config in tests]
     if not durations.compile_seconds:
         return [zlib.crc32("::".join(group).encode()) % count + 1 for group in groups]
     typical = median(durations.compile_seconds.values())
@@ -181,7 +182,7 @@ def expected_seconds(tests: Sequence[_Test], durations: Durations) -> list[float
     claimed: dict[str, set[Path]] = defaultdict(set)
     for index in sorted(range(len(tests)), key=lambda index: len(tests[index][0].modules)):
         case, config = tests[index]
-        group = case.name, config
+        group = case.program_name, config
         sources = {(case.folder / name).resolve() for name in case.modules or case.onnx_files}
         seconds[index] = durations.run_seconds.get((group, case.variant), 0.0)
         if not sources & claimed[config]:

@@ -207,7 +207,7 @@ class Reporting:
 
 
 def _size_table(records: list[Record]) -> list[str]:
-    compiled = {(r.case, r.config): r for r in records if r.binary_bytes is not None}
+    compiled = {(r.program_name, r.config): r for r in records if r.binary_bytes is not None}
     rows = []
     for (case, config), record in sorted(compiled.items()):
         dispatches = wording.figure_text(DISPATCHES, record.dispatch_count)

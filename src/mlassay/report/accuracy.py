@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlassay.metrics import ACCURACY, Metric
-from mlassay.records import Record
+from mlassay.records import Outcome, Record
 from mlassay.text import wording
 from mlassay.text.markdown import Table
 
@@ -11,9 +11,9 @@ _SHOWN = 50
 
 
 def accuracy_table(pairs: Sequence[tuple[Record, Record | None]]) -> Table | None:
-    """Each record comes with its twin from an old run, if there is one. None without any row."""
+    """Each record comes with its twin from an old run, if there is one. None if no row ran."""
     pairs = [(new, old) for new, old in pairs if new.precision and new.run_requested]
-    if not pairs:
+    if all(new.outcome is Outcome.SKIPPED for new, _ in pairs):
         return None
     several_configs = len({new.config for new, _ in pairs}) > 1
     rows = []

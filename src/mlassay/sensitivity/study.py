@@ -76,7 +76,7 @@ class Study:
                     NodeHarm(name=name, operator=node.op_type, error=error, tensors=tensors)
                 )
         return Sensitivity(
-            case=self._case.name,
+            case=self._case.program_name,
             config=self._config.name,
             measured=self._on_stack,
             calibration_samples=len(self._model.plan.samples),

@@ -12,7 +12,7 @@ from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 
-from mlassay.cases.suite import SuiteFinder, read_suite
+from mlassay.cases.suite import MODEL_LIST_SUFFIXES, SuiteFinder, read_suite
 from mlassay.cases.walk import walk_folders
 from mlassay.config.configs import Config, find_config, load_config
 from mlassay.config.lists import (
@@ -29,7 +29,7 @@ from mlassay.config.reading import parse_json5
 from mlassay.errors import BadFileError, UnfitError
 from mlassay.machine.facts import bundle_root
 from mlassay.pipeline.outcomes import Decision, Observation, decide, in_force, list_for
-from mlassay.records import Failure, Outcome, Record
+from mlassay.records import Failure, FailureKind, Outcome, Record
 from mlassay.storage.files import locked, portable, read_bytes
 from mlassay.xfails.editing import add_entries, remove_entries, unified_diff
 
@@ -171,8 +171,15 @@ class ListedTest:
         return f"{'/'.join(filter(None, [self.case, self.variant]))} [{self.config.name}]"
 
     @property
+    def is_row(self) -> bool:
+        """The rows of a model list are no variants of one program: each has its own compile."""
+        return self.case.lower().endswith(MODEL_LIST_SUFFIXES)
+
+    @property
     def is_bundled(self) -> bool:
         suites = bundle_root() / "suites"
+        if self.is_row:
+            return self.folder[-3:-2] == ("suites",) and suites.joinpath(*self.folder[-2:]).exists()
         if not self.suite:
             return False
         return (suites / self.case).is_dir() or bool(
@@ -193,7 +200,7 @@ class ListedTest:
         shortest = len(parts_of(self.case))
         folders = [tail for tail in tails_of(self.folder)[shortest - 1 :] if tail[0] != "/"]
         for folder in folders:
-            if whole_case or not self.variant:
+            if (whole_case and not self.is_row) or not self.variant:
                 yield "/".join(folder)
             if self.variant:
                 yield "/".join((*folder, self.variant))
@@ -331,6 +338,8 @@ class _ListPlanner:
     def _list_failure(self, test: ListedTest) -> None:
         record = test.record
         assert record is not None
+        if record.failure and record.failure.kind is FailureKind.GOLDEN:
+            raise _ConflictError("no list excuses a figure beyond its limit; edit the limit")
         if not record.failure or not (list_name := list_for(record.failure)):
             return
         earlier = in_force(self._original_listings(test), record.stack)
@@ -439,7 +448,7 @@ def _needs(other: ListedTest, listing: Listing, test: ListedTest) -> bool:
         alone = other.judge([listing])
         if alone.disproved or alone.outcome is Outcome.EXPECTED_FAILURE:
             return not alone.disproved
-    if other.folder != test.folder:
+    if other.folder != test.folder or (other.is_row and other.variant != test.variant):
         return True
     # A case's tests share their compile, and splats compare nothing.
     shares_evidence = listing.list_name is ListName.COMPILE_FAILURES or other.variant == "splats"
