@@ -98,6 +98,19 @@ def test_layers_in_a_branch_get_the_tolerance_that_they_get_outside(add):
     assert bounds[1] == pytest.approx(bounds[0], rel=0.25)
 
 
+@pytest.mark.parametrize("operator", ["CumSum", "ReduceSum"])
+def test_a_count_of_a_masks_ones_is_an_exact_index(add, operator):
+    nodes = [
+        (operator, ["mask", "axis"], "count", {}),
+        ("Cast", ["count"], "position", {"to": I64}),
+        ("Gather", ["table", "position"], "y", {}),
+    ]
+    mask, gives = np.tril(np.ones((8, 8), "f4")), {"y": (F32, [8, None, 64])}
+    constants = {"axis": np.array([1]), "table": WEIGHT}
+    folder = add(nodes, {"mask": (F32, [8, 8])}, gives, constants, inputs=[mask])
+    assert read_case(folder).outputs[0].tolerances["f32"].relative_l2 < 1e-5
+
+
 def test_an_index_is_right_if_its_score_ties(add):
     nodes = [("Exp", ["x"], "s", {}), ("ArgMax", ["s"], "y", {"axis": 1, "keepdims": 0})]
     x = np.array([[0.5, 0.5005, 0.1], [0.1, 0.5, 0.9]], "f2")

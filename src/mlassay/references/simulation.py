@@ -56,6 +56,7 @@ _ARITHMETIC = _names(
     """Add DequantizeLinear Div DynamicQuantizeLinear LeakyRelu Mod Mul PRelu Reciprocal Sqrt Sub
     Sum"""
 )
+_COUNTING = _names("CumSum ReduceProd ReduceSum")
 # These are as exact in their small results as in their large ones.
 _RELATIVE = _names("Exp Pow Softmax")
 # Kernels for these are right to a step of 1, which is much more than a step of a small result.
@@ -148,7 +149,7 @@ class _Rounding(Rewriter):
             if operator in QUANTIZERS and self._quantized:
                 node.input[0] = self._relative_noise(node.input[0], code, QUANTIZER_NOISE)
             elif results and _is_sum(operator):
-                node.input[0] = self._relative_noise(node.input[0], code, self._sum_noise(code))
+                node.input[0] = self._operand_noise(node.input[0], code, operator)
         exact = {name: self.build.fresh_name() for name in results}
         node.output[:] = [exact.get(name, name) for name in node.output]
         super().write(node)
@@ -170,6 +171,14 @@ class _Rounding(Rewriter):
             return size
         return size / 2 if held_in == code else size / 4
 
+    def _operand_noise(self, name: str, code: int, operator: str) -> str:
+        noisy = self._relative_noise(name, code, self._sum_noise(code))
+        if operator not in _COUNTING:
+            return noisy
+        # Counting a mask's ones is exact. A count that fell just short would index the wrong row.
+        is_one = self.build("Equal", name, np.ones((), element_type(code)))
+        return self.build("Where", is_one, name, noisy)
+
     def _result_noise(self, name: str, code: int, operator: str) -> str:
         build, held_in = self.build, self._held_in(code)
         step = float(float_info(element_type(held_in)).eps)
@@ -183,7 +192,7 @@ class _Rounding(Rewriter):
         if operator in _ABSOLUTE | _LOGISTIC:
             size = min(self._sum_noise(code), _ABSOLUTE_STEPS * step)
             return build("Add", noisy, self._random.uniform_like(self.build, name, -size, size))
-        if operator in (*_ARITHMETIC, "Pow", "ReduceSum", "ReduceProd", "CumSum"):
+        if operator in (*_ARITHMETIC, "Pow", *_COUNTING):
             # A whole number may be a size, a count or a mask, which no compiler gets nearly right.
             return build("Where", build("Equal", build("Floor", name), name), name, noisy)
         return noisy
