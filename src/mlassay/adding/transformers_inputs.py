@@ -1,8 +1,9 @@
 """Example inputs that suit the task of a transformers model.
 
-A decoder gets two steps: a prefill of 16 tokens, and one token with the cache. With --dim, --range
-or --expected it gets one call, as other text models do: 16 tokens, of which 2 are padding. An image
-has the config's size or 224x224, and speech is 16,000 samples or a spectrogram.
+A decoder gets two steps: a prefill of 16 tokens, and one token with the cache. If it is recurrent,
+or with --dim, --range or --expected, it gets one call, as other text models do: 16 tokens, of which
+2 are padding. An image has the config's size or 224x224, and speech is 16,000 samples or a
+spectrogram.
 """
 
 import inspect
@@ -35,7 +36,8 @@ def with_examples(module: Any, request: AddRequest, source: str) -> AddRequest:
     inputs = {}
     if main == "input_ids" and module.can_generate() and not config.is_encoder_decoder:
         name = "cache" if "cache" in takes else "past_key_values"  # By the release.
-        if name in takes and not (request.sizes or request.ranges or request.data[0].expected):
+        wants_one_call = request.sizes or request.ranges or request.data[0].expected
+        if name in takes and not wants_one_call and not _is_recurrent(config):
             cache, data = transformers.DynamicCache(), []
             for step, count in enumerate([_TOKENS, 1]):
                 call = {main: tokens(f"{main}_{step}", count), name: cache}
@@ -58,3 +60,9 @@ def with_examples(module: Any, request: AddRequest, source: str) -> AddRequest:
     if "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens("decoder_input_ids", _DECODER_TOKENS)
     return replace(request, data=[replace(request.data[0], inputs=as_given(inputs))])
+
+
+def _is_recurrent(config: Any) -> bool:
+    """Such a layer runs other code in a step than in a prefill, so one program cannot do both."""
+    layers = transformers.DynamicCache(config=config).layers
+    return any(hasattr(layer, "recurrent_states") for layer in layers)
