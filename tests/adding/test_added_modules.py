@@ -1,14 +1,15 @@
 """PyTorch modules as people write them: any signature, and state."""
 
+import runpy
 from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import pytest
 
 import mlassay
 from mlassay.cases.builder import read_case
+from support import CHECKOUT
 
 BOTH = ["iree_cpu_default", "onnxruntime_cpu_default"]
 
@@ -161,20 +162,15 @@ def test_a_sequence_carries_a_growing_cache_and_a_wrong_step_is_named(torch, sam
     assert np.array_equal(np.load(folder / steps[2].inputs[1].file), tokens[:4] * 1.75)
     assert verdicts(folder) == ["verified"] * 6
 
-    # The new keys go before the old ones. Attention cannot tell, and the prefill has no old ones.
-    model = onnx.load(folder / "model.onnx")
-    (concat,) = (
-        node
-        for node in model.graph.node
-        if "past.keys" in node.input[:1] and node.op_type == "Concat"
-    )
-    concat.input.reverse()
-    onnx.save(model, folder / "model.onnx")
+    # Attention cannot tell, and the prefill has no old keys to put a new one before.
+    benchmark = runpy.run_path(str(CHECKOUT / "benchmarks/decoder_steps.py"))
+    benchmark["write_one_position_early"](folder / "model.onnx", ["past.keys"])
     records = mlassay.run(folder, configs=BOTH[1:]).records
     wrong = {
         r.variant: [output.name for output in r.outputs if not output.matches] for r in records
     }
     assert wrong == {"step_0": [], "step_1": ["past.keys.after"], "step_2": ["past.keys.after"]}
+    assert [record.outcome for record in records] == ["passed", "failed", "failed"]
 
 
 @pytest.mark.slow
