@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,10 @@ class MlirGraph:
         self._inputs = list(self._values)
         for index, op in enumerate(self._operations):
             self._values |= {f"value_{index}_{n}": value for n, value in enumerate(op.results)}
-        self.network = self._read_network()
+
+    @cached_property
+    def network(self) -> Network:
+        return self._read_network()
 
     def operations(self) -> list[Any]:
         """Return the function's operations, with those in its loops and branches."""
