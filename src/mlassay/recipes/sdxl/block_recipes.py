@@ -1,7 +1,8 @@
 """Layers of the full-size UNet as cases of their own, on few positions so that a CPU runs them."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from copy import deepcopy
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,13 +13,19 @@ from mlassay.recipes.sdxl.networks import SdxlNetwork
 from mlassay.recipes.sdxl.recipes import TIMESTEP, NetworkRecipe, Recipe, seeded_input, time_ids
 
 
+@cache
+def _full_unet() -> Any:
+    """It takes most of a second to build, so the blocks copy their parts from one."""
+    return skeleton(FULL, "unet")
+
+
 class Layer(SdxlNetwork):
     """One layer of the UNet, whose parameters keep their keys in the checkpoint."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
         self.path = path
-        self.layer = skeleton(FULL, "unet").get_submodule(path)
+        self.layer = deepcopy(_full_unet().get_submodule(path))
 
     def scoped_parameters(self) -> Iterator[tuple[str, str, nn.Module, str]]:
         for _, key, layer, name in super().scoped_parameters():
@@ -33,10 +40,9 @@ class TimeEmbedding(SdxlNetwork):
 
     def __init__(self) -> None:
         super().__init__()
-        self.unet = skeleton(FULL, "unet")
-        for name, _ in list(self.unet.named_children()):
-            if name not in ("time_proj", "time_embedding", "add_time_proj", "add_embedding"):
-                delattr(self.unet, name)
+        used = ("time_proj", "time_embedding", "add_time_proj", "add_embedding")
+        unused = [part for name, part in _full_unet().named_children() if name not in used]
+        self.unet = deepcopy(_full_unet(), dict.fromkeys(map(id, unused)))  # Each becomes None.
 
     def forward(self, timestep: Tensor, pooled: Tensor, time_ids: Tensor) -> Any:
         # The UNet reads only the batch size and the type from `sample`.
