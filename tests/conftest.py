@@ -31,17 +31,25 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk through all that was imported.
 
 
-@pytest.fixture(scope="session")
-def torch():
-    """No test file imports torch at its top, where every worker and every run would pay for it."""
+def _import_large(*names):
     gc.disable()  # These imports make millions of objects, and no garbage.
     try:
-        module = pytest.importorskip("torch", reason="needs the export extra")
-        import mlassay.adding.torch_reading  # noqa: F401
+        modules = [pytest.importorskip(name, reason="needs the export extra") for name in names]
     finally:
         gc.freeze()
         gc.enable()
-    return module
+    return modules[0]
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """No test file imports torch at its top, where every worker and every run would pay for it."""
+    return _import_large("torch", "mlassay.adding.torch_reading")
+
+
+@pytest.fixture(scope="session")
+def transformers(torch):
+    return _import_large("transformers", "transformers.modeling_utils")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mlassay
+from mlassay.adding.request import AddRequest
 from mlassay.cases.builder import read_case
 from support import CHECKOUT
 
@@ -174,8 +175,7 @@ def test_a_sequence_carries_a_growing_cache_and_a_wrong_step_is_named(torch, sam
 
 
 @pytest.mark.slow
-def test_a_transformers_model_is_taken_with_its_default_cache(torch, tmp_path):
-    transformers = pytest.importorskip("transformers")
+def test_a_transformers_model_is_taken_with_its_default_cache(torch, transformers, tmp_path):
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     model = transformers.T5Model(transformers.T5Config(vocab_size=32, **sizes))
@@ -186,8 +186,21 @@ def test_a_transformers_model_is_taken_with_its_default_cache(torch, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(torch, tmp_path, monkeypatch):
-    transformers = pytest.importorskip("transformers")
+def test_only_a_decoder_whose_cache_grows_gets_steps_as_its_example(transformers):
+    from mlassay.adding.transformers_inputs import with_examples
+
+    sizes = {"vocab_size": 8, "hidden_size": 12, "num_hidden_layers": 1}
+    attending = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    recurrent = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))
+    assert with_examples(attending, AddRequest(), "m").is_sequence
+    (call,) = with_examples(recurrent, AddRequest(), "m").data
+    assert list(call.inputs) == ["input_ids", "attention_mask"]
+
+
+@pytest.mark.slow
+def test_a_hub_model_is_pinned_and_its_weights_are_not_copied(
+    torch, transformers, tmp_path, monkeypatch
+):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(

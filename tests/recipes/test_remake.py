@@ -11,7 +11,7 @@ from mlassay.cases.builder import copy_case, has_case, read_case
 from mlassay.recipes.selection import bundled_suite
 from mlassay.records import Extent
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("transformers")]
 
 NORM = "blocks/group_norm"
 NAMES = sorted(
