@@ -150,7 +150,7 @@ def test_a_row_that_cannot_be_met_is_an_error(tmp_path, row, said):
 def test_each_bundled_row_names_a_case_of_its_batch_and_precision(shared_cache):
     for row in rows_of(CHECKOUT / "suites/models/models.csv"):
         case = row.prepared(FileFinder(row, Cache(shared_cache)), None)
-        assert (case.problem, case.skip, bool(case.onnx)) == (None, None, True), row.variant
+        assert (case.problem, case.skip, bool(case.onnx_files)) == (None, None, True), row.variant
 
 
 def test_rows_are_spread_over_shards():
