@@ -88,7 +88,7 @@ def render_benchmarks(run: BenchmarkRun, checks: Sequence[Check]) -> Iterator[st
             failures.append(folded_failure(record.label, record))
     yield from md.shortened(regressions, FEW, "code regressions")
     yield from md.shortened(failures, FEW, "failures")
-    yield from md.shortened(changes, CHANGES_SHOWN, "other changed programs")
+    yield from md.shortened(changes, CHANGES_SHOWN, "changed, not regressed")
     if notices := wording.notices(run.as_test_results()):
         yield "\n".join(["### Warnings\n", *(f"- {md.text(line[:1000])}" for line in notices)])
     if reasons := wording.unchecked_reasons(run.as_test_results().records):

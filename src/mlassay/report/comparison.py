@@ -120,7 +120,7 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
     red = [_causes(row) for row in rows if row.assessment is Assessment.REGRESSED]
     yield from md.shortened([*filter(None, red)], FEW, "red rows, with their kernels and passes")
     others = [_causes(row) for row in rows if row.assessment is not Assessment.REGRESSED]
-    yield from md.shortened([*filter(None, others)], CHANGES_SHOWN, "other changed programs")
+    yield from md.shortened([*filter(None, others)], CHANGES_SHOWN, "changed, not regressed")
 
 
 def _names_of_sides(comparison: RunComparison) -> tuple[str, str]:
