@@ -81,9 +81,9 @@ def test_a_plain_model_is_used_where_it_lies(graph, cases):
     assert (model.path, model.weights) == (graph, None)
 
 
-def test_running_a_case_does_not_import_onnx_until_a_model_is_assembled():
-    code = "import sys, mlassay.cases.case_json; sys.exit('onnx' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_running_a_case_does_not_import_onnx_or_ml_dtypes_until_it_needs_them():
+    code = "import sys, mlassay.cases.case_json; sys.exit(any(map(sys.modules.get, sys.argv[1:])))"
+    assert subprocess.run([sys.executable, "-c", code, "onnx", "ml_dtypes"]).returncode == 0
 
 
 def test_a_large_model_gives_up_its_weights(graph, cases, monkeypatch):

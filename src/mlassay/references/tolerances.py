@@ -18,7 +18,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from mlassay.errors import UnfitError
@@ -475,6 +474,10 @@ def _least_error_at(check: Reference, precision: str) -> float:
 
 
 def float_info(dtype: np.dtype[Any]) -> Any:
+    if np.issubdtype(dtype, np.floating):
+        return np.finfo(dtype)
+    import ml_dtypes  # It takes half a second, which every command would pay.
+
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
 
 

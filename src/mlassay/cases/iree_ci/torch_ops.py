@@ -30,6 +30,8 @@ _ELEMENT_LIMIT = 1 << 31
 
 
 def _numpy_type(name: str) -> str:
+    if not hasattr(np, name):
+        import ml_dtypes  # noqa: F401  # Gives numpy bfloat16 and the like.
     try:
         known = type_name(np.dtype(name)) in DTYPES
     except TypeError:
