@@ -22,6 +22,7 @@ HOSTED_ON_PULL = {"tests", "cpu-models", "cpu-ops", "gfx90a-compile", "summary"}
 HOSTED_AT_NIGHT = {
     *("cpu-suites", "cpu-migraphx", "cpu-benchmark", "gfx90a-compile", "history", "summary")
 }
+LAYER_CHECKS = ("compile-layers", "layer-kernels")
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +45,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     project, api = hub.project, hub.api
     project.write_config("iree_cpu_default", expected_run_failures=["tiny/unet", "onnx_ops/unet"])
     project.write_baselines(dispatches=0)
+    project.write_plan(without=LAYER_CHECKS)
     pull = api.add_pull(sha := project.push("change"), FORK_ID)
 
     # GitHub gives a fork's run no variables, but its code must not depend on that.
@@ -66,6 +68,7 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     assert files_in(run.artifacts / "proposed-lists") == {"configs/iree_cpu_default.json"}
     shutil.copytree(run.artifacts / "proposed-lists", project.folder, dirs_exist_ok=True)
     project.write_baselines(dispatches=1)
+    project.write_plan()
     pull["head"]["sha"] = sha = project.push("approved/1")
     run = hub.start("pull-request.yml", "push", {"ref": "refs/heads/approved/1"}, MI250)
     on_mi250 = {"mi250-models", "mi250-migraphx", "mi250-compare"}
@@ -84,6 +87,8 @@ def test_a_night_grows_the_history_and_tracks_a_regression_until_it_is_accepted(
     nights = [run_of(benchmark("old", [ms]), night=n) for n, ms in enumerate(stepped())]
     entries = [entry for night in nights for entry in entries_of(night)]
     append_to_branch(entries, str(remote), "history", tmp_path / "seeded")
+    hub.project.write_plan(without=["dispatches-and-size", *LAYER_CHECKS])
+    hub.project.push("main")
 
     run = hub.start("nightly.yml", "schedule", variables=MI250 | {"DASHBOARD_ON_PAGES": "true"})
     assert run.endings.keys() == HOSTED_AT_NIGHT | {"mi250-suites", "mi250-benchmark", "dashboard"}

@@ -12,6 +12,7 @@ import sys
 from importlib.util import find_spec
 
 import numpy as np
+import pyjson5
 
 from support import ABS, CHECKOUT, write_config
 
@@ -79,7 +80,7 @@ class Project(Clone):
         super().__init__(folder)
         shutil.copytree(CHECKOUT / ".github", self.folder / ".github")
         plan = (CHECKOUT / ".github/plan.json5").read_text()
-        self.write(".github/plan.json5", plan.replace("--budget 30", "--budget 0.01"))
+        self.write_plan()
         for name in ("benchmarks/benchmark_sdxl.py", "constraints.txt"):
             self.write(name, (CHECKOUT / name).read_text())
         self.write("Makefile", _MAKEFILE)
@@ -98,6 +99,14 @@ class Project(Clone):
         for name in self.layers:
             self.write_case(name)
         self.main = self.push("main")
+
+    def write_plan(self, *, without=()):
+        """Leaving out checks that another run executes saves starting them again."""
+        plan = pyjson5.decode((CHECKOUT / ".github/plan.json5").read_text())
+        plan["benchmark_arguments"] = "--budget 0.01"
+        for job in plan["jobs"].values():
+            job["checks"] = [check for check in job.get("checks", []) if check not in without]
+        self.write(".github/plan.json5", json.dumps(plan))
 
     def write_config(self, name, **keys):
         write_config(self.folder / f"configs/{name}.json", config_name=name, **keys)
