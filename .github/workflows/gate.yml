@@ -81,13 +81,14 @@ jobs:
         env:
           PIP_CONFIG_FILE: /dev/null
       - run: >-
-          exec ../.venv/bin/mlassay github check
+          exec ../.venv/bin/mlassay github check ${PULL_REQUEST:+--reuse}
           --tests="$TESTS --iree-bin-dir=../build/new"
           --gate="$GATE --iree-bin-dir=../build/new --against-iree-bin-dir=../build/old"
         working-directory: caller
         env:
           GATE: ${{ inputs.gate }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          PULL_REQUEST: ${{ github.event.pull_request.number }}
           TESTS: ${{ inputs.tests }}
       - if: always()
         uses: ./.github/actions/keep-verdict

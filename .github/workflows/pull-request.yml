@@ -106,7 +106,7 @@ jobs:
         with:
           name: bundle
           path: build/bundle
-      - run: exec .venv/bin/mlassay github run mi250-models
+      - run: exec .venv/bin/mlassay github run mi250-models --reuse
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()
@@ -126,7 +126,7 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - run: make onnxruntime-migraphx
-      - run: exec .venv/bin/mlassay github run mi250-migraphx
+      - run: exec .venv/bin/mlassay github run mi250-migraphx --reuse
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
       - if: always()

@@ -35,6 +35,12 @@ def test_the_summary_judges_every_job_by_its_own_entry_in_the_plan(workflow):
         assert ("if" in jobs[key]) == bool(PLAN.jobs[key].skipped_if)
 
 
+def test_only_the_tests_of_a_pull_request_reuse_results():
+    reusing = {file.stem for file in FILES if "--reuse" in file.read_text()}
+    assert reusing == {"pull-request", "gate"}
+    assert "--reuse" not in (CHECKOUT / PLAN_FILE).read_text()
+
+
 def test_the_plan_holds_nothing_unused():
     assert PLAN.jobs.keys() <= {key for jobs in JOBS.values() for key in jobs}
     assert PLAN.checks.keys() == {check for job in PLAN.jobs.values() for check in job.checks}

@@ -7,9 +7,10 @@ import pytest
 
 from mlassay.ci.jobs import VERDICT_FILE, Part, Receipt, WorkflowVerdict
 from mlassay.ci.posts import VERDICT_LIMIT
-from mlassay.records import Failure, read_stored, write_results, write_stored
+from mlassay.records import Failure, read_results, read_stored, write_results, write_stored
 from mlassay.report.verdicts import ReportFile, Verdict
 from perf_samples import WRONG_OUTPUT, benchmark, run_of
+from support import write_case, write_config
 
 PLAN = {
     "file_format": "mlassay_ci_plan_v1",
@@ -104,6 +105,27 @@ def test_a_check_that_cannot_start_replaces_its_earlier_results(github):
     code, printed = github("summary", "--jobs", "gpu")
     assert code == 1
     assert "GPU, times: It exited with 4" in printed
+
+
+@pytest.mark.slow
+def test_a_job_reuses_its_last_results_only_if_asked_and_not_when_re_run(
+    github, tmp_path, monkeypatch, shared_cache
+):
+    def reuses(*options):
+        assert github("run", "cpu", *options)[0] == 0
+        (record,) = read_results(Part.of("cpu", "ops").results).records
+        return bool(record.reused_from)
+
+    write_case(tmp_path / "cases/abs")
+    config = write_config(tmp_path / "cpu.json")
+    write_plan(checks=PLAN["checks"] | {"ops": f"mlassay run cases --config-files {config}"})
+    assert [reuses("--reuse"), reuses("--reuse"), reuses()] == [False, True, False]
+    with monkeypatch.context() as patch:
+        patch.setenv("GITHUB_RUN_ATTEMPT", "2")
+        assert not reuses("--reuse")
+    for stored in shared_cache.glob("*/last-runs/*/results.json"):
+        stored.write_text("{")
+    assert not reuses("--reuse")
 
 
 def test_long_results_are_cut_between_blocks_and_names_stay_text(summarize):

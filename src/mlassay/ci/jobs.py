@@ -5,14 +5,17 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 from mlassay.ci.plan import Kind, WorkflowPlan
-from mlassay.errors import UnfitError
+from mlassay.errors import BadFileError, UnfitError
 from mlassay.process.signals import guarded
-from mlassay.records import Redacted, Stored, write_stored
+from mlassay.records import Redacted, Stored, read_results, write_stored
+from mlassay.storage.cache import Cache, default_cache_root, digest_of
+from mlassay.storage.files import write_atomically
 
 RESULTS_FOLDER = Path("build/ci/results")
 PROPOSALS_FOLDER = Path("build/ci/proposed")
@@ -71,21 +74,29 @@ class Part:
         return self.folder / "receipt.json"
 
 
-def run_job(plan: WorkflowPlan, key: str, shard: str | None) -> dict[str, int]:
-    """Run every check, also after one has failed, and return their exit codes."""
+def run_job(plan: WorkflowPlan, key: str, shard: str | None, *, reuse: bool) -> dict[str, int]:
+    """Run every check, also after one has failed, and return their exit codes.
+
+    With `reuse`, a check of tests starts from its last results on this runner. They lie in the
+    runner's cache, since a result holds only for the device and the driver that gave it.
+    """
     checks = plan.checks_of(key)
     if shard and (whole := [check for check in checks if plan.kind(check) is not Kind.TESTS]):
         raise UnfitError(f"only tests can be sharded, and '{whole[0]}' is not 'mlassay run'")
     parts = {check: Part.of(key, check, shard) for check in checks}
     for part in parts.values():
         shutil.rmtree(part.folder, ignore_errors=True)
-    return {check: _run_check(plan, check, part, shard) for check, part in parts.items()}
+    return {check: _run_check(plan, check, part, shard, reuse) for check, part in parts.items()}
 
 
-def _run_check(plan: WorkflowPlan, check: str, part: Part, shard: str | None) -> int:
+def _run_check(plan: WorkflowPlan, check: str, part: Part, shard: str | None, reuse: bool) -> int:
     command = plan.command(check)
     if shard:
         command.append(f"--shard={shard}")
+    last_run = None
+    if reuse and plan.kind(check) is Kind.TESTS:
+        last_run = _last_run_of(command)
+        command += _reuse_options(last_run)
     command.append(f"--summary-file={part.summary}")
     if plan.kind(check) is not Kind.HISTORY:
         command.append(f"--results-file={part.results}")
@@ -100,4 +111,23 @@ def _run_check(plan: WorkflowPlan, check: str, part: Part, shard: str | None) ->
         child.wait()  # A signal reaches it too, and it has tools to end and results to write.
     receipt = Receipt(file_format="mlassay_ci_receipt_v1", exit_code=code, checkout=Path.cwd())
     write_stored(part.receipt, receipt)
+    if last_run and code in (0, 1):  # A run that stopped early would displace a whole one.
+        with suppress(OSError):  # It only saves time.
+            write_atomically(last_run, part.results.read_text())
     return code
+
+
+def _last_run_of(command: list[str]) -> Path:
+    return Cache(default_cache_root()).root / "last-runs" / digest_of(command)[:32] / "results.json"
+
+
+def _reuse_options(last_run: Path) -> list[str]:
+    # Whoever re-runs a job doubts its results.
+    if os.environ.get("GITHUB_RUN_ATTEMPT", "1") != "1" or not last_run.exists():
+        return []
+    try:
+        read_results(last_run)
+    except BadFileError as error:  # Another pull request may have changed the format.
+        print(f"every test runs: {error}")
+        return []
+    return [f"--reuse-results={last_run}"]

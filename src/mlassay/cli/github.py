@@ -67,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check.add_argument("--tests", required=True, metavar="ARGUMENTS", help="for 'mlassay run'")
     check.add_argument("--gate", required=True, metavar="ARGUMENTS", help="for 'mlassay bench'")
     timing_common.add_summary_file(check)
+    for testing in (job, check):
+        text = "keep this machine's last result of each test that has not changed"
+        testing.add_argument("--reuse", action="store_true", help=text)
 
     add = add_action(actions, "history", _history).add_argument
     text = "the jobs' results (default: %(default)s)"
@@ -98,7 +101,7 @@ def shard(text: str) -> str:
 
 def _run(args: argparse.Namespace) -> int:
     """Run a job's checks, and keep their results. The exit code is 1 if any fails."""
-    codes = run_job(read_document(PLAN_FILE, WorkflowPlan), args.job, args.shard)
+    codes = run_job(read_document(PLAN_FILE, WorkflowPlan), args.job, args.shard, reuse=args.reuse)
     for check, code in codes.items():
         print(f"{check}: exited with {code}" if code else f"{check}: as expected")
     return int(any(codes.values()))
@@ -124,7 +127,7 @@ def _summary(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> int:
     """Run a gate and tests without a plan, and write their summary. The exit code is 1 if red."""
     plan = callers_plan(args.tests, args.gate)
-    run_job(plan, CALLER_JOB, None)
+    run_job(plan, CALLER_JOB, None, reuse=args.reuse)
     return _summarize(judge_jobs(plan, {CALLER_JOB: "success"}), args.summary_file)
 
 
