@@ -138,7 +138,7 @@ jobs:
     name: MI250 - Benchmark
     if: vars.MI250_RUNNER != ''
     runs-on: ${{ fromJSON(vars.MI250_RUNNER || '[]') }}
-    timeout-minutes: 180
+    timeout-minutes: 270
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:

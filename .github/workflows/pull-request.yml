@@ -119,7 +119,7 @@ jobs:
       !cancelled() && vars.MI250_RUNNER != '' && (github.event_name == 'push'
       || github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: ${{ fromJSON(vars.MI250_RUNNER || '[]') }}
-    timeout-minutes: 120
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:

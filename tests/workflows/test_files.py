@@ -63,7 +63,7 @@ def test_a_step_that_runs_tests_gives_way_to_mlassay_since_a_cancel_signals_only
 
 def test_what_the_small_project_stands_in_for_exists():
     words = {word for check in PLAN.checks for word in PLAN.command(check)}
-    assert all((CHECKOUT / word).is_dir() for word in words if word.startswith("suites/"))
+    assert all((CHECKOUT / word).exists() for word in words if word.startswith("suites/"))
     scripts = "\n".join(file.read_text() for file in FILES)
     targets = " ".join(re.findall(r"run: make (.*)", scripts)).split()
     assert "test" in targets

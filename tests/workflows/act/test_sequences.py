@@ -77,8 +77,9 @@ def test_a_pull_request_from_a_fork_goes_from_red_to_approved_and_green(hub):
     hub.comment_on(run, sha, branch="approved/1")
     assert api.comments == [comment]
     assert f"For {sha}," in comment["body"]
-    assert "## ✅ 12 checks passed" in comment["body"]
+    assert "## ✅ 13 checks passed" in comment["body"]
     assert "| MI250 - Models | bundle | ✅ 6 passed (6 verified) |" in comment["body"]
+    assert "| MI250 - MIGraphX | model-list | ✅ 1 passed (1 verified) |" in comment["body"]
     assert "| tuned-against-base | ✅ Unchanged: 2 identical binary |" in comment["body"]
 
 
@@ -97,7 +98,8 @@ def test_a_night_grows_the_history_and_tracks_a_regression_until_it_is_accepted(
     git(tmp_path, "clone", "--branch", "history", remote, clone := tmp_path / "history")
     assert git(clone, "rev-list", "--count", "HEAD") == "2\n"
     history = load_history(clone)
-    assert {"old", "sdxl/tiny/unet", "sdxl/full/unet"} < {key.benchmark for key in history.series}
+    timed = {key.benchmark for key in history.series}
+    assert {"old", "sdxl/tiny/unet", "sdxl/full/unet", "models.csv/row"} < timed
     assert "models/unet" in {key.benchmark for key in history.timelines}
     assert "1 open regression" in (run.artifacts / "deployed/index.html").read_text()
     (issue,) = api.issues
@@ -135,6 +137,9 @@ def test_bring_up_goes_on_past_a_broken_back_end_and_proposes_lists_and_baseline
     assert tuned["expected_run_failures"] == ["onnx_ops/unet"]
     (baseline,) = (run.artifacts / "proposed-baselines/iree_gfx90a_tuned").iterdir()
     assert json.loads(baseline.read_text())["cases"]["sdxl/full/unet"]["process_medians_ms"]
+    (baseline,) = (run.artifacts / "proposed-baselines/migraphx_gfx90a_default").iterdir()
+    cases = json.loads(baseline.read_text())["cases"]
+    assert {"sdxl/full/unet", "models.csv/row"} < cases.keys()
 
 
 def test_the_action_tests_the_build_that_it_is_given(hub, tmp_path):

@@ -94,6 +94,7 @@ class Project(Clone):
             self.write(f"suites/{group.partition('/')[0]}/suite.json", json.dumps(suite))
             for case in CASES:
                 self.write_case(f"{group}/{case}")
+        self.write("suites/models/models.csv", "name,model,batch,precision\nrow,unet,1,fp32\n")
         self.write("suites/sdxl/layers/suite.json", json.dumps(suite | {"on_request": True}))
         self.layers = sorted(set(re.findall(r"sdxl/layers/\w+", plan)))
         for name in self.layers:
