@@ -55,10 +55,11 @@ def test_the_table_has_rates_commits_and_the_kernels_that_changed_most(compare, 
     assert (tmp_path / "summary.md").read_text() == done.out
 
 
-def test_our_own_commit_is_not_shown_as_the_one_tested(compare):
+@pytest.mark.parametrize("workflows_commit", [None, "c3" * 20])
+def test_our_own_commit_is_not_shown_as_the_one_tested(compare, workflows_commit):
     run = newer(10)
     run.record.stack.compiler_commit = "a1" * 20
-    run.record.runner.tested_commit, run.record.runner.harness_commit = None, "c3" * 20
+    run.record.runner.tested_commit, run.record.runner.harness_commit = workflows_commit, "c3" * 20
     out = compare([run], [run]).out
     assert "| new | iree 2.0 (a1a1a1a1a1) | cpu |" in out
     assert "c3c3" not in out

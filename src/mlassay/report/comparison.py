@@ -105,6 +105,9 @@ def render_comparison(comparison: RunComparison) -> Iterator[str]:
         yield from notable_first(_programs(compiled), worse, "programs")
     runs = [_side("new", comparison.new), _side("old", comparison.old)]
     header = ["Run", "Compiler", "Commit tested", "Config", "Hardware", "Runner", "Started"]
+    commit = header.index("Commit tested")
+    if runs[0][commit] == runs[1][commit]:  # It is the workflow's, and would pass for the base's.
+        runs[0][commit] = runs[1][commit] = ""
     yield Table(header, runs).without_empty_columns().markdown()
     if (new := _runners(comparison.new)) != (old := _runners(comparison.old)):
         yield md.text(
