@@ -96,9 +96,9 @@ class Project(Clone):
                 self.write_case(f"{group}/{case}")
         self.write("suites/models/models.csv", "name,model,batch,precision\nrow,unet,1,fp32\n")
         self.write("suites/sdxl/layers/suite.json", json.dumps(suite | {"on_request": True}))
-        self.layers = sorted(set(re.findall(r"sdxl/layers/\w+", plan)))
+        self.layers = sorted(set(re.findall(r"sdxl/(layers/\w+)", plan)))
         for name in self.layers:
-            self.write_case(name)
+            self.write_case(f"sdxl/{name}")
         self.main = self.push("main")
 
     def write_plan(self, *, without=()):
