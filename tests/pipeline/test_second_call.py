@@ -73,10 +73,10 @@ def test_it_is_red_and_its_command_and_reproducer_show_it(mlassay, faulty, tmp_p
     assert "wrong numbers" in printed
 
 
-def test_it_is_not_timed(mlassay, faulty, tmp_path):
+def test_its_time_is_marked_as_that_of_wrong_output(mlassay, faulty, tmp_path):
     done = mlassay("bench", *faulty, "--budget", 0.1, "--results-file", "times.json")
     (benchmark,) = json.loads((tmp_path / "times.json").read_text())["benchmarks"]
-    assert (done.code, benchmark["samples_ms"]) == (1, [])
+    assert (done.code, benchmark["wrong"]) == (1, True)
     assert HEADLINE in done.output
 
 
