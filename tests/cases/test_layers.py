@@ -188,9 +188,12 @@ def test_each_kind_verifies_on_both_stacks(mlassay, tmp_path):
         NORM | {"bias": True, "activation": "silu"},
     )
     configs = ["iree_cpu_default", "onnxruntime_cpu_default"]
-    mlassay("run", "list", "--config-files", *configs, "--results-file", "results.json")
+    done = mlassay(
+        "run", "-v", "list", "--config-files", *configs, "--results-file", "results.json"
+    )
     records = read_results(tmp_path / "results.json").records
     assert [record.extent for record in records] == 8 * [Extent.VERIFIED]
+    assert all(f"iB  {record.label}" in done.output for record in records)  # Each has its own size.
     assert {record.layer.kind for record in records} == {
         "conv",
         "matmul",
