@@ -61,7 +61,7 @@ def test_doctor_says_what_each_config_can_do_and_lacks(mlassay, tmp_path):
 def test_check_takes_a_cases_file_as_run_does(mlassay, tmp_path):
     case = write_case(tmp_path / "a")
     done = mlassay("check", case / "run_module_io_flags.txt")
-    assert (done.code, done.output) == (0, "0 configs and 1 cases checked: 0 problems\n")
+    assert (done.code, done.output) == (0, "0 configs and 1 case checked: 0 problems\n")
 
 
 @pytest.mark.slow

@@ -47,8 +47,9 @@ def test_the_lists_become_true_and_nothing_else_changes(mlassay, tmp_path):
         '// Keep.\r\n\t\t"new",\r\n\t],\r\n\t"expected_run_failures": [\r\n\t\t"moved"\r\n\t],\r\n',
     )
     assert config.read_bytes().decode() == expected
-    assert "no list needs a change" in mlassay("update-xfails", "results.json").output
+    assert "changed no list" in mlassay("update-xfails", "results.json").output
     assert mlassay(*RUN, "-k", "not not_run and not broken").code == 0
+    assert "no list needs a change" in mlassay("update-xfails", "results.json").output
 
 
 def test_a_compile_only_run_leaves_run_entries_and_globs_alone(mlassay, tmp_path):

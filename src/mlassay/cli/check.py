@@ -22,6 +22,7 @@ from mlassay.pipeline.preflight import probe_all, targets_for
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.storage.cache import Cache
+from mlassay.text.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
         problems += _refusals(configs, cases, args.cache_dir)
     for problem in problems:
         print(problem)
-    print(f"{len(configs)} configs and {len(cases):,} cases checked: {len(problems)} problems")
+    checked = f"{counted(len(configs), 'config')} and {counted(len(cases), 'case')}"
+    print(f"{checked} checked: {counted(len(problems), 'problem')}")
     return 1 if problems else 0
 
 

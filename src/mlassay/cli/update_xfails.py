@@ -48,5 +48,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"left alone: {note}", file=sys.stderr)
     changed = ", ".join(edit.path.name for edit in update.edits)
     verb = "would change" if args.dry_run else "changed"
-    print(f"{verb} {changed}" if changed else "no list needs a change", file=sys.stderr)
+    if changed or update.left_alone:
+        print(f"{verb} {changed or 'no list'}", file=sys.stderr)
+    else:
+        print("no list needs a change", file=sys.stderr)
     return 1 if update.left_alone else 0
