@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 from backends.onnx_support import WEIGHT, X, edit_case, read_case, relu_case, write_onnx_case
+from backends.test_linking import START, STEP, write_loop
 from mlassay.errors import NoDeviceError, UnfitError
 from support import CHECKOUT
 
@@ -87,3 +88,8 @@ def test_device_id_leases_that_die_and_a_launcher_is_shown_only_that_one(provide
     for call in (compiling, running):
         assert f"ROCR_VISIBLE_DEVICES={SECOND_DIE} HIP_VISIBLE_DEVICES=0" in call
         assert '"device_id": "0"' in call
+
+
+def test_each_model_of_a_loop_gets_a_program_of_its_own(provider, tmp_path):
+    record = provider().test(write_loop(tmp_path, [START, STEP, STEP]))
+    assert (record.outcome, record.extent) == ("passed", "verified")
