@@ -77,6 +77,10 @@ class Printed:
     out: str
     err: str
 
+    @property
+    def output(self):
+        return self.out + self.err
+
 
 @dataclass
 class Finished:

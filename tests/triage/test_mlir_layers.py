@@ -55,9 +55,9 @@ def operators(done, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(mlassay, tmp_path):
+def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(command, tmp_path):
     write_edited_block(tmp_path / "case")
-    done = mlassay(*LAYERS)
+    done = command(*LAYERS)
     assert operators(done, tmp_path) == ["torch.aten.sub.Tensor"]
     assert "torch.aten.sub.Tensor in conv_norm_out (model.mlir:" in done.output
     assert "2x320x16x16xf32 -> 2x320x16x16xf32\n" in done.output
@@ -69,7 +69,7 @@ def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(mlassay, tm
 
     (record,) = run_cases(tmp_path / "piece", "iree_cpu_default")
     assert record.failure.cause == "wrong numbers"
-    assert mlassay("repro", "piece").code == 0
+    assert command("repro", "piece").code == 0
 
 
 @pytest.mark.slow
@@ -80,16 +80,16 @@ def test_an_edited_copy_of_a_bundled_case_is_traced_to_the_operation(mlassay, tm
         ((*CHAIN[:2], "math.sin", *CHAIN[2:]), ["math.sin", "math.exp"]),
     ],
 )
-def test_a_changed_or_added_operation_is_found_inside_a_call(mlassay, tmp_path, edited, found):
+def test_a_changed_or_added_operation_is_found_inside_a_call(command, tmp_path, edited, found):
     write_chain(tmp_path / "case", edited)
     write_chain(tmp_path / "right")
-    done = mlassay(*LAYERS, "--reference", "right")
+    done = command(*LAYERS, "--reference", "right")
     assert operators(done, tmp_path) == found
     assert f"  {', '.join(found)} (model.mlir:" in done.output
 
 
 @pytest.mark.slow
-def test_a_build_that_fuses_wrongly_is_held_against_the_cpu(mlassay, tmp_path):
+def test_a_build_that_fuses_wrongly_is_held_against_the_cpu(command, tmp_path):
     """It drops a square root, but only where that is fused into an exponential."""
     write_chain(tmp_path / "case")
     fused = 'grep -q "math.sqrt" "$1" && grep -q "math.exp" "$1" && ! grep -q "return .*," "$1"'
@@ -97,16 +97,16 @@ def test_a_build_that_fuses_wrongly_is_held_against_the_cpu(mlassay, tmp_path):
     write_faulty_tools(
         tmp_path / "bin", f'if {fused}; then {swap}; exec "$real" {tmp_path}/bad.mlir "$@"; fi'
     )
-    done = mlassay(*LAYERS, "--iree-bin-dir", "bin")
+    done = command(*LAYERS, "--iree-bin-dir", "bin")
     assert operators(done, tmp_path) == ["math.sqrt", "math.exp"]
     assert "likely in their fusion" in done.output
 
 
 @pytest.mark.slow
-def test_a_lone_module_that_does_not_compile_is_reduced_with_no_device(mlassay, tmp_path):
+def test_a_lone_module_that_does_not_compile_is_reduced_with_no_device(command, tmp_path):
     (tmp_path / "model.mlir").write_text(ONNX_DIALECT)
     gfx90a = ("--config-files", "iree_gfx90a_default", "--skip-all-runs")
-    done = mlassay("bisect", "layers", "model.mlir", "--to", "piece", *gfx90a)
+    done = command("bisect", "layers", "model.mlir", "--to", "piece", *gfx90a)
     assert operators(done, tmp_path) == ["onnx.Gemm"]
     assert "onnx.Gemm in head.proj (model.mlir:8, 2 of 2)" in done.output
     (record,) = run_cases(tmp_path / "piece", "iree_gfx90a_default", skip_all_runs=True)
@@ -118,21 +118,21 @@ def test_a_lone_module_that_does_not_compile_is_reduced_with_no_device(mlassay, 
 @pytest.mark.parametrize(
     ("fault", "says"), [("kill -SEGV $$", "SIGSEGV"), ("exec sleep 99", "timed out")]
 )
-def test_a_crash_or_a_hang_of_the_compiler_is_reduced(mlassay, tmp_path, fault, says):
+def test_a_crash_or_a_hang_of_the_compiler_is_reduced(command, tmp_path, fault, says):
     write_chain(tmp_path / "case", CHAIN[:2])
     write_faulty_tools(tmp_path / "bin", f'grep -q math.absf "$1" && {fault}')
-    done = mlassay(*LAYERS, "--iree-bin-dir", "bin", "--timeout=2")
+    done = command(*LAYERS, "--iree-bin-dir", "bin", "--timeout=2")
     assert operators(done, tmp_path) == ["math.absf"]
     assert says in done.output
 
 
 @pytest.mark.slow
-def test_a_piece_that_crashes_when_run_gets_the_inputs_that_it_had(mlassay, tmp_path):
+def test_a_piece_that_crashes_when_run_gets_the_inputs_that_it_had(command, tmp_path):
     write_case(tmp_path / "case", "--input=4xf32=-1 2 -3 4", TO_INTEGERS)
     runtime = write_faulty_tools(tmp_path / "bin") / "iree-run-module"
     has_that_kernel = 'for x; do grep -aqs f32xi32 -- "${x#--module=}" && kill -SEGV $$; done'
     runtime.write_text(runtime.read_text().replace("\n", f"\n{has_that_kernel}\n", 1))
-    assert operators(mlassay(*LAYERS, "--iree-bin-dir", "bin"), tmp_path) == ["arith.fptosi"]
+    assert operators(command(*LAYERS, "--iree-bin-dir", "bin"), tmp_path) == ["arith.fptosi"]
     assert list(np.load("piece/input_0.npy")) == [1, 2, 3, 4]
 
 
@@ -161,7 +161,7 @@ def test_every_window_of_a_bundled_model_is_a_valid_module(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_reference_that_cannot_tell_is_refused_with_the_reason(mlassay, tmp_path):
+def test_a_reference_that_cannot_tell_is_refused_with_the_reason(command, tmp_path):
     write_chain(tmp_path / "case", CHAIN[:1])
     write_case(tmp_path / "other", source=LINALG, flags="--input=1x4xf32=0\n--input=1")
     for arguments, code, says in [
@@ -169,7 +169,7 @@ def test_a_reference_that_cannot_tell_is_refused_with_the_reason(mlassay, tmp_pa
         (("--reference", "other"), 4, "it takes other inputs"),
         (("--reference-config", write_config(tmp_path / "c.json")), 1, "The reference fails too"),
     ]:
-        done = mlassay(*LAYERS, *arguments)
+        done = command(*LAYERS, *arguments)
         assert (done.code, says in done.output) == (code, True), done.output
     assert not (tmp_path / "piece").exists()
 
