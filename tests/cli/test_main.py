@@ -83,11 +83,13 @@ def test_a_config_behind_a_flag_that_is_cut_too_short_is_not_set_aside(tmp_path)
         ("sensitivity case", "--iree-bin-dir=x"),
     ],
 )
-def test_a_flag_without_effect_is_accepted_but_not_in_the_help(capsys, words, flag):
+def test_a_flag_without_effect_is_accepted_and_named_apart_from_the_options(capsys, words, flag):
     name, *_ = arguments = words.split()
     parser_for(name).parse_args([*arguments, flag])
     with pytest.raises(SystemExit):
         parser_for(name).parse_args([name, "--help"])
-    options = capsys.readouterr().out.partition("options:")[2]
+    listed = capsys.readouterr().out.partition("options:")[2]
+    options, _, without_effect = listed.partition("without effect here:")
     assert "--cache-dir" in options
     assert f"  {flag.partition('=')[0]}" not in options
+    assert flag.partition("=")[0] in without_effect

@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
@@ -122,5 +123,16 @@ def parser_for(chosen: str | None) -> argparse.ArgumentParser:
             command.description = module.__doc__
             command.formatter_class = argparse.RawDescriptionHelpFormatter
             module.add_arguments(command)
+            command.epilog = _flags_without_effect(command)
             command.set_defaults(run=module.run)
     return parser
+
+
+def _flags_without_effect(command: argparse.ArgumentParser) -> str | None:
+    """Name the flags that are accepted only so that one set of flags suits several commands."""
+    flags = [one.option_strings[0] for one in command._actions if one.help == argparse.SUPPRESS]
+    if not flags:
+        return None
+    return textwrap.fill(
+        f"Accepted, without effect here: {', '.join(flags)}", break_on_hyphens=False
+    )
