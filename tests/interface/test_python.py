@@ -70,6 +70,7 @@ def test_bench_finds_a_bundled_suite_and_takes_the_options_of_run(tmp_path, monk
 @pytest.mark.slow
 def test_the_help_of_run_starts_with_our_options(tmp_path):
     done = run_mlassay(tmp_path, "run", "--help")
+    assert "warning :" not in done.output
     lines = done.output.splitlines()
     assert done.code == 0
     assert any("--config-files" in line for line in lines[:15])

@@ -59,7 +59,8 @@ def run_pytest(arguments: Sequence[str]) -> int:
 
 
 def print_pytest_help() -> int:
-    return int(pytest.main(["--help", "--noconftest", "-c", os.devnull, "-pno:mlassay_checkout"]))
+    bare = ["--noconftest", "-c", os.devnull, "--assert=plain", "-pno:mlassay_checkout"]
+    return int(pytest.main(["--help", *bare]))
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
