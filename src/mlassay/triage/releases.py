@@ -174,6 +174,7 @@ def install_release(packages: Sequence[str], version: Version, cache: Cache) -> 
     def build(folder: Path) -> None:
         wanted = [f"{package}=={version}" for package in packages]
         options = ["--no-deps", "--no-compile", "--only-binary=:all:", f"--target={folder}"]
+        options += ["--no-user", "--prefix="]  # A user's pip settings would clash with --target.
         _pip("install", *options, *wanted)
 
     python = [sysconfig.get_config_var("SOABI"), platform.machine()]
