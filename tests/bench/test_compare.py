@@ -153,3 +153,9 @@ def test_a_summary_keeps_its_verdict_when_room_is_short():
     summary = within(["## verdict", "x" * 500, "last"], limit=200)
     assert summary.startswith("## verdict\n\nlast\n\nSome sections are left out")
     assert len(summary.encode()) <= 200
+
+
+def test_an_interval_without_a_useful_end_says_so(compare):
+    old = benchmark(times=[0.1, 10, 1000])
+    done = compare([old], [benchmark(times=[0.1, 11, 1000], version="2.0")])
+    assert "| -100.0% to over 1,000 times | ❔ too noisy to tell |" in done.out

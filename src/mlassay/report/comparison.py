@@ -176,7 +176,9 @@ def _rate(benchmark: Benchmark | None) -> float | None:
 
 
 def _rate_change(time_change: float) -> str:
-    return wording.percent_text(1 / max(1 + time_change, 1e-6) - 1)
+    if 1 + time_change < 1e-3:  # The end of an interval from three noisy processes.
+        return "over 1,000 times"
+    return wording.percent_text(1 / (1 + time_change) - 1)
 
 
 def _verdict(row: ComparedBenchmark) -> str:
