@@ -98,7 +98,9 @@ def test_a_comparison_gives_ratios_shares_and_the_geometric_mean():
         "mean of 2 benchmarks that ran unchecked on one side or both.",
     ]
     assert "| unet | 2 of 3 (unchecked) | 8.000 ms | 3.875 | 1.750 ms | 4.6x |" in lines
-    assert "| conv_q10 | 2.000 ms | 5.000 | 0.2500 ms | 8.0x | unet | 3 | 75.0% |" in lines
+    assert (
+        "| conv_q10 (unchecked) | 2.000 ms | 5.000 | 0.2500 ms | 8.0x | unet | 3 | 75.0% |" in lines
+    )
 
 
 def test_a_run_is_held_against_its_baselines_as_a_whole(tmp_path):
