@@ -1,4 +1,4 @@
-"""Verify cases, time them with each stack's own timer, and check them against their baselines.
+"""Verify cases, time them, and check them against their baselines.
 
 With --against-*, each case is compiled and timed in turns with an old config or an old compiler,
 and the two are compared with each other instead.

@@ -21,7 +21,7 @@ COMMANDS = {
     "check": "Validate configs and cases without compiling anything.",
     "update-xfails": "Edit configs' lists so that they are true of a run.",
     "summary": "Merge results, such as those of shards, into one verdict and summary.",
-    "add": "Make an ONNX model a case.",
+    "add": "Make a model a case, or list its layers.",
     "export": "Remake the bundled cases, or pin real weights to SDXL.",
     "bench": "Verify and time cases, and check them against their baselines.",
     "compare": "Compare two benchmark runs.",

@@ -1,7 +1,7 @@
 """Run cases under configs. Any option of pytest may be given too.
 
-A path is a case, a tree of them, or a bundled suite such as suites/sdxl. With no path, the bundled
-suites run.
+A path is a case, an ONNX file, a tree of them, a model list, or a bundled suite such as
+suites/sdxl. With no path, the bundled suites run.
 """
 
 import argparse
