@@ -5,7 +5,8 @@ SIGTERM and SIGHUP are treated as Ctrl-C, so that the results so far are written
 For `kill -9`, children inherit a mark in their environment, and so do theirs. The guardian is a
 shell that waits for the end of a pipe from this process, which the kernel closes however the
 process ends. It then kills everything that carries the mark, so it misses a tool that clears its
-environment or runs in a container of its own.
+environment or runs in a container of its own. The kernel's parent-death signal would reach neither
+a tool's own children nor a wrapper's.
 """
 
 import atexit
