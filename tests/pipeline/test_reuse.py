@@ -18,8 +18,8 @@ from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.reuse import reusable_records
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import LOADED, Failure, Results, write_results
-from support import CPU_FLAGS, WRONG, write_case, write_config
+from mlassay.records import LOADED, Failure, Outcome, Results, write_results
+from support import CHECKOUT, CPU_FLAGS, WRONG, write_case, write_config
 
 FLAGS = "--input=@x.npy\n--parameters=w=w.safetensors\n--flagfile=more.txt\n"
 MORE = "--expected_output=@y.npy\n--expected_f32_threshold=0.001\n"
@@ -183,11 +183,29 @@ def test_what_may_not_repeat_is_never_kept():
     for stored in (
         {"failure": failure("timeout")},
         {"failure": failure("machine fault")},
+        {"failure": failure("crash"), "outcome": Outcome.FAILED},
+        {"failure": failure("diagnostic"), "outcome": Outcome.FAILED},
         {"retried_failures": [failure("crash")]},
         {"intermittent": True},
         {"stack": unidentified},
     ):
         assert run(first.model_copy(update=stored)).reused_from is None
+    known = {"failure": failure("crash"), "outcome": Outcome.EXPECTED_FAILURE}
+    assert run(first.model_copy(update=known)).reused_from
+
+
+def test_a_kept_result_is_no_greener_than_a_run():
+    compiled = run(skip_all_runs=True)
+    assert run(compiled).reused_from is None
+    assert run(run(), skip_all_runs=True).extent == "compiled"
+    edit("more.txt", "0.001", "50")
+    weak = run()
+    assert (run(weak).extent, bool(run(weak).reused_from)) == ("ran unchecked", True)
+    assert "--strict-checks refuses" in run(weak, strict_checks=True).failure.cause
+
+
+def test_the_results_of_the_first_release_are_read_and_never_kept():
+    assert reusable_records(CHECKOUT / "tests/interface/released/0.1/results.json") == {}
 
 
 def test_weights_are_made_only_for_a_test_that_runs(shared_cache):

@@ -8,12 +8,9 @@ from pathlib import Path
 
 from mlassay.records import LOADED, EarlierRun, FailureKind, Record, Stage, Step, read_results
 
-_LASTING = (
-    FailureKind.WRONG_OUTPUT,
-    FailureKind.DIAGNOSTIC,
-    FailureKind.CRASH,
-    FailureKind.MEMORY_FAULT,
-)
+_LASTING = (FailureKind.WRONG_OUTPUT, FailureKind.MEMORY_FAULT)
+# A busy machine can cause these too, so only one that a list expected is taken to last.
+_MAY_LAST = (FailureKind.DIAGNOSTIC, FailureKind.CRASH)
 
 
 def reusable_records(path: Path) -> dict[str, Record]:
@@ -37,7 +34,9 @@ def _would_repeat(record: Record) -> bool:
         return False
     if record.retried_failures or record.intermittent:
         return False
-    return record.failure is None or record.failure.kind in _LASTING
+    if record.failure is None or record.failure.kind in _LASTING:
+        return True
+    return record.failure.kind in _MAY_LAST and record.outcome.green
 
 
 def is_as_thorough(record: Record, *, runs: int, second_call: bool, seconds: float | None) -> bool:

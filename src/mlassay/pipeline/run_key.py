@@ -24,7 +24,7 @@ from mlassay.records import Stack
 from mlassay.storage.cache import Cache, code_digest, digest_of
 
 _BEFORE_A_FILE_NAME = re.compile(r"(?:^|=)[@+*]?")
-_JUDGING_PACKAGES = ("pipeline", "backends", "cases", "numerics", "references")
+_JUDGING_PACKAGES = ("pipeline", "backends", "cases", "graphs", "numerics", "process", "references")
 
 
 def run_key(
@@ -40,7 +40,7 @@ def run_key(
         case.file,
         case.row and [case.row.precision, case.row.flags, case.row.samples],
         [job.files.locate(name) for name in case.modules or case.onnx_files],
-        # Flag files have been read into it, with all that they name.
+        # The invocation holds what the flag files say, and what they name.
         replace(invocation, warnings=()),
         code_digest(*_JUDGING_PACKAGES),
         config.settings.section,

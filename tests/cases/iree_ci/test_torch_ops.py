@@ -74,6 +74,7 @@ def test_a_benchmark_is_held_against_the_configs_golden_time(suites):
     }
     assert results.records[0].goldens[0].limit == 1.5e4
     assert "AB/gone" in results.warnings[0]
+    assert not any(record.run_key for record in results.records), "a time is never reused"
 
 
 def test_rocprofv3s_shortest_kernel_takes_the_place_of_the_time(suites, monkeypatch):
