@@ -3,6 +3,7 @@
 import pytest
 
 from backends.onnx_support import embedding_case, write_section
+from mlassay.backends.onnxruntime import worker
 from mlassay.backends.onnxruntime.int8 import read_table
 from mlassay.backends.onnxruntime.providers import session_settings
 from mlassay.backends.onnxruntime.sessions import provider_settings
@@ -118,3 +119,14 @@ def test_variables_that_would_override_the_config_are_refused(ort, name):
 def test_options_that_cannot_take_effect_are_refused(tmp_path, section, message):
     with pytest.raises(BadFileError, match=message):
         load_config(write_section(tmp_path, "onnxruntime", section))
+
+
+def test_a_rebuilt_library_behind_migraphxs_c_wrapper_is_another_stack(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setattr(worker, "find_gpu", lambda *_: {})
+    (library := tmp_path / "lib/migraphx/lib/libmigraphx_gpu.so.2").parent.mkdir(parents=True)
+    checksums = []
+    for content in (b"old", b"new"):
+        library.write_bytes(content)
+        checksums.append(worker._describe({"gpu_index": 0}, None)["checksums"])
+    assert checksums[0] != checksums[1]

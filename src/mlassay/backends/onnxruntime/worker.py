@@ -23,8 +23,9 @@ def _describe(request: Json, _log: Log) -> Json:
     libraries = sorted(Path(ort.__file__).parent.glob("capi/*.so*"))
     rocm = rocm_folder() / "lib"
     on_gpu = request["gpu_index"] is not None
-    if on_gpu:
+    if on_gpu:  # The first is only a wrapper round the others.
         libraries += sorted(rocm.glob("libmigraphx_c.so*"))
+        libraries += sorted({path.resolve() for path in rocm.glob("migraphx/lib/*.so*")})
     return {
         "version": ort.__version__,
         "commit": commit[1] if commit else None,
