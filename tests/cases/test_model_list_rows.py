@@ -34,6 +34,10 @@ def test_each_column_is_read(read):
     assert row.accuracy == {"cosine": None, "top_1": 98.5, "psnr_db": None}
 
 
+def test_a_model_may_have_its_columns_name(read):
+    assert [row.model for row in read(CLEAN + "other,Model,1,fp32\n")] == ["b.onnx", "Model"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -59,6 +63,7 @@ def test_a_list_as_it_is_really_saved_reads_as_the_clean_one(read, text):
         ("heads=2", "seq=2", "give each dimension once"),
         ("98.5%", "0.985", "as in top-1>=98%"),
         ("psnr", "bleu", "'bleu' is none of top-1"),
+        ("psnr", "top1", ":2: 'accuracy' names top-1 twice"),
         ("s.npz", "", "'accuracy' needs 'samples'"),
         ("bert,", "a/b,", "may hold no slash"),
         ("b.onnx", "b.onnx\0", ":2: 'model' holds the control character"),

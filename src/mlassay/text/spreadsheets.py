@@ -78,7 +78,8 @@ def rows_below(path: Path, text: str, header: SheetHeader, needed: int) -> Itera
             holds_a_row = any(part.count(header.delimiter) >= width - 1 for part in taken_in)
             if ended > line and (holds_a_row or not cells[needed]):
                 raise BadFileError(f"{path}:{line}: a quote opens here and takes in later lines")
-            if column_name(cells[needed]) != header.names[needed]:
+            repeats = [column_name(cells[i]) == name for i, name in enumerate(header.names) if name]
+            if column_name(cells[needed]) != header.names[needed] or sum(repeats) < 2:
                 yield SheetRow(line, cells[: width + 1])
     except csv.Error as error:
         raise BadFileError(f"{path}:{ended + 1}: not valid CSV: {error}") from error

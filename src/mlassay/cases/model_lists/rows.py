@@ -149,15 +149,17 @@ def _flags(text: str) -> tuple[str, ...]:
 def _accuracy(text: str) -> dict[str, float | None]:
     metrics = {metric.label.replace("-", ""): metric for metric in ACCURACY}
     text = re.sub(r"\s*(>=|\u2265)\s*", ">=", re.sub(r"\s+(?=%|db\b)", "", text.lower()))
-    limits: dict[str, float | None] = {COSINE.name: None}
+    limits: dict[str, float | None] = {}
     for item in _ITEMS.findall(text):
         found = _LIMIT.fullmatch(item)
         if not found or not (metric := metrics.get(re.sub("[-_]", "", found[1]))):
             known = ", ".join(metric.label for metric in ACCURACY)
             raise ValueError(f"'{item[:60]}' is none of {known}, or a limit such as top-1>=98%")
+        if metric.name in limits:
+            raise ValueError(f"'accuracy' names {metric.label} twice")
         limits[metric.name] = None
         if found[2]:
             limits[metric.name] = least = float(found[2].replace(",", "."))
             if (found[3] == "%") != (metric.unit is Unit.PERCENT) or least > _HIGHEST[metric.unit]:
                 raise ValueError(f"write '{item}' as in top-1>=98%, cosine>=0.99 or psnr>=40")
-    return limits
+    return {COSINE.name: None} | limits
