@@ -4,6 +4,7 @@ import pytest
 
 from mlassay.bench.baselines import Baselines, check_all
 from mlassay.bench.comparison import Rules, compare_runs
+from mlassay.history.dashboard.grouping import suite_means
 from mlassay.history.series import load_history
 from mlassay.history.store import add_entry, entries_of
 from mlassay.records import Extent, Outcome
@@ -72,6 +73,16 @@ def test_history_keeps_unverified_times_apart_and_follows_accuracy(tmp_path):
     assert figures["ms"].values.tolist() == [10, 11]
     assert figures["unverified_ms"].values.tolist() == [1, 2]
     assert figures["top_1"].values.tolist() == [99, 5, 98, 97]
+
+
+def test_a_suites_mean_of_verified_times_leaves_out_the_unchecked(tmp_path):
+    rows = [timed("verified", 10, f"suite/right{n}") for n in range(8)]
+    rows += [timed("unchecked", 1, f"suite/splats{n}") for n in range(9)]
+    for entry in entries_of(run_of(*rows)):
+        add_entry(tmp_path, entry)
+    means = list(suite_means(load_history(tmp_path)))
+    assert [mean.series.values[0] for mean in means] == pytest.approx([10, 1])
+    assert [(mean.benchmarks, mean.unchecked) for mean in means] == [(8, False), (9, True)]
 
 
 def test_a_fall_in_agreement_is_an_open_regression(command, tmp_path):

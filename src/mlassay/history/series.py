@@ -107,6 +107,8 @@ class History:
     """The runs that were left out, since their dates cannot be right."""
     with_kernels: set[Key] = field(default_factory=set)
     """Benchmarks of which some run has recorded kernels."""
+    never_verified: set[Key] = field(default_factory=set)
+    """Benchmarks whose series of times is of unchecked runs."""
     newest: datetime | None = None
     """The time of the latest run."""
 
@@ -181,7 +183,7 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     history.misdated = [run for run in figures.runs if run.time >= limit]
     history.newest = max((time for time in figures.times if time < limit), default=None)
     history.figures = figures.series(before=limit)
-    checks.set_unchecked_apart(history.figures)
+    checks.set_unchecked_apart(history)
     return history
 
 
@@ -218,10 +220,13 @@ class _TimedExtents:
             else:
                 verified.add(row["name"])
 
-    def set_unchecked_apart(self, figures: dict[Key, dict[str, Series]]) -> None:
+    def set_unchecked_apart(self, history: History) -> None:
+        figures = history.figures
         for key, files in self._unchecked.items():
-            times = figures.get(key, {}).get(TIME.name)
-            if times is None or key.benchmark not in self._verified[key.source]:
+            if key.benchmark not in self._verified[key.source]:
+                history.never_verified.add(key)
+                continue
+            if (times := figures.get(key, {}).get(TIME.name)) is None:
                 continue
             kept: list[tuple[StoredRun, float]] = []
             apart: list[tuple[StoredRun, float]] = []

@@ -163,6 +163,7 @@ class PageData:
             "name": mean.key.benchmark,
             "source": self._sources[mean.key.source],
             "benchmarks": mean.benchmarks,
+            "unchecked": mean.unchecked,
             "series": self._points(TIME, mean.series) | {"spikes": [], "levels": []},
         }
 

@@ -19,21 +19,25 @@ class SuiteMean(NamedTuple):
     """Its name is the folder that the benchmarks share."""
     benchmarks: int
     series: Series
+    unchecked: bool
 
 
 def suite_means(history: History) -> Iterator[SuiteMean]:
-    """A suite is a folder, at most two deep, that holds enough of a config's benchmarks."""
+    """A suite is a folder, at most two deep, that holds enough of a config's benchmarks.
+
+    Those that run unchecked have a mean of their own.
+    """
     left = list(history.series)
     for depth in (2, 1):
         folders = defaultdict(list)
         for key in left:
             folder = "/".join(key.benchmark.split("/")[:-1][:depth])
-            folders[key._replace(benchmark=folder)].append(key)
+            folders[key._replace(benchmark=folder), key in history.never_verified].append(key)
         left = []
-        for suite, keys in folders.items():
+        for (suite, unchecked), keys in folders.items():
             if suite.benchmark and len(keys) >= _FEWEST_IN_A_SUITE:
                 mean = _geometric_mean([history.series[key] for key in keys])
-                yield SuiteMean(suite, len(keys), mean)
+                yield SuiteMean(suite, len(keys), mean, unchecked)
             else:
                 left += keys
 

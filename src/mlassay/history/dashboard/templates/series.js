@@ -146,7 +146,7 @@ function meanCard(mean) {
   const [before, after] = [values.slice(0, nights), values.slice(-nights)].map((end) => end.sort((a, b) => a - b)[nights >> 1]);
   const size = values.length > 1 && h(`div.size.${ratioTone(TIME, after / before)}`, h("b", percentText(after / before)));
   const href = viewAddress("charts", { search: `${mean.name}/`, config: mean.source.config, machine: mean.source.machine });
-  const title = h("div", h("a.name", { href }, mean.name), h("p.quiet", `${mean.source.label} · ${counted(mean.benchmarks, "benchmark")}`));
+  const title = h("div", h("a.name", { href }, mean.name), h("p.quiet", `${mean.source.label} · ${counted(mean.benchmarks, mean.unchecked ? "unchecked benchmark" : "benchmark")}`));
   return h("figure.card.mean", h("figcaption", title, size), seriesChart(mean, TIME));
 }
 
