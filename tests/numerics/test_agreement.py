@@ -25,6 +25,7 @@ def test_cosine_is_zero_for_zeros_and_nan_and_ignores_shared_masks():
     expected = np.array([[1, 0, -np.inf]] * 4)
     actual = np.array([[1, 1, -np.inf], [0, 0, -np.inf], [np.nan, 0, -np.inf], [1, 0, 0]])
     assert agreement.cosine(actual, expected) == pytest.approx([0.5**0.5, 0, 0, 0])
+    assert agreement.cosine(np.array([[1, 0, np.inf]]), expected[:1]) == 0
 
 
 def test_psnr_has_the_float_outputs_range_as_its_peak():

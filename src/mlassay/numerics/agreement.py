@@ -58,4 +58,5 @@ def _unmasked(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """Leave out the masks that both have, such as logits of minus infinity."""
     actual, expected = _flat(actual), _flat(expected)
     shared = masks_in(actual) & masks_in(expected) & (np.isnan(actual) == np.isnan(expected))
+    shared &= (actual > 0) == (expected > 0)
     return np.where(shared, 0, actual), np.where(shared, 0, expected)
