@@ -105,7 +105,7 @@ class Baselines:
             if found := file.cases.get(_key(record, hardware)):
                 return found
         # An earlier release stored one compile-only baseline for all of a case's tests.
-        return file.cases.get(record.case)
+        return file.cases.get(record.program_name)
 
     def update(self, benchmarks: Iterable[Benchmark]) -> list[Path]:
         """Replace the baselines of those that passed, keep all others, and return the files."""
@@ -177,7 +177,7 @@ def can_be_baseline(benchmark: Benchmark) -> bool:
 def _key(record: Record, hardware: str | None) -> str:
     """A case compiles to one binary whatever its weights are, but its time depends on them."""
     only_weights_vary = record.variant in get_args(WeightsKind)
-    return record.case if only_weights_vary and not hardware else record.name
+    return record.program_name if only_weights_vary and not hardware else record.name
 
 
 def _baseline_of(benchmark: Benchmark) -> Baseline:

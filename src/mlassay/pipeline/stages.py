@@ -127,7 +127,7 @@ class Attempt:
                 self.goldens, self.failure = _judge_goldens(job, self.backend.config, self.figures)
             self.failure = self.failure or job.deferred_failure
         if judge_goldens:
-            self.failure = with_limits_judged(self.failure, self.accuracy)
+            self.failure = with_limits_judged(job.case, self.failure, self.accuracy)
 
     def compile(self) -> Program:
         self.job.enter(Stage.COMPILE)
@@ -249,7 +249,7 @@ class Attempt:
         """Take a stored result with this run's key, if there is one. Its failure is raised."""
         job, seconds = self.job, self._seconds_per_run
         self.run_key = run_key(job, self.backend, self.stack, program, invocation)
-        if job.case.row and job.case.row.samples:  # The key knows neither them nor the float model.
+        if job.case.row and job.case.row.samples:  # The key covers no samples or float model.
             return False
         kept = self.reusable.get(self.run_key)
         if not (kept and is_as_thorough(kept, runs=runs, second_call=second_call, seconds=seconds)):

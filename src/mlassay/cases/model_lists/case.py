@@ -54,6 +54,7 @@ class RowCase(Case):
             return replace(self, skip=str(error))
         except (MlassayError, OSError) as error:
             return replace(self, problem=f"{self.file}:{self.listed.line}: {error}")
+        case = case.without_goldens()  # They hold only for the case's own flags.
         return replace(case, variant=self.variant, batch_size=self.batch_size, marks=(), row=row)
 
     def _row_with_samples(self) -> ListRow:
