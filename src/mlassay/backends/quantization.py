@@ -148,10 +148,10 @@ def _values_for(by_pattern: Mapping[str, T], case: Case) -> list[T]:
 
 def accepts(case: Case, precision: str | None, error_bound: float | None = None) -> bool:
     """Tell whether the case has an ONNX form, and it or the config says how close it must be."""
-    if case.onnx_calls:  # The case's samples say nothing of the values between its models.
-        return precision is None or (
-            precision not in CALIBRATED and bool(case.has_tolerances(precision))
-        )
+    if case.onnx_calls:
+        if precision in CALIBRATED:  # Its samples say nothing of the values between its models.
+            return False
+        return precision is None or bool(error_bound or case.has_tolerances(precision))
     if case.onnx is None:
         return False
     if precision is None or error_bound or case.precision == QUANTIZED:

@@ -201,6 +201,13 @@ class OnnxCall(Document):
     outputs: tuple[str, ...]
     """In the model's order. A name that is given again stands for the new value from then on."""
 
+    @model_validator(mode="after")
+    def _names_each_result(self) -> Self:
+        for name in self.outputs:
+            if self.outputs.count(name) > 1:
+                raise ValueError(f"the call of {self.model} gives '{name}' twice")
+        return self
+
 
 class CaseFile(Document):
     """A model, its inputs and its reference outputs."""

@@ -111,8 +111,14 @@ class MigraphxBackend(Backend):
     def compile(self, job: Job) -> Program:
         job.compile_flags = self._options.as_flags()
         if not job.case.onnx_calls:
-            return self._compile_model(job, job.onnx_model())
+            program = self._compile_model(job, job.onnx_model())
+            quantization.check_lowering(job, program.counts, program.outline)
+            return program
         linked = compile_calls(job, partial(self._compile_model, job))
+        # A model may have nothing to lower, as a step counter has, so long as another has some.
+        with_work = [part for part in linked.parts if any(one["found"] for one in part.counts)]
+        for part in with_work or linked.parts:
+            quantization.check_lowering(job, part.counts, part.outline)
         request = {"parts": list(map(str, linked.files)), "calls": linked.calls}
         return MigraphxProgram(
             linked.files,
@@ -138,9 +144,7 @@ class MigraphxBackend(Backend):
         elif options.quantized_to:
             values = quantization.int8_samples(job, options.calibration, self._base)
             samples = store_samples(job, values, outline)
-        program = self._compile(job, model, outline, settings, samples)
-        quantization.check_lowering(job, program.counts, outline)
-        return program
+        return self._compile(job, model, outline, settings, samples)
 
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         return next(self.calls(job, program, invocation, 0))
@@ -202,9 +206,11 @@ class MigraphxBackend(Backend):
             job, reproducer, replace(self.worker, common=common | {"libraries": libraries})
         )
         if reproducer.dump_ir:  # MIGraphX prints the program after each pass.
-            stage, line = reproducer.commands[0]
-            traced = f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/passes.txt"
-            reproducer.commands[0] = stage, traced
+            for index, (stage, line) in enumerate(reproducer.commands):
+                if stage is Stage.COMPILE or index == 0:
+                    name = f"passes_{index + 1}.txt" if index else "passes.txt"
+                    traced = f"MIGRAPHX_TRACE_COMPILE=1 {line} >{IR_FOLDER}/{name}"
+                    reproducer.commands[index] = stage, traced
         if invocation and job.requests[-1][0] == "run":
             calls = job.case.onnx_calls
             outputs = calls[-1].outputs if calls else read_outline(job.onnx_model().path).outputs

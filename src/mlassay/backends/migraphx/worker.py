@@ -4,6 +4,7 @@ import ctypes
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,9 +100,10 @@ class _Linked:
     """Saved programs that are called in turn, and that stand for one."""
 
     def __init__(self, migraphx: Any, request: Json) -> None:
-        self._calls, programs = request["calls"], list(map(migraphx.load, request["parts"]))
-        self._shapes = [program.get_parameter_shapes() for program in programs]
-        self._runs = list(map(self._bound, programs, self._shapes))
+        self._migraphx, self._calls = migraphx, request["calls"]
+        self._programs = list(map(migraphx.load, request["parts"]))
+        self._shapes = [program.get_parameter_shapes() for program in self._programs]
+        self._read: list[Json] = []  # Kept, since a result may be a view of a borrowed argument.
 
     def get_parameter_shapes(self) -> Json:
         """Return those of the values that are read before a call has made them."""
@@ -114,11 +116,26 @@ class _Linked:
         return found
 
     def run(self, arguments: Json) -> list[Any]:
-        return call_in_turn(self._calls, self._runs, arguments)
+        self._read.clear()
+        parts = [partial(self._run_part, index) for index in range(len(self._programs))]
+        return call_in_turn(self._calls, parts, arguments)
 
-    @staticmethod
-    def _bound(program: Any, shapes: Json) -> Callable[[Json], Any]:
-        return lambda given: program.run({name: given[name] for name in shapes})
+    def _run_part(self, index: int, given: Json) -> Any:
+        self._read.append(given)
+        shapes = self._shapes[index]
+        return self._programs[index].run(
+            {name: self._with_strides(given[name], shape) for name, shape in shapes.items()}
+        )
+
+    def _with_strides(self, value: Any, wanted: Any) -> Any:
+        """MIGraphX refuses other strides than its own, even on an axis of length 1."""
+        shape, lens = value.get_shape(), wanted.lens()
+        if (shape.type_string(), shape.lens()) != (wanted.type_string(), lens):
+            return value  # A wrong result, which MIGraphX will refuse.
+        for length, stride, own in zip(lens, shape.strides(), wanted.strides(), strict=True):
+            if length > 1 and stride != own:
+                raise ValueError(f"a result with the strides {shape.strides()} cannot be passed on")
+        return self._migraphx.argument_from_pointer(wanted, value.data_ptr())
 
 
 def _load(migraphx: Any, request: Json) -> Any:

@@ -37,7 +37,7 @@ def compile_calls(job: Job, compile_model: Callable[[OnnxModel], Part]) -> Linke
     outlines = [read_outline(model.path) for model in models]
     inputs = {item.name: item.type for item in case.input_specs}
     known: dict[str, TensorType | None] = dict(inputs)
-    calls = []
+    calls, unread = [], dict(inputs)
     # Checked before any compile, so that no stack is blamed for values that do not fit.
     for call in case.onnx_calls:
         part = names.index(call.model)
@@ -52,8 +52,11 @@ def compile_calls(job: Job, compile_model: Callable[[OnnxModel], Part]) -> Linke
             if (found := known.get(value)) is None:
                 raise BadFileError(f"{origin} is given '{value}', which is not yet a tensor there")
             outline.inputs[name].require(found, name, origin)
+            unread.pop(value, None)
         known.update(zip(call.outputs, outline.output_types, strict=True))
         calls.append({"part": part, "inputs": given, "outputs": call.outputs})
+    for name in unread:
+        raise BadFileError(f"{case.file}: no call reads the input '{name}'")
     parts = list(map(compile_model, models))
     files: tuple[Path, ...] = ()
     digests: tuple[str, ...] = (digest_of(calls),)  # Other calls make another program.
