@@ -40,6 +40,11 @@ def tools_with_timer(folder, script):
     return folder
 
 
+def test_an_old_build_that_no_config_uses_is_refused(bench, tmp_path):
+    done, found = bench("--against-migraphx-root", tmp_path)
+    assert (done.code, found) == (4, {})
+
+
 @pytest.mark.slow
 def test_a_case_is_verified_timed_and_described(bench, tmp_path):
     done, found = bench("--summary-file", "summary.md")

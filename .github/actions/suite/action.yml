@@ -9,7 +9,7 @@ inputs:
     description: A build or install folder of IREE.
     default: ""
   migraphx-root:
-    description: A build or install folder of MIGraphX.
+    description: A build or install folder of MIGraphX. `config-files` must name a config for it.
     default: ""
   base-wheels:
     description: A folder with the wheels of the base's IREE, for the gate.

@@ -36,6 +36,11 @@ def targets(args: argparse.Namespace, new: Sequence[Target]) -> list[Target]:
         raise UnfitError(
             "--against-config compares with one config, but --config-files has several"
         )
+    given = [option for option, folder in builds.items() if folder]
+    if not (args.against_config or any(target.backend.build_option in given for target in new)):
+        # Each program would be held against itself, and pass.
+        flags = " or ".join(old_build_option(option).flag for option in given)
+        raise UnfitError(f"no config in --config-files uses the stack of {flags}")
     options = new[0].workspace.options
     toolchains = Toolchains(options.toolchains.options)
     if args.against_config:
