@@ -73,17 +73,19 @@ jobs:
           github-token: ${{ inputs.base-run-id && github.token || '' }}
       - name: Unpack both builds
         # Without the runner's pip settings, which could offer a release in place of the build.
+        # Within the caller's checkout, so that the comment's commands name them by relative paths.
         run: |
+          mkdir -p caller/build/ci
           for side in new old; do
             .venv/bin/pip install --isolated --no-index --no-deps --pre --find-links "build/wheels/$side" \
-              --target "build/$side" iree-base-compiler iree-base-runtime
+              --target "caller/build/ci/$side" iree-base-compiler iree-base-runtime
           done
         env:
           PIP_CONFIG_FILE: /dev/null
       - run: >-
           exec ../.venv/bin/mlassay github check ${PULL_REQUEST:+--reuse}
-          --tests="$TESTS --iree-bin-dir=../build/new"
-          --gate="$GATE --iree-bin-dir=../build/new --against-iree-bin-dir=../build/old"
+          --tests="$TESTS --iree-bin-dir=build/ci/new"
+          --gate="$GATE --iree-bin-dir=build/ci/new --against-iree-bin-dir=build/ci/old"
         working-directory: caller
         env:
           GATE: ${{ inputs.gate }}

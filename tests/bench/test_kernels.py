@@ -244,6 +244,17 @@ def test_a_slower_compile_is_red_only_if_it_stays_slower(command, tmp_path, monk
 
 
 @pytest.mark.slow
+def test_builds_within_the_checkout_are_named_by_relative_paths(command, tmp_path):
+    write_case(tmp_path / "case")
+    tools = write_faulty_tools(tmp_path / "tools")
+    config = write_config(tmp_path / "c.json", iree_compile_flags=QUICKEST)
+    command(*BENCH, "--config-files", config, "--iree-bin-dir", tools, "--results-file", "r.json")
+    (benchmark,) = read_run(tmp_path / "r.json").benchmarks
+    assert benchmark.kernels_command.endswith(" --iree-bin-dir tools")
+    assert benchmark.against_build == "--against-iree-bin-dir tools"
+
+
+@pytest.mark.slow
 def test_a_lost_dispatch_count_is_an_error(command, cpu, tmp_path):
     write_config(tmp_path / "cpu.json", iree_compile_flags=QUICKEST)
     command(*BENCH, "--config-files", "cpu.json", "--update-baseline")

@@ -22,6 +22,7 @@ from mlassay.pipeline.stages import Attempt
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
 from mlassay.records import Extent, FailureKind, Record, Stage
+from mlassay.storage.files import portable
 
 Side = Sequence[Target]
 """The targets of one run. With two sides, the n-th of each take turns."""
@@ -166,7 +167,7 @@ def _note_kernels_command(benchmark: Benchmark, target: Target, case: Case) -> N
     if not (target.config.own or toolchains.value_of(COMPILE_FLAG)):
         benchmark.against_config = shlex.join(["--against-config", name_of_config(target.config)])
     if build_option and (build := toolchains.value_of(build_option)):
-        benchmark.against_build = shlex.join([old_build_option(build_option).flag, str(build)])
+        benchmark.against_build = shlex.join([old_build_option(build_option).flag, portable(build)])
 
 
 def confirm_compile_cost(

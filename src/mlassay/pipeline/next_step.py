@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from mlassay.backends.interface import Backend
@@ -57,7 +58,8 @@ def command_for(verb: str, subject: str | None, config: Config, options: RunOpti
         given["--config-files"] = name_of_config(config)
     for name, option in DIRECTORY_OPTIONS.items():
         given[option.flag] = getattr(options.directories, name)
-    given.update(options.toolchains.options)
+    for flag, value in options.toolchains.options.items():
+        given[flag] = portable(value) if isinstance(value, Path) else value
     if options.timeout is not None:
         given["--timeout"] = f"{options.timeout:g}"
     if options.repeat > 1:
