@@ -105,6 +105,7 @@ def test_the_suite_runs_as_it_is_and_is_held_to_its_outcomes(tmp_path, server, m
     assert done.returncode == 1, done.stdout + done.stderr
     records = read_results(tmp_path / "r.json").records
     by_model = {r.case.removeprefix("suite/tests/zoo_test/test_"): r for r in records}
+    assert len(records) == len(by_model)
     assert {name: record.outcome.value for name, record in by_model.items()} == {
         "models-a-right.onnx": "passed",
         "models-a-mended.onnx": "unexpected pass",
