@@ -435,3 +435,26 @@ def test_real_results_go_through_the_nightly_steps_to_the_page(browser, command,
         says(page.locator("#red"), "wrong", "compare: ")
         page.locator("#open a.name").click()
         says(page.locator("#benchmark .pills"), "Time", "Dispatches", "Binary size")
+
+
+def test_compare_gives_unchecked_times_a_mean_of_their_own(browser, tmp_path):
+    verified = {"outcome": Outcome.PASSED, "extent": Extent.VERIFIED}
+    for config, slower in (("cpu", 1), ("gpu", 2)):
+        rows = [
+            {"name": "right", "ms": slower, **verified},
+            {"name": "splats", "ms": slower**3, **verified, "extent": Extent.RAN_UNCHECKED},
+        ]
+        header = Header(
+            file_format="mlassay_history_v1",
+            kind="benchmarks",
+            time=FIRST_NIGHT,
+            rows=len(rows),
+            config=config,
+        )
+        add_entry(tmp_path, HistoryEntry(header, rows))
+    with opened(browser, tmp_path) as page:
+        page.get_by_role("link", name="Compare").click()
+        means = page.locator("#ratios tr", has_text="Geometric mean")
+        expect(means).to_have_text(
+            [re.compile(r"mean.*of 1 2\.0"), re.compile(r"unchecked.*of 1 8\.0")]
+        )

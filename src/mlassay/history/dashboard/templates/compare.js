@@ -44,7 +44,7 @@ function widestGap(items, metric) {
 function ratioTable(id, rows, sources, metric) {
   const ratio = ({ items }, column) => items[column]?.latest[metric.name].value / items[0].latest[metric.name].value;
   function cell(row, column) {
-    if (row.items === undefined) return column > 0 && meanRatio(metric, rows.map((one) => ratio(one, column)));
+    if (row.items === undefined) return column > 0 && meanRatio(metric, row.over.map((one) => ratio(one, column)));
     const item = row.items[column];
     if (!item) return null;
     const stale = item.absence && h("p.quiet", `as of ${item.absence.lastNight}`);
@@ -54,7 +54,12 @@ function ratioTable(id, rows, sources, metric) {
   const columns = sources
     .map((source, column) => [source.label, (row) => cell(row, column), "figure"])
     .filter((_, column) => rows.some(({ items }) => items[column]));
-  return table(id, [{ name: "Geometric mean" }, ...rows], [["Benchmark", title, "title"], ...columns], 10);
+  const apart = ({ items }) => metric === TIME && items.some((item) => item && ranUnchecked(item));
+  const means = [
+    { name: "Geometric mean", over: rows.filter((row) => !apart(row)) },
+    { name: "Geometric mean of the unchecked", over: rows.filter(apart) },
+  ].filter(({ over }) => over.length);
+  return table(id, [...means, ...rows], [["Benchmark", title, "title"], ...columns], 10);
 }
 
 function meanRatio(metric, ratios) {

@@ -81,6 +81,10 @@ function isUnchecked(ending) {
   return isPass(ending) && ending.extent === "ran unchecked";
 }
 
+function ranUnchecked(item) {
+  return item.spans.length > 0 && isUnchecked(item.spans.at(-1));
+}
+
 /** The first of the nights on which a test has ended as it does now. A skip says nothing new. */
 function endingSince({ spans, source }) {
   const now = spans.at(-1);

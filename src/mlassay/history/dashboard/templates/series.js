@@ -177,7 +177,7 @@ function seriesBadges(item, metric) {
   return [
     item.absence && badge(isMissing(item) ? "amber" : "quiet", absenceText(item)),
     !item.latest[metric.name].judged && badge("quiet", "too few nights to judge"),
-    item.spans.length > 0 && isUnchecked(item.spans.at(-1)) && badge("quiet", "output unchecked"),
+    ranUnchecked(item) && badge("quiet", "output unchecked"),
   ];
 }
 
