@@ -22,21 +22,21 @@ class Progress:
         """By default it breaks into a line that is being written, as pytest's dots are."""
         self._stream, self._interval = stream, interval
         self._pattern = "{}\n" if whole_lines else "\n{} "
-        self._subject = self._activity = ""
-        self._since = self._due = 0.0
-        if stream is not None:
-            threading.Thread(target=self._print_when_due, daemon=True).start()
+        self._activity = ""
+        self._ended = threading.Event()
 
     def begin(self, subject: str, activity: str) -> None:
-        self._since = time.monotonic()
-        self._due = self._since + self._interval
-        self._subject, self._activity = subject, activity
+        self.end()
+        self._activity, self._ended = activity, threading.Event()
+        if self._stream is not None:
+            arguments = (subject, self._ended)
+            threading.Thread(target=self._print_until, args=arguments, daemon=True).start()
 
     def update(self, activity: str) -> None:
         self._activity = activity
 
     def end(self) -> None:
-        self._subject = ""
+        self._ended.set()
 
     @contextmanager
     def doing(self, subject: str, activity: str) -> Iterator[None]:
@@ -46,12 +46,10 @@ class Progress:
         finally:
             self.end()
 
-    def _print_when_due(self) -> None:
-        while True:
-            time.sleep(self._interval / 15)
-            if self._subject and (now := time.monotonic()) >= self._due:
-                elapsed = now - self._since
-                # Lines thin out as time goes on, so that a 40-minute compile prints about 30.
-                self._due = now + max(self._interval, elapsed / 6)
-                line = f"{self._subject}: {self._activity}, {elapsed:.0f} s so far"
-                print(self._pattern.format(line), end="", file=self._stream, flush=True)
+    def _print_until(self, subject: str, ended: threading.Event) -> None:
+        since, elapsed = time.monotonic(), 0.0
+        # Lines thin out as time goes on, so that a 40-minute compile prints about 30.
+        while not ended.wait(max(self._interval, elapsed / 6)):
+            elapsed = time.monotonic() - since
+            line = f"{subject}: {self._activity}, {elapsed:.0f} s so far"
+            print(self._pattern.format(line), end="", file=self._stream, flush=True)
