@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlassay.numerics.compare import Reference, accepts_zeros, compare
+from mlassay.numerics.element_types import DTYPES
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.references.tolerances import UnstableError, accepted_faults, blind_spots, derive_check
 
@@ -89,3 +90,16 @@ def test_comparing_a_wrong_output_takes_a_fraction_of_its_size_and_finds_the_wor
     assert peak < expected.nbytes / 2
     assert (verdict.share_off, verdict.relative_l2) == (1, pytest.approx(1, rel=1e-4))
     assert f"worst elements:\n  [{expected.size - 3}]: got 9" in verdict.details
+
+
+@pytest.mark.parametrize("name", ["f32", "f16", "bf16"])
+def test_proving_a_large_check_holds_one_wrong_answer_at_a_time(name):
+    values = np.ones(1 << 22, DTYPES[name])
+    values[0] = -np.inf
+    check = Reference("y", values.shape, values.dtype, values, Tolerance(atol=0.1))
+    tracemalloc.start()
+    accepted = accepted_faults(check, name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert accepted == ["a 5% scale"]
+    assert peak < 2 * 4 * values.size

@@ -269,10 +269,15 @@ def accepted_faults(check: Reference, precision: str) -> list[str]:
     stored = replace(check, shape=check.values.shape, sample_step=1, blocks=None)
     accepted = []
     for fault, answer in _gross_faults(check, precision):
-        is_fault = not np.array_equal(answer, check.values, equal_nan=True)
-        if is_fault and compare_values(answer, stored).matches:
+        if compare_values(answer, stored).matches and _differs(answer, check.values):
             accepted.append(fault)
+        del answer  # It is as large as the output, and so is the next one.
     return accepted
+
+
+def _differs(one: Tensor, other: Tensor) -> bool:
+    """`np.array_equal` would copy both to leave out their NaNs."""
+    return bool(((one != other) & ~(np.isnan(one) & np.isnan(other))).any())
 
 
 def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tensor]]:
@@ -282,15 +287,21 @@ def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tenso
         yield ZEROS, np.zeros_like(values)
     else:
         masks = masks_in(values)
-        live = np.where(masks, 0, values)
         yield ZEROS, np.where(masks, values, 0)
         if precision in COARSE_PRECISIONS:
-            yield "half the values", np.where(masks, values, live * 0.5)
+            yield "half the values", _scaled(values, 0.5, masks)
         else:
-            yield "a 5% scale", np.where(masks, values, live * (1 + _SCALE_FAULT))
+            yield "a 5% scale", _scaled(values, 1 + _SCALE_FAULT, masks)
     squeezed = values.squeeze()
     if squeezed.ndim > 1 and check.tolerance.unordered_axis is None:
         yield "a transposed output", squeezed.swapaxes(-1, -2).reshape(values.shape)
+
+
+def _scaled(values: Tensor, factor: float, masks: Tensor) -> Tensor:
+    with np.errstate(all="ignore"):
+        scaled = np.asarray(values * factor)
+    np.copyto(scaled, values, where=masks)
+    return scaled
 
 
 def blind_spots(check: Reference, precision: str = "") -> list[str]:
