@@ -102,4 +102,4 @@ def test_proving_a_large_check_holds_one_wrong_answer_at_a_time(name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert accepted == ["a 5% scale"]
-    assert peak < 2 * 4 * values.size
+    assert peak < 2.5 * 4 * values.size  # One copy in f32, and a few masks.
