@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from mlassay.records import write_results
+from mlassay.records import read_results, write_results
 from support import CPU_FLAGS, UNCOMPILABLE, WRONG, write_case, write_config
 
 pytestmark = pytest.mark.slow
@@ -115,3 +115,16 @@ def test_updates_at_the_same_time_lose_no_edit(mlassay, tmp_path):
     with ThreadPoolExecutor() as pool:
         assert {done.code for done in pool.map(partial(mlassay, "update-xfails"), names)} == {0}
     assert sorted(json.loads(config.read_text())["expected_run_failures"]) == names
+
+
+def test_the_reason_says_when_only_the_second_call_failed(mlassay, tmp_path):
+    write_case(tmp_path / "suite/a", WRONG)
+    config = write_config(tmp_path / "c.json", file_format="mlassay_config_v1")
+    mlassay(*RUN)
+    results = read_results(tmp_path / "results.json")
+    (record,) = results.records
+    record.failure = record.failure.model_copy(update={"second_call": True})
+    write_results(tmp_path / "results.json", results)
+    assert mlassay("update-xfails", "results.json").code == 0
+    (entry,) = json.loads(config.read_text())["expected_run_failures"]
+    assert entry["reason"].startswith("wrong numbers on the second call")

@@ -467,7 +467,11 @@ def _harms(listing: Listing, other: ListedTest, test: ListedTest, folders: set[P
 
 def _entry_for(record: Record, failure: Failure, moved: ListEntry | None) -> ListEntry:
     errors = [out.relative_l2 for out in record.outputs if out.relative_l2 and not out.matches]
-    reason = failure.cause + (f" (relative L2 error {max(errors):.2g})" if errors else "")
+    reason = failure.cause
+    if failure.second_call:
+        reason += " on the second call"
+    if errors:
+        reason += f" (relative L2 error {max(errors):.2g})"
     if moved and moved.reason:
         reason += f"; listed before as: {moved.reason}"
     notes = {"kind": failure.kind.value, "reason": reason, "match": None}
