@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from mlassay.numerics.compare import Reference, accepts_zeros, compare
 from mlassay.numerics.element_types import DTYPES
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import UnstableError, accepted_faults, blind_spots, derive_check
+from mlassay.references.proof import accepted_faults, blind_spots
+from mlassay.references.tolerances import UnstableError, derive_check
 
 F32 = np.dtype("f4")
 

@@ -15,7 +15,9 @@ from mlassay.errors import BadFileError
 from mlassay.numerics.block_sums import signs_at
 from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import derive_check, proven, sampled
+from mlassay.references.proof import proven
+from mlassay.references.sampling import sampled
+from mlassay.references.tolerances import derive_check
 from mlassay.storage.cache import Cache
 from mlassay.triage.repro import _add_checks
 

@@ -10,7 +10,7 @@ from mlassay.cases.values import load_reference
 from mlassay.cases.walk import walk_folders
 from mlassay.numerics.compare import compare
 from mlassay.numerics.element_types import DTYPES, is_integer
-from mlassay.references.tolerances import accepted_faults, proven
+from mlassay.references.proof import accepted_faults, proven
 from mlassay.storage.cache import Cache
 from support import CHECKOUT, right_answer
 

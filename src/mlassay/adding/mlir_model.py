@@ -38,7 +38,7 @@ from mlassay.options import full_path
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.references.tolerances import Checks
+from mlassay.references.proof import Checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report
 

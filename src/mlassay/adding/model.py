@@ -9,7 +9,7 @@ from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tensor_type import DYNAMIC, TensorType
 from mlassay.references.noise import black_box_checks
-from mlassay.references.tolerances import Checks
+from mlassay.references.proof import Checks
 from mlassay.references.witnesses import Witness
 from mlassay.storage.download import Report
 

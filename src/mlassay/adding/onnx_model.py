@@ -22,8 +22,9 @@ from mlassay.graphs.onnx_graphs import all_nodes, attribute_of, element_type, gr
 from mlassay.numerics.element_types import DTYPES, type_name
 from mlassay.references.evaluator import EvaluationError, Evaluator
 from mlassay.references.onnx_checks import derive_checks
+from mlassay.references.precisions import QUANTIZED
+from mlassay.references.proof import Checks
 from mlassay.references.simulation import QUANTIZERS
-from mlassay.references.tolerances import QUANTIZED, Checks
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download, file_name_of
 from mlassay.storage.redaction import has_credentials

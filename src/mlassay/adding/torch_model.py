@@ -38,7 +38,7 @@ from mlassay.numerics.element_types import DTYPES, Tensor, type_name
 from mlassay.numerics.tensor_type import TensorType
 from mlassay.references.evaluator import EvaluationError
 from mlassay.references.onnx_checks import derive_checks
-from mlassay.references.tolerances import Checks
+from mlassay.references.proof import Checks
 from mlassay.references.witnesses import Witness
 from mlassay.storage.download import Report
 

@@ -30,7 +30,7 @@ from mlassay.config.lists import names_path
 from mlassay.errors import BadFileError
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.records import FailureKind, Stage, Step
-from mlassay.references.tolerances import CALIBRATED, QUANTIZED
+from mlassay.references.precisions import CALIBRATED, QUANTIZED
 
 _ANY_CASE = "*"
 _BY_CASE = ("float_nodes", "max_relative_l2")

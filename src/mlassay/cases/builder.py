@@ -31,7 +31,7 @@ from mlassay.cases.values import made_input
 from mlassay.config.reading import read_document
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import Shape, Tensor, type_name
-from mlassay.references.tolerances import Checks
+from mlassay.references.proof import Checks
 from mlassay.storage.cache import Cache
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from mlassay.errors import BadFileError, OptionalFileError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor
 from mlassay.records import LayerFacts
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.precisions import QUANTIZED
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, download
 

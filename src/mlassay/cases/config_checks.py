@@ -16,12 +16,9 @@ from mlassay.cases.suite import Suite
 from mlassay.cases.values import load_reference
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import Tensor, to_bytes
-from mlassay.references.tolerances import (
-    QUANTIZED,
-    UnstableError,
-    UselessCheckError,
-    refuse_useless_checks,
-)
+from mlassay.references.precisions import QUANTIZED
+from mlassay.references.proof import UselessCheckError, refuse_useless_checks
+from mlassay.references.tolerances import UnstableError
 from mlassay.storage.cache import code_digest
 
 _REFUSAL_FILE = "refusal.txt"

@@ -13,7 +13,8 @@ from mlassay.cases.case_file import OutputSpec
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer, to_bytes, type_name
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import Checks, proven, sampled
+from mlassay.references.proof import Checks, proven
+from mlassay.references.sampling import sampled
 
 
 @dataclass(frozen=True)

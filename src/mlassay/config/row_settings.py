@@ -11,7 +11,7 @@ from mlassay.cases.case import Case
 from mlassay.config.configs import Config, Section, config_model
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import BadFileError
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.precisions import QUANTIZED
 
 
 def for_row(config: Config, case: Case) -> Config:

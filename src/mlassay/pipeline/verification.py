@@ -21,7 +21,7 @@ from mlassay.cases.case import Invocation
 from mlassay.numerics.compare import Reference
 from mlassay.pipeline.next_step import form_compiled
 from mlassay.records import NO_REFERENCE
-from mlassay.references.tolerances import accepted_faults
+from mlassay.references.proof import accepted_faults
 
 UNCHECKED_STATE = "a second call gives other results: the model keeps state, which is not checked"
 UNRETURNED_STATE = "the model keeps state in a global or an input, and no output checks it"

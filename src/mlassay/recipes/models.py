@@ -32,7 +32,8 @@ from mlassay.recipes.sdxl.evaluation import TORCH_TYPES
 from mlassay.recipes.selection import select
 from mlassay.references.int8 import Ranges, calibrate, dynamic_int8, static_int8
 from mlassay.references.onnx_checks import derive_checks
-from mlassay.references.tolerances import QUANTIZED, Checks
+from mlassay.references.precisions import QUANTIZED
+from mlassay.references.proof import Checks
 from mlassay.references.witnesses import Witness
 from mlassay.storage.cache import Cache
 from mlassay.storage.download import Report, hub_download

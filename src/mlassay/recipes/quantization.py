@@ -21,7 +21,7 @@ from mlassay.numerics.seeded import seeded_tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.recipes.selection import select
 from mlassay.references.onnx_checks import derive_checks
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.precisions import QUANTIZED
 from mlassay.storage.download import Report
 
 _OPSET, _IR_VERSION = 19, 9

@@ -6,5 +6,6 @@ which takes an ONNX model with its inputs and returns a proven check for each ou
     checks = derive_checks(Evaluator(path, model, arrays), "f32")["f32"]
 
 `simulation` rewrites the graph to make the errors of a right compiler, `evaluator` runs it,
-`tolerances` turns the errors into proven bounds, and `witnesses` chooses the reference values.
+`tolerances` turns the errors into bounds, `proof` plants faults that those must catch, and
+`witnesses` chooses the reference values.
 """

@@ -12,17 +12,9 @@ import numpy as np
 from mlassay.errors import UnfitError
 from mlassay.numerics.element_types import DTYPES, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import (
-    MARGIN,
-    Checks,
-    Errors,
-    UnstableError,
-    derive_check,
-    float_info,
-    refuse_useless_checks,
-    refuse_useless_outputs,
-    tolerance_for,
-)
+from mlassay.references.precisions import float_info
+from mlassay.references.proof import Checks, refuse_useless_checks, refuse_useless_outputs
+from mlassay.references.tolerances import MARGIN, Errors, UnstableError, derive_check, tolerance_for
 
 F32_STEPS = 16
 """A sum of some thousand terms, taken in any order, is off by about so many steps."""

@@ -27,17 +27,15 @@ from mlassay.references.evaluator import (
     widened,
 )
 from mlassay.references.noise import F32_STEPS, with_output_noise
-from mlassay.references.tolerances import (
-    CALIBRATED,
-    QUANTIZED,
+from mlassay.references.precisions import CALIBRATED, QUANTIZED
+from mlassay.references.proof import (
     Checks,
-    UnstableError,
     accepted_faults,
-    derive_check,
     proven,
     refuse_useless_checks,
     refuse_useless_outputs,
 )
+from mlassay.references.tolerances import UnstableError, derive_check
 from mlassay.references.witnesses import Witness, Witnesses
 
 _OPSET_WITH_BF16 = 13

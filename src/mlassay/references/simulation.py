@@ -31,7 +31,7 @@ from mlassay.references.int8 import (
     write_rounding,
 )
 from mlassay.references.noise import noise_size
-from mlassay.references.tolerances import QUANTIZED, float_info
+from mlassay.references.precisions import QUANTIZED, float_info
 
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 QUANTIZER_NOISE = 1e-3

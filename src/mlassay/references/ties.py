@@ -14,7 +14,8 @@ from mlassay.graphs.onnx_graphs import attribute_of, element_type, nodes_in, val
 from mlassay.numerics.compare import Reference, compare_values
 from mlassay.numerics.element_types import Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import UnstableError, allowed_errors
+from mlassay.references.proof import allowed_errors
+from mlassay.references.tolerances import UnstableError
 
 # These hand their first input on, with its elements in the same order.
 _SAME_ORDER = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

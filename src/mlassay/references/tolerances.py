@@ -1,11 +1,8 @@
-"""The one rule that turns the errors of right runs into a tolerance, and the proof of a check.
+"""The one rule that turns the errors of right runs into a tolerance.
 
 1. An engine samples `Errors`: from a rewritten ONNX graph, from PyTorch at two precisions, or from
    a program whose inputs were moved. `derive_check` does this for any list of runs.
-2. `check_for` allows a multiple of those errors, and proves the result.
-3. `proven` plants faults in the reference. Where one passes it bounds a gain as well
-   (`numerics/gains.py`), and if that does not help, it notes the fault in the tolerance.
-4. For a large output, `sampled` keeps some elements and the sums of all (`numerics/block_sums.py`).
+2. `check_for` allows a multiple of those errors, and has `proof.py` prove the result.
 
 One bound for a whole tensor lets its large values hide its small ones. So the elements are grouped
 in several ways: by their index along each axis, and by their size. A group's bound is a multiple of
@@ -14,56 +11,43 @@ Groups are used, and not single elements, because a few runs say little about on
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mlassay.errors import UnfitError
 from mlassay.numerics import gains
-from mlassay.numerics.block_sums import BlockSums, signed_sums, signs_at
-from mlassay.numerics.compare import Reference, compare_values, masks_in, norm, without_masks
-from mlassay.numerics.element_types import DTYPES, Shape, Tensor, is_integer
+from mlassay.numerics.compare import Reference, masks_in, norm, without_masks
+from mlassay.numerics.element_types import Shape, Tensor, is_integer
 from mlassay.numerics.tolerance import Tolerance
-
-Checks = dict[str, Reference]
-"""By the name of an output."""
+from mlassay.references.precisions import (
+    COARSE_PRECISIONS,
+    QUANTIZED,
+    computed_in,
+    float_info,
+    least_error_at,
+)
+from mlassay.references.proof import SCALE_FAULT, proven, wide_values, with_tolerance
 
 MARGIN = 4
 """How many times the largest error of the runs a stack may have."""
 INT8_L2_MARGIN = 2
 """Quantization noise averages out over a tensor, and varies less between stacks than rounding."""
-QUANTIZED = "quantized"
-"""The precision of a graph that holds its own quantizers."""
-CALIBRATED = ("int8", "fp8")
-"""The precisions whose scales a config learns from samples."""
-COARSE_PRECISIONS = (QUANTIZED, *CALIBRATED)
-ZEROS = "all zeros"
-
 _ENOUGH_ERRORS = 16
 """The largest of so many errors, times the margin, is exceeded about twice in a million."""
 _COMPARABLE = 1 / 4
 """An error tells something of its group's largest if it is at least this share of it."""
 _WORTHWHILE_TIGHTENING = 4
 _TIGHTEST = 255
-_SCALE_FAULT = 0.05
 _WIDEST_GAIN = 0.9
 """A lost part is off by 1, so a wider bound on its gain would catch little."""
 _RESOLUTIONS = {"int8": 1 / 127, "fp8": 2.0**-10, QUANTIZED: 2.0**-10}
 """Below this share of the largest value, a right stack may round all of a part one way."""
-_TILE_ELEMENTS = 32 * 32
-_THIN = 4
-"""A slice with fewer values than this may be near zero by chance."""
-_INDICES_SHOWN = 4
 
 
 class UnstableError(ValueError):
     """Rounding changes an output in a way that no tolerance can cover."""
-
-
-class UselessCheckError(UnfitError):
-    """A check would pass an output of zeros."""
 
 
 @dataclass(frozen=True)
@@ -143,15 +127,15 @@ def _integer_check(check: Reference, runs: Sequence[Tensor], method: str) -> Ref
 
 
 def _errors_of(runs: Sequence[Tensor], check: Reference, precision: str, method: str) -> Errors:
-    computed_in = _computed_in(check, precision)
-    own, narrow = float_info(check.dtype), float_info(computed_in)
+    narrow_type = computed_in(check, precision)
+    own, narrow = float_info(check.dtype), float_info(narrow_type)
     step, limit = max(float(own.eps), float(narrow.eps)), min(float(own.max), float(narrow.max))
-    exact = _wide_values(check)
+    exact = wide_values(check)
     # A mask beyond the narrow type's range comes back as its least value, or as infinity.
     saturated = np.isfinite(exact) & (np.abs(exact) >= limit)
     if (saturated & ~masks_in(exact) & (np.abs(exact) != float(own.max))).any():
         raise UnstableError(f"'{check.name}' has values beyond ±{limit:g}, its type's range")
-    saturates = saturated.any() or (np.isinf(exact).any() and computed_in != check.dtype)
+    saturates = saturated.any() or (np.isinf(exact).any() and narrow_type != check.dtype)
     ordinary = np.isfinite(exact) & ~saturated
     exact[~ordinary] = 0.0
     sizes = np.abs(exact)
@@ -168,7 +152,7 @@ def _errors_of(runs: Sequence[Tensor], check: Reference, precision: str, method:
         errors,
         relative_l2=max(relative_l2, step / 2),  # A few values can all be exact by chance.
         rtol=step,
-        least=_least_error_at(check, precision),
+        least=least_error_at(check, precision),
         saturates_at=limit if saturates else None,
     )
 
@@ -223,9 +207,9 @@ def with_spare_gains(check: Reference, runs: Sequence[Tensor], precision: str) -
     """
     if check.dtype.kind == "c":
         return check
-    exact, least, spare = without_masks(check.values), _least_error_at(check, precision), {}
+    exact, least, spare = without_masks(check.values), least_error_at(check, precision), {}
     for name, parts in gains.partitions(exact, check.shape, 1):
-        fault = _SCALE_FAULT if name == gains.WHOLE else 1.0
+        fault = SCALE_FAULT if name == gains.WHOLE else 1.0
         resolution = _RESOLUTIONS.get(precision, np.inf) * np.abs(exact).max()
         bound = fault / 2
         for run in runs:
@@ -238,269 +222,30 @@ def with_spare_gains(check: Reference, runs: Sequence[Tensor], precision: str) -
     return replace(check, spare_gains=spare)
 
 
-def proven(check: Reference, precision: str) -> Reference:
-    """Return the check with every fault that it cannot see written into its tolerance.
+def with_small_values_bounded(check: Reference) -> Reference:
+    """For one operation: its smallest values may be scaled no more than the whole may be off.
 
-    This replaces an earlier proof, so call it again after changing or sampling the reference.
+    Their own bounds are those of the sums that nearly cancel in them, which hide a few percent.
+    A deep model's small values may all err one way, so it gets only `with_spare_gains`.
     """
-    faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
-    needed = set(spots)
-    # An 8-bit check need only catch half the values, but it catches a 5% scale where it can.
-    if faults or (precision in COARSE_PRECISIONS and accepted_faults(check, "")):
-        needed.add(gains.WHOLE)
-    helping = {name: bound for name, bound in check.spare_gains.items() if name in needed}
-    if helping and ZEROS not in faults:  # Noise as large as the values leaves nothing to mend.
-        check = _with_tolerance(check, gains=check.tolerance.gains | helping)
-        faults, spots = accepted_faults(check, precision), _blind_spots(check, precision)
-    # The notes of integers say which of them may move, and do not come from a proof.
-    notes = list(check.tolerance.unchecked) if is_integer(check.dtype) else []
-    notes += [f"{fault} would pass" for fault in faults]
-    notes += [f"errors in {part} are not detected" for part in spots.values()]
-    return _with_tolerance(check, unchecked=tuple(dict.fromkeys(notes)))
-
-
-def _with_tolerance(check: Reference, **keys: Any) -> Reference:
-    return replace(check, tolerance=check.tolerance.model_copy(update=keys))
-
-
-def accepted_faults(check: Reference, precision: str) -> list[str]:
-    """Name the faults of the whole output that would pass."""
-    check = check.folded()
-    stored = replace(check, shape=check.values.shape, sample_step=1, blocks=None)
-    accepted = []
-    for fault, answer in _gross_faults(check, precision):
-        if compare_values(answer, stored).matches and _differs(answer, check.values):
-            accepted.append(fault)
-        del answer  # It is as large as the output, and so is the next one.
-    return accepted
-
-
-def _differs(one: Tensor, other: Tensor) -> bool:
-    """`np.array_equal` would copy both to leave out their NaNs."""
-    return bool(((one != other) & ~(np.isnan(one) & np.isnan(other))).any())
-
-
-def _gross_faults(check: Reference, precision: str) -> Iterator[tuple[str, Tensor]]:
-    """Yield wrong answers with their names. Zeros and scales leave the masks as they are."""
-    values = check.values
-    if is_integer(check.dtype):
-        yield ZEROS, np.zeros_like(values)
-    else:
-        masks = masks_in(values)
-        yield ZEROS, np.where(masks, values, 0)
-        if precision in COARSE_PRECISIONS:
-            yield "half the values", _scaled(values, 0.5, masks)
-        else:
-            yield "a 5% scale", _scaled(values, 1 + _SCALE_FAULT, masks)
-    squeezed = values.squeeze()
-    if squeezed.ndim > 1 and check.tolerance.unordered_axis is None:
-        yield "a transposed output", squeezed.swapaxes(-1, -2).reshape(values.shape)
-
-
-def _scaled(values: Tensor, factor: float, masks: Tensor) -> Tensor:
-    with np.errstate(all="ignore"):
-        scaled = np.asarray(values * factor)
-    np.copyto(scaled, values, where=masks)
-    return scaled
-
-
-def blind_spots(check: Reference, precision: str = "") -> list[str]:
-    """Name the parts of a floating-point output that could be lost without failing the check.
-
-    The parts are the slices along each axis, so every row and every channel, the smallest tenth
-    of the values, and in a sampled output each stretch as large as a 32x32 tile. Each in turn is
-    set to zero. A slice that is zero already in this precision, or has so few stored values that
-    it may be near zero by chance, is moved by the median size of the output's values.
-    """
-    return list(_blind_spots(check, precision).values())
-
-
-def _blind_spots(check: Reference, precision: str) -> dict[str, str]:
-    """Describe them by the name of the gain that could reveal them."""
-    if is_integer(check.dtype):
-        return {}
-    values = check.values.ravel()
-    live = ~masks_in(values)
-    sizes = np.abs(values[live]).astype(np.float64)
-    if not sizes.any():
-        return {}
-    allowed, fitted, spots = allowed_errors(check)[live], _parts_with_gains(check), {}
-    median = np.median(sizes[sizes > 0])
-    is_held = sizes > _least_error_at(check, precision)
-    for axis, slices in gains.axis_indices(check.shape, np.flatnonzero(live) * check.sample_step):
-        name, count = gains.axis_name(axis), check.shape[axis]
-        counts = np.bincount(slices, minlength=count)
-        needs_moving = (counts < _THIN) | (np.bincount(slices, is_held, count) == 0)
-        faults = np.where(needs_moving[slices], np.maximum(sizes, median), sizes)
-        caught = np.flatnonzero(_caught(faults, slices, allowed, check))
-        missed = np.setdiff1d(np.flatnonzero(counts), [*caught, *fitted.get(name, ())])
-        if check.blocks and needs_moving.any():
-            present, seen = _slices_in_sums(check, check.blocks, axis, median)
-            missed = np.union1d(missed, np.intersect1d(present, np.flatnonzero(counts == 0)))
-            missed = np.setdiff1d(missed, seen[needs_moving[seen]])
-        if missed.size:
-            spots[name] = f"{missed.size:,} of {count:,} slices along {name} ({_listed(missed)})"
-    largest_small = np.quantile(sizes[sizes > 0], gains.SMALL_SHARE)
-    faults = np.where(sizes <= largest_small, sizes, 0.0)
-    by_gain = len(fitted.get(gains.SMALLEST, ())) > 0
-    if not by_gain and not _caught(faults, np.zeros(sizes.size, int), allowed, check)[0]:
-        spots[gains.SMALLEST] = f"the smallest 10% of the values (up to {largest_small:.2g})"
-    if check.blocks:
-        if (starts := _stretches_missed(check, check.blocks)).size:
-            spots["stretches"] = f"{starts.size:,} stretches of elements (from {_listed(starts)})"
-        if _accepts_samples_alone(check, check.blocks):
-            spots["unsampled"] = "the elements between the samples"
-    return spots
-
-
-def _listed(indices: Tensor) -> str:
-    shown = ", ".join(map(str, indices[:_INDICES_SHOWN]))
-    return f"{shown}, ..." if indices.size > _INDICES_SHOWN else shown
-
-
-def _parts_with_gains(check: Reference) -> dict[str, Tensor]:
-    """Return, by the name of each bounded gain, the parts whose loss it catches."""
-    if not (bounds := check.tolerance.gains):
-        return {}
-    exact, caught = without_masks(check.values).real, {}
-    for name, parts in gains.partitions(exact, check.shape, check.sample_step):
-        if name in bounds:
-            lost = gains.fit(np.zeros_like(exact), exact, parts)
-            caught[name] = np.flatnonzero(np.abs(lost.gain_error) > bounds[name])
-    return caught
-
-
-def _slices_in_sums(
-    check: Reference, blocks: BlockSums, axis: int, shift: float
-) -> tuple[Tensor, Tensor]:
-    """Return the slices that feed a sum, and those that put one out of bounds when shifted."""
-    positions = np.arange(math.prod(check.shape))
-    if blocks.masks is not None:
-        positions = positions[blocks.masks == 0]
-    slices = positions // math.prod(check.shape[axis + 1 :]) % check.shape[axis]
-    keys = positions // check.sample_step * check.shape[axis] + slices
-    pairs, pair_of = np.unique(keys, return_inverse=True)
-    block_of, slice_of = np.divmod(pairs, check.shape[axis])
-    changes = shift * np.abs(np.bincount(pair_of, signs_at(positions)))
-    return np.unique(slice_of), np.unique(slice_of[changes > blocks.bounds[block_of]])
-
-
-def _stretches_missed(check: Reference, blocks: BlockSums) -> Tensor:
-    """Return the first flat position of each stretch of blocks that could be zeros."""
-    length = check.sample_step
-    count = max(blocks.sums.size // max(_TILE_ELEMENTS // length, _ENOUGH_ERRORS), 1)
-    stretches = np.arange(blocks.sums.size) * count // blocks.sums.size
-    sizes = np.abs(blocks.sums)
-    off = (sizes > blocks.bounds) | (np.abs(without_masks(check.values)) > allowed_errors(check))
-    missed = (np.bincount(stretches, off) == 0) & (np.bincount(stretches, sizes) > 0)
-    starts: Tensor = np.searchsorted(stretches, np.flatnonzero(missed)) * length
-    return starts
-
-
-def _accepts_samples_alone(check: Reference, blocks: BlockSums) -> bool:
-    """Tell whether the sums would pass with zeros for every element that is not sampled."""
-    signs = signs_at(np.arange(blocks.sums.size) * check.sample_step)
-    changes = np.abs(blocks.sums - signs * without_masks(check.values))
-    return bool(changes.any() and (changes <= blocks.bounds).all())
-
-
-def _caught(faults: Tensor, parts: Tensor, allowed: Tensor, check: Reference) -> Tensor:
-    """Tell for each part whether the check fails when only that part is off by `faults`."""
-    caught: Tensor = np.bincount(parts, faults > allowed) > 0
-    if check.tolerance.relative_l2 is not None:
-        sizes = np.abs(check.values).astype(np.float64)
-        whole = norm(sizes[sizes < (check.tolerance.saturates_at or np.inf)])
-        caught |= np.sqrt(np.bincount(parts, (faults / whole) ** 2)) > check.tolerance.relative_l2
-    return caught
-
-
-def refuse_useless_outputs(
-    outputs: Mapping[str, Tensor], origin: object, given: Sequence[Tensor]
-) -> None:
-    """NaN is a result to check only if the `given` inputs or expected outputs hold it too."""
-    for name, values in outputs.items():
-        if np.isnan(values).any() and not any(np.isnan(tensor).any() for tensor in given):
-            raise UnfitError(f"'{name}' of {origin} holds NaN; it needs other inputs")
-    if not any(values.any() for values in outputs.values()):
-        raise UnfitError(f"{origin} gives only zeros; it needs other inputs")
-
-
-def refuse_useless_checks(checks: Checks, precision: str, origin: object) -> None:
-    for name, check in checks.items():
-        if ZEROS in accepted_faults(check, precision):
-            raise UselessCheckError(
-                f"'{name}' of {origin} depends so much on rounding that zeros would "
-                f"pass its check, with these inputs. Its tolerance: {check.tolerance.basis}"
-            )
-
-
-def sampled(check: Reference, step: int) -> Reference:
-    """Keep every `step`-th element of a whole check, and the sums of the blocks between them."""
-    if step == 1:
+    exact, relative_l2 = without_masks(check.values), check.tolerance.relative_l2
+    parts = dict(gains.partitions(exact, check.shape, 1))
+    if relative_l2 is None or not parts:
         return check
-    tightening = None if check.tightening is None else check.tightening[::step]
-    values = check.values.ravel()[::step]
-    blocks = _block_sums(check, step)
-    return replace(check, values=values, tightening=tightening, sample_step=step, blocks=blocks)
-
-
-def _block_sums(check: Reference, length: int) -> BlockSums:
-    """A sum's bound is the sum of its elements' bounds, so a wrong sum proves a wrong element.
-
-    A tighter one would fail a stack whose whole row is off by nearly the bound, as a mean can be.
-    """
-    values = _wide_values(check)
-    stored_as = np.promote_types(check.values.dtype, np.float32)
-    is_mask = masks_in(values) | (np.abs(values) == float(float_info(check.dtype).max))
-    sums = signed_sums(np.where(is_mask, 0, values), length)
-    allowed = np.where(is_mask, 0, allowed_errors(check))
-    bounds = np.add.reduceat(allowed, np.arange(0, values.size, length))
-    bounds += np.abs(sums - sums.astype(stored_as))
-    fractions, exponents = np.frexp(bounds)
-    bounds = np.ldexp(np.ceil(fractions * 32) / 32, exponents)  # Few digits compress well.
-    masks = np.where(is_mask, values, 0).astype(stored_as) if is_mask.any() else None
-    return BlockSums(sums.astype(stored_as), bounds, masks)
-
-
-def allowed_errors(check: Reference) -> Tensor:
-    """Return how far each element of a floating-point reference may be off, flattened."""
-    sizes = np.abs(_wide_values(check))
-    sizes[~np.isfinite(sizes)] = 0.0
-    allowed: Tensor = check.tolerance.atol * check.atol_shares() + check.tolerance.rtol * sizes
-    return allowed
-
-
-def least_error(dtype: np.dtype[Any]) -> float:
-    """Devices flush what is below the least normal number of f32, and f16 has few steps there."""
-    subnormal = float(float_info(dtype).smallest_subnormal)
-    return max(2 * subnormal, float(np.finfo(np.float32).smallest_normal))
-
-
-def _computed_in(check: Reference, precision: str) -> np.dtype[Any]:
-    return DTYPES.get("f16" if precision in CALIBRATED else precision, check.dtype)
-
-
-def _least_error_at(check: Reference, precision: str) -> float:
-    return max(least_error(check.dtype), least_error(_computed_in(check, precision)))
-
-
-def float_info(dtype: np.dtype[Any]) -> Any:
-    if np.issubdtype(dtype, np.floating):
-        return np.finfo(dtype)
-    import ml_dtypes  # It takes half a second, which every command would pay.
-
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call,unused-ignore]
+    small = exact[parts[gains.SMALLEST] == 0]
+    # An offset looks like a gain if most values have one sign, as after a ReLU.
+    offset = relative_l2 * norm(np.abs(exact)) / math.sqrt(exact.size)
+    bound = relative_l2 + offset * abs(small.sum()) / np.square(small).sum()
+    if bound > _WIDEST_GAIN:
+        return check
+    return with_tolerance(check, gains=check.tolerance.gains | {gains.SMALLEST: two_digits(bound)})
 
 
 def two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _wide_values(check: Reference) -> Tensor:
-    return check.values.ravel().astype(np.promote_types(check.values.dtype, np.float64))
-
-
 def _sizes(check: Reference) -> Tensor:
     """Return the magnitudes of the values, with 0 for those that saturate or are not finite."""
-    sizes: Tensor = np.abs(_wide_values(check))
+    sizes: Tensor = np.abs(wide_values(check))
     return np.where(sizes < (check.tolerance.saturates_at or np.inf), sizes, 0.0)

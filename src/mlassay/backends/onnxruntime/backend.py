@@ -27,7 +27,7 @@ from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor, from_bytes
 from mlassay.records import LOADED, Stack, Stage
-from mlassay.references.tolerances import CALIBRATED, QUANTIZED
+from mlassay.references.precisions import CALIBRATED, QUANTIZED
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around InferenceSession.run"

@@ -13,7 +13,7 @@ from mlassay.cases.model_lists.rows import ListedModel, read_rows
 from mlassay.cases.suite import Suite
 from mlassay.errors import BadFileError, MlassayError, OptionalFileError
 from mlassay.machine.facts import bundle_root
-from mlassay.references.tolerances import QUANTIZED
+from mlassay.references.precisions import QUANTIZED
 
 CasesAt = Callable[[Path], list[Case]]
 

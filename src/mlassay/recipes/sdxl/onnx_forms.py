@@ -17,7 +17,7 @@ from mlassay.recipes.sdxl.recipes import NetworkRecipe
 from mlassay.recipes.sdxl.seeding import parameters_by_scope
 from mlassay.references.int8 import PRODUCTS
 from mlassay.references.onnx_checks import Simulator
-from mlassay.references.tolerances import sampled
+from mlassay.references.sampling import sampled
 from mlassay.storage.download import Report
 
 

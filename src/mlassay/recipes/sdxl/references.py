@@ -16,18 +16,10 @@ from mlassay.errors import UnfitError
 from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor
 from mlassay.numerics.tolerance import Tolerance
-from mlassay.references.tolerances import (
-    QUANTIZED,
-    ZEROS,
-    Errors,
-    accepted_faults,
-    blind_spots,
-    check_for,
-    derive_check,
-    least_error,
-    sampled,
-    with_spare_gains,
-)
+from mlassay.references.precisions import QUANTIZED, least_error
+from mlassay.references.proof import ZEROS, accepted_faults, blind_spots
+from mlassay.references.sampling import sampled
+from mlassay.references.tolerances import Errors, check_for, derive_check, with_spare_gains
 
 WIDER = {"f16": "f32", "f32": "f64"}
 _PYTORCH = "pytorch"

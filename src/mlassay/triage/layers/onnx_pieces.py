@@ -26,7 +26,7 @@ from mlassay.numerics.tolerance import default_tolerance
 from mlassay.pipeline.target import Target
 from mlassay.references.evaluator import EvaluationError, Evaluator
 from mlassay.references.onnx_checks import Simulator
-from mlassay.references.tolerances import Checks
+from mlassay.references.proof import Checks
 from mlassay.storage.cache import digest_of
 from mlassay.triage.layers.pieces import CannotCutError, Cutter, ReferenceRunner
 from mlassay.triage.trials import Trials, identity_of
