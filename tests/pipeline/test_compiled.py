@@ -1,16 +1,20 @@
 """Compiling and running a case for its outputs alone."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from mlassay.backends.faults import StageError
+from mlassay.backends.interface import Backend, Toolchains
+from mlassay.backends.job import Job
 from mlassay.cases.suite import SuiteFinder
-from mlassay.cases.walk import cases_under
-from mlassay.config.configs import load_config
+from mlassay.cases.walk import cases_at, cases_under
+from mlassay.config.configs import load_config, load_configs
 from mlassay.machine.gpus import Gpu
 from mlassay.machine.leases import file_name
+from mlassay.pipeline import stages
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
@@ -52,16 +56,17 @@ def test_the_device_is_leased_while_it_is_used(target_and_case, tmp_path, monkey
     target, case = target_and_case(write_case(tmp_path / "case"))
     lease = Path(os.environ["MLASSAY_LEASE_DIR"], file_name(Gpu("vulkan")))
     backend, held = target.backend, []
-    real_compile, real_run = backend.compile, backend.run
+    real_compile = backend.compile
+    monkeypatch.setattr(backend, "calls", partial(Backend.calls, backend))  # As a plug-in has it.
 
     def compile_on_gpu(job):
         with job.lease_gpu():
             held.append(is_held(lease))
         return real_compile(job)
 
-    def run_on_gpu(*arguments):
+    def run_on_gpu(*_):
         held.append(is_held(lease))
-        return real_run(*arguments)
+        return []
 
     monkeypatch.setattr(backend, "gpu", "vulkan")
     monkeypatch.setattr(backend, "compile", compile_on_gpu)
@@ -69,6 +74,47 @@ def test_the_device_is_leased_while_it_is_used(target_and_case, tmp_path, monkey
     run(target, case)
     assert held == [True, True]
     assert not is_held(lease)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "residency"),
+    [
+        ("iree_cpu_default", "off"),
+        ("iree_cpu_default", "on"),
+        ("onnxruntime_cpu_default", "off"),
+        ("pytorch_cpu_eager", "on"),
+    ],
+)
+def test_both_calls_hold_the_device_and_no_comparison_does(
+    config, residency, tmp_path, monkeypatch
+):
+    row = '{"op": "matmul", "dtype": "f32", "m": 2, "n": 3, "k": 4}'
+    (tmp_path / "layers.json").write_text(
+        f'{{"file_format": "mlassay_layers_v1", "layers": [{row}]}}'
+    )
+    workspace = Workspace(RunOptions(toolchains=Toolchains({"--resident-runtime": residency})))
+    target = Target(*load_configs([config]), workspace)
+    target.backend.gpu = "vulkan"
+    lease = Path(os.environ["MLASSAY_LEASE_DIR"], file_name(Gpu("vulkan")))
+    running, comparing = [], []
+    real_note, real_compare = Job.note_step, stages.compare
+
+    def note_step(job, *rest):
+        if job.stage == "run":
+            running.append(is_held(lease))
+        return real_note(job, *rest)
+
+    def compare(*arguments):
+        comparing.append(is_held(lease))
+        return real_compare(*arguments)
+
+    monkeypatch.setattr(Job, "note_step", note_step)
+    monkeypatch.setattr(stages, "compare", compare)
+    record, _ = target.test_with_attempt(*cases_at(tmp_path), second_call=True)
+    workspace.close(keep=False)
+    assert record.extent == "verified"
+    assert (set(running), comparing) == ({True}, [False, False])
 
 
 def test_a_run_that_hangs_ends_at_the_deadline(target_and_case):

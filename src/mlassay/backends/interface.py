@@ -197,8 +197,12 @@ class Backend(ABC):
         """Yield what `run` returns, then the results of a second call in one process.
 
         Leave out the second if it would add more than `spare_seconds`, or the stack cannot make it.
+        Hold `job.lease_gpu` only while the device is in use, and never across a `yield`: other
+        tests can then run while this one's inputs are written and its results compared.
         """
-        yield self.run(job, program, invocation)
+        with job.lease_gpu():
+            results = self.run(job, program, invocation)
+        yield results
 
     def measure(self, job: Job, program: Program, invocation: Invocation, seconds: float) -> Timing:
         """Warm up, then time the invocation for about `seconds`, in one fresh process."""

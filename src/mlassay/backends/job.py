@@ -113,7 +113,7 @@ class Job:
     requests: list[tuple[str, dict[str, Any], Path | None]] = field(default_factory=list)
     """What was asked of a worker, and the cache entry that came of it, for a reproducer."""
     lease_gpu: Callable[[], AbstractContextManager[None]] = nullcontext
-    """For a compile that uses the GPU. The pipeline itself leases one for each run."""
+    """For `Backend.calls`, and for a compile that uses the GPU. Timing has its lease already."""
     residents: Residents | None = None
     """Without them, each run gets a fresh process."""
     resident: Resident | None = None

@@ -93,9 +93,13 @@ def from_bytes(raw: bytes, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    bits = bit_width(tensor.dtype)
-    if bits >= 8:
-        return tensor.tobytes()
-    codes = tensor.ravel().view(np.uint8)[:, None]
-    planes = np.unpackbits(codes, axis=1, count=bits, bitorder="little")
-    return np.packbits(planes.ravel(), bitorder="little").tobytes()
+    return bytes(raw_view(tensor))
+
+
+def raw_view(tensor: Tensor) -> memoryview:
+    """Return the raw buffer, with no copy if the tensor already lies that way."""
+    codes = tensor.ravel().view(np.uint8)
+    if (bits := bit_width(tensor.dtype)) < 8:
+        planes = np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little")
+        codes = np.packbits(planes.ravel(), bitorder="little")
+    return codes.data

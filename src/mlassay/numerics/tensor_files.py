@@ -1,4 +1,4 @@
-"""Reading tensors from .npy, .npz and .pb files and raw buffers, with errors that name the file."""
+"""Tensors in .npy, .npz and .pb files and in raw buffers, with errors that name the file."""
 
 import zlib
 from pathlib import Path
@@ -9,7 +9,15 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from mlassay.errors import BadFileError
-from mlassay.numerics.element_types import DTYPES, Shape, Tensor, byte_count, describe, from_bytes
+from mlassay.numerics.element_types import (
+    DTYPES,
+    Shape,
+    Tensor,
+    byte_count,
+    describe,
+    from_bytes,
+    raw_view,
+)
 
 
 def read_npy(file: IO[bytes], path: Path) -> Tensor:
@@ -53,6 +61,10 @@ def read_raw(file: BinaryIO, path: Path, shape: Shape, dtype: np.dtype[Any]) -> 
             f"{path} is too short: {describe(shape, dtype)} takes {needed:,} bytes, it has {left:,}"
         )
     return from_bytes(file.read(needed), shape, dtype)
+
+
+def write_raw(path: Path, tensor: Tensor) -> None:
+    path.write_bytes(raw_view(tensor))
 
 
 def refuse_unread_bytes(path: Path, read: int) -> None:

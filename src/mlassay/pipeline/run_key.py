@@ -19,7 +19,7 @@ from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Invocation
 from mlassay.cases.weights import recipe_of
 from mlassay.machine.facts import cpu_identity, stack_variables
-from mlassay.numerics.element_types import to_bytes
+from mlassay.numerics.element_types import raw_view
 from mlassay.records import Stack
 from mlassay.storage.cache import Cache, code_digest, digest_of
 
@@ -64,7 +64,7 @@ def _content(item: object, cache: Cache, folders: Sequence[Path]) -> object:
     if isinstance(item, str):
         return _text_content(item, cache, folders)
     if isinstance(item, np.ndarray):  # A checksum is quick, and nobody forges an input.
-        return [item.shape, item.dtype.name, zlib.crc32(to_bytes(item))]
+        return [item.shape, item.dtype.name, zlib.crc32(raw_view(item))]
     if isinstance(item, BaseModel) or is_dataclass(item):
         item = vars(item)
     if isinstance(item, Mapping):

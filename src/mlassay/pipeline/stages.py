@@ -139,8 +139,8 @@ class Attempt:
     def run(self, invocation: Invocation) -> _RunOutputs:
         """Run the program on a leased device. Each run may take all the time the compile left."""
         assert self.program is not None
-        with self._on_device(self._seconds_per_run):
-            return self.backend.run(self.job, self.program, invocation)
+        with self._running(self._seconds_per_run):
+            return next(self.backend.calls(self.job, self.program, invocation, 0))
 
     def measure(self, seconds: float) -> Timing:
         """Time the program for about `seconds` in one process, which has a whole test's deadline.
@@ -162,7 +162,7 @@ class Attempt:
         """Compile a benchmark of each of these kernels, and return its time in one call."""
         self.job.timed_kernels = names
         program = self.compile()
-        with self._on_device(self._seconds_allowed, alone=True):
+        with self._timing(self._seconds_allowed):
             return self.backend.time_kernels(self.job, program)
 
     def _measure(
@@ -171,7 +171,7 @@ class Attempt:
         job, allowed = self.job, self._seconds_allowed
         job.steps = []  # A new list, since the test's record keeps the old one.
         try:
-            with self._on_device(allowed and allowed + more_seconds, alone=True):
+            with self._timing(allowed and allowed + more_seconds):
                 timings = measure()
         except (MlassayError, OSError) as error:
             raise stage_error(Stage.RUN, FailureKind.MACHINE, str(error)) from error
@@ -198,10 +198,15 @@ class Attempt:
             yield
 
     @contextmanager
-    def _on_device(self, seconds: float | None, *, alone: bool = False) -> Iterator[None]:
+    def _running(self, seconds: float | None, *, alone: bool = False) -> Iterator[None]:
         self.job.enter(Stage.RUN)
         self.job.seconds_left = seconds
-        with self.devices.host(self.job, alone=alone), self.devices.lease(self.job):
+        with self.devices.host(self.job, alone=alone):
+            yield
+
+    @contextmanager
+    def _timing(self, seconds: float | None) -> Iterator[None]:
+        with self._running(seconds, alone=True), self.devices.lease(self.job):
             yield
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
@@ -264,7 +269,7 @@ class Attempt:
         return True
 
     def _time(self, program: Program, invocation: Invocation, rule: TimingRule) -> None:
-        with self._on_device(self._seconds_per_run, alone=True):
+        with self._timing(self._seconds_per_run):
             timing = self.backend.time_once(self.job, program, invocation, rule.flags)
         self.time_ms = rule.time_of(timing.latencies_ms)
         self.extent, self.unchecked = Extent.RAN_UNCHECKED, [NO_REFERENCE]
@@ -275,7 +280,7 @@ class Attempt:
         stacks = (self.backend.config.settings.backend, *self.backend.built_on)
         unchecked = why_unchecked(invocation, stacks, precision)
         assert self.program is not None
-        with self._on_device(self._seconds_per_run):
+        with self._running(self._seconds_per_run):
             spare_seconds = self._spare_seconds(invocation, second_call)
             calls = self.backend.calls(self.job, self.program, invocation, spare_seconds)
             first = next(calls)

@@ -62,7 +62,9 @@ class Distribution:
             seconds: dict[pytest.Item, float] = dict(
                 zip(ours, expected_seconds(tests, self._durations), strict=True)
             )
-            items.sort(key=lambda item: -seconds.get(item, 0.0))
+            # Ties are mixed, so that some workers compile while others wait for the GPU.
+            places = {item: zlib.crc32(item.nodeid.encode()) for item in seconds}
+            items.sort(key=lambda item: (-seconds.get(item, 0.0), places.get(item, 0)))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

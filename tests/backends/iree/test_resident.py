@@ -15,6 +15,7 @@ import pytest
 
 from mlassay.backends.interface import Toolchains
 from mlassay.backends.iree import resident
+from mlassay.backends.iree.resident_messages import Buffer
 from mlassay.backends.iree.tools import TIMER
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_under
@@ -154,6 +155,16 @@ def test_verdicts_are_those_of_the_tool(start):
     assert seen["on"] == seen["off"]
 
 
+def test_a_tensor_of_several_pieces_goes_there_and_back_whole(start, tmp_path):
+    values = np.arange(count := 5_000_001, dtype=np.float32)  # A piece has 16 MiB.
+    np.save(tmp_path / "x.npy", -values)
+    np.save(tmp_path / "y.npy", values)
+    flags = f"--input=@{tmp_path}/x.npy\n--expected_output=@{tmp_path}/y.npy\n"
+    record = start().test("large", flags, ABS.replace("4x", f"{count}x"))
+    assert (record.extent, ran_in(record)) == ("verified", {resident.NAME})
+    assert (record.second_call_checked, record.outputs[0].largest_error) == (True, 0)
+
+
 def test_a_kernel_that_leaves_its_output_unwritten_sees_nothing_of_an_earlier_test(start, tmp_path):
     run = start(expected_run_failures=["listed"])
     assert run.test("writes", TWOS, ABS.replace("4x", "64x")).outcome == "passed"
@@ -199,8 +210,9 @@ def test_a_crash_that_does_not_repeat_stays_red_and_the_next_test_gets_a_new_pro
     )
     crash.start()
     # Only the resident gets the odd number, which keeps it busy until it is made to crash.
+    np.array(1, np.int32).tofile(odd := tmp_path / "odd.bin")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resident, "_input_tensors", lambda _: [np.array(1, np.int32)])
+        patch.setattr(resident, "_input_buffers", lambda *_: [Buffer("i32", (), str(odd))])
         record = run.test("crashes", "--input=i32=0\n", LOOP)
     crash.join()
     assert (record.outcome, record.failure.kind) == ("failed", "crash")

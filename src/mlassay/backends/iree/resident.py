@@ -1,4 +1,4 @@
-"""Running a small test in its device's resident runtime, in place of `iree-run-module`.
+"""Running a test in its device's resident runtime, in place of `iree-run-module`.
 
 A resident must give the verdict that the tool would. So it gets only the plain tests, and whatever
 is unusual in a test's flags, files or results sends that test to the tool.
@@ -17,19 +17,20 @@ from mlassay.cases.case import Invocation
 from mlassay.cases.flag_values import ValueReader
 from mlassay.errors import UnfitError
 from mlassay.machine.facts import kills_for_memory
-from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, from_bytes, type_name
+from mlassay.numerics.element_types import DTYPES, Tensor, from_bytes, type_name
+from mlassay.numerics.tensor_files import write_raw
 from mlassay.options import Option
 from mlassay.storage.files import MIB
 
 OPTION = Option(
     "--resident-runtime",
     choices=["auto", "on", "off"],
-    help="run IREE's small tests and PyTorch's layers in a process that keeps the device open "
+    help="run layers and IREE's other small programs in a process that keeps the device open "
     "(default: auto, which is on for HIP and CUDA)",
 )
 NAME = "resident IREE runtime"
 SIZE_LIMIT = 128 * MIB
-"""For a test's modules, inputs and references together."""
+"""For a test's modules. A larger program holds weights, and dwarfs the opening of a device."""
 
 _DEVICE_MODULE = "mlassay.backends.iree.resident_device"
 # The bindings have the drivers' flags. Those for allocation would undo the poisoning.
@@ -67,8 +68,26 @@ def run(
     """Return all of the function's results, or None if the test needs the tool."""
     if job.residents is None or not has_bindings(tool):
         return None
-    if (call := _call(program, invocation)) is None:
+    if (call := call_of(job, program, invocation)) is None:
         return None
+    with job.lease_gpu():
+        results = _ask(job, call._replace(twice=twice), invocation, tool, flags, environment)
+    if results is None:
+        return None
+    return [
+        from_bytes(Path(file).read_bytes(), shape, DTYPES[name]) for name, shape, file in results
+    ]
+
+
+def _ask(
+    job: Job,
+    call: Call,
+    invocation: Invocation,
+    tool: Path,
+    flags: Sequence[str],
+    environment: Mapping[str, str],
+) -> list[Buffer] | None:
+    assert job.residents is not None
     argv = [_DEVICE_MODULE, str(tool.parent), device_uri(flags), *driver_flags(flags)]
     resident = job.residents.of(
         # The CPU is not leased, so there each worker has a resident to itself.
@@ -79,7 +98,7 @@ def run(
     job.progress.update(f"{job.stage} ({NAME})")
     earlier_kills = kills_for_memory()
     try:
-        answer = resident.ask(call._replace(twice=twice), job.seconds_left)
+        answer = resident.ask(call, job.seconds_left)
     except UnfitError as error:
         job.warnings.append(f"the {NAME} is not used: {error}")
         return None
@@ -92,7 +111,8 @@ def run(
     job.resident = resident
     if job.note_step(NAME, done, earlier_kills).exit_code:
         raise job.fail(*runtime_error(done), done.stderr)
-    return [from_bytes(data, shape, DTYPES[name]) for name, shape, data in answer.reply]
+    results: list[Buffer] = answer.reply
+    return results
 
 
 def driver_flags(flags: Sequence[str]) -> list[str]:
@@ -106,34 +126,37 @@ def python_environment(tool: Path, environment: Mapping[str, str]) -> dict[str, 
     return {**environment, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
 
-def _call(program: Program, invocation: Invocation) -> Call | None:
-    references = list(filter(None, invocation.references))
-    room = SIZE_LIMIT - program.size - sum(byte_count(x.shape, x.dtype) for x in references)
-    inputs = _input_tensors(invocation)
-    if inputs is None or sum(tensor.nbytes for tensor in inputs) > room:
-        return None
-    dtypes = [tensor.dtype for tensor in inputs] + [reference.dtype for reference in references]
-    if not all(type_name(dtype) in ELEMENT_TYPES for dtype in dtypes):
-        return None
-    if any(tensor.size == 0 for tensor in inputs):
-        return None
-    buffers = [Buffer(type_name(x.dtype), x.shape, x.tobytes()) for x in inputs]
-    return Call([file.read_bytes() for file in program.files], invocation.function, buffers)
+def input_file(job: Job, index: int) -> Path:
+    return job.folder / f"input_{index}.bin"
 
 
-def _input_tensors(invocation: Invocation) -> list[Tensor] | None:
+def call_of(job: Job, program: Program, invocation: Invocation) -> Call | None:
+    """Return None if the test needs the tool. Each `input_file` has been written for that."""
+    inputs = _input_buffers(job, invocation)
+    if inputs is None or program.size > SIZE_LIMIT:
+        return None
+    types = [buffer.element_type for buffer in inputs]
+    types += [type_name(reference.dtype) for reference in invocation.references if reference]
+    if set(types) - ELEMENT_TYPES.keys() or any(0 in buffer.shape for buffer in inputs):
+        return None
+    return Call(list(map(str, program.files)), invocation.function, inputs, str(job.folder))
+
+
+def _input_buffers(job: Job, invocation: Invocation) -> list[Buffer] | None:
     """Return None if an input is no plain tensor: a scalar, a null, or a buffer without a type."""
-    reader, tensors = ValueReader(Path), []
-    for argument in invocation.arguments:
+    reader, tensors = ValueReader(Path), {}
+    for index, argument in enumerate(invocation.arguments):
         if not isinstance(argument.value, str):
-            tensors.append(argument.value)
+            tensors[input_file(job, index)] = argument.value
             continue
         value = reader.read(argument.value)
         given = [tensor for tensor in value.tensors if tensor is not None]
         if value.bare or re.match(r"&|(\d+x)*\*\d", argument.value) or not given:
             return None
-        tensors += given
-    return tensors
+        for tensor in given:
+            write_raw(file := job.folder / f"flag_value_{len(tensors)}.raw", tensor)
+            tensors[file] = tensor
+    return [Buffer(type_name(x.dtype), x.shape, str(file)) for file, x in tensors.items()]
 
 
 def _fits(results: list[Buffer] | None, invocation: Invocation) -> bool:

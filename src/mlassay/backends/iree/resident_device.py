@@ -5,9 +5,11 @@ each of its new buffers with a poison byte, so that no test sees what an earlier
 The device is also opened as users open it, with the driver's own allocator, for second calls.
 """
 
+import io
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import iree.runtime as ireert
 import numpy as np
@@ -18,6 +20,11 @@ from mlassay.backends.iree.resident_messages import ELEMENT_TYPES, NO_POOLS, Buf
 
 _POISON = 0xCD
 _CHECKED_BYTES = 4096
+_STAGING_BYTES = 16 << 20
+# Without HOST_CACHED, CUDA and HIP give write-combined memory, which is very slow to read.
+_STAGING_MEMORY = (
+    ireert.MemoryType.HOST_LOCAL | ireert.MemoryType.HOST_CACHED | ireert.MemoryType.DEVICE_VISIBLE
+)
 _CODES = {name: int(ireert.HalElementType[member]) for name, member in ELEMENT_TYPES.items()}
 _NAMES = {code: name for name, code in _CODES.items()}
 
@@ -34,14 +41,22 @@ def open_device(tool_folder: str, uri: str, *flags: str) -> Callable[[Call], lis
 
 
 class Device:
+    """An open device. Tensors go to and from it in pieces, through one buffer on the host."""
+
     def __init__(self, uri: str, allocators: list[str] | None) -> None:
         self._driver = create_hal_driver(uri)  # A driver reads the flags when it is made.
         self._device = self._driver.create_device_by_uri(uri, allocators=allocators)
         self._instance = ireert.VmInstance()
+        usage = ireert.BufferUsage.TRANSFER | ireert.BufferUsage.MAPPING
+        self._staging = self._device.allocator.allocate_buffer(
+            _STAGING_MEMORY, usage, _STAGING_BYTES
+        )
+        self._staged = self._staging.map().asarray([_STAGING_BYTES], np.dtype(np.uint8))
 
     def bind(self, call: Call) -> Callable[[], Any] | None:
         """Load the program and its inputs. Return what calls it and waits, if the bindings can."""
-        modules = [ireert.VmModule.copy_buffer(self._instance, data) for data in call.modules]
+        contents = [Path(file).read_bytes() for file in call.modules]
+        modules = [ireert.VmModule.copy_buffer(self._instance, content) for content in contents]
         function = _find_function(modules[-1], call.function)
         # An asynchronous function takes fences, which the tool adds.
         if function is None or function.reflection.get("iree.abi.model") == "coarse-fences":
@@ -55,7 +70,7 @@ class Device:
             raise
         inputs = ireert.VmVariantList(len(call.inputs))
         for buffer in call.inputs:
-            inputs.push_ref(self._upload(buffer))
+            inputs.push_ref(self._load(buffer))
 
         def invoke() -> Any:
             context.invoke(function, inputs, outputs := ireert.VmVariantList(1))
@@ -73,14 +88,7 @@ class Device:
         views = [_plain_view(outputs.get_variant(index)) for index in range(len(outputs))]
         if any(view is None for view in views):
             return None
-        return [
-            Buffer(
-                _NAMES[int(view.element_type)],
-                tuple(view.shape),
-                self._download(view.get_buffer(), view.byte_length),
-            )
-            for view in views
-        ]
+        return [self._save(view, f"{call.folder}/result_{n}.raw") for n, view in enumerate(views)]
 
     def check_poison(self) -> None:
         """Some drivers serve a program from a pool, past the allocator that poisons."""
@@ -88,34 +96,47 @@ class Device:
             semaphore = self._device.create_semaphore(0)
             buffer = self._device.queue_alloca(_CHECKED_BYTES, [], [(semaphore, 1)])
             semaphore.wait(1)
-            if set(self._download(buffer, _CHECKED_BYTES)) != {_POISON}:
+            self._download(buffer, _CHECKED_BYTES, found := io.BytesIO())
+            if set(found.getvalue()) != {_POISON}:
                 raise RuntimeError("its driver hands out memory that is not poisoned")
-            zeros = self._upload(Buffer("i8", (_CHECKED_BYTES,), bytes(_CHECKED_BYTES)))
-            self._copy(zeros.get_buffer(), buffer)
+            self._upload(io.BytesIO(bytes(_CHECKED_BYTES)), buffer)
             self._device.queue_dealloca(buffer, [(semaphore, 1)], [(semaphore, 2)])
             semaphore.wait(2)
-            del buffer, zeros
+            del buffer
 
-    def _upload(self, buffer: Buffer) -> Any:
-        on_device = self._device.allocator.allocate_buffer_copy(
-            ireert.MemoryType.DEVICE_LOCAL, ireert.BufferUsage.DEFAULT, self._device, buffer.data
+    def _load(self, buffer: Buffer) -> Any:
+        path = Path(buffer.file)
+        on_device = self._device.allocator.allocate_buffer(
+            ireert.MemoryType.DEVICE_LOCAL, ireert.BufferUsage.DEFAULT, path.stat().st_size
         )
+        with path.open("rb") as file:
+            self._upload(file, on_device)
         return ireert.HalBufferView(on_device, buffer.shape, _CODES[buffer.element_type])
 
-    def _download(self, buffer: Any, size: int) -> bytes:
-        if size == 0:
-            return b""
-        on_host = self._device.allocator.allocate_buffer(
-            ireert.MemoryType.HOST_LOCAL | ireert.MemoryType.DEVICE_VISIBLE,
-            ireert.BufferUsage.TRANSFER | ireert.BufferUsage.MAPPING,
-            buffer.byte_length(),
-        )
-        self._copy(buffer, on_host)
-        return bytes(on_host.map().asarray([size], np.dtype(np.uint8)))
+    def _save(self, view: Any, path: str) -> Buffer:
+        # Writing over the first call's result is quicker than making its pages anew.
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            self._download(view.get_buffer(), view.byte_length, file)
+            file.truncate()
+        return Buffer(_NAMES[int(view.element_type)], tuple(view.shape), path)
 
-    def _copy(self, source: Any, target: Any) -> None:
+    def _upload(self, file: io.BufferedIOBase, buffer: Any) -> None:
+        start = 0
+        while length := file.readinto(self._staged):
+            self._copy(self._staging, 0, buffer, start, length)
+            start += length
+
+    def _download(self, buffer: Any, size: int, file: BinaryIO) -> None:
+        for start in range(0, size, _STAGING_BYTES):
+            length = min(size - start, _STAGING_BYTES)
+            self._copy(buffer, start, self._staging, 0, length)
+            file.write(self._staged[:length])
+
+    def _copy(self, source: Any, start: int, target: Any, target_start: int, length: int) -> None:
+        commands = ireert.HalCommandBuffer(self._device)
+        commands.copy(source, target, start, target_start, length, end=True)
         semaphore = self._device.create_semaphore(0)
-        self._device.queue_copy(source, target, [], [(semaphore, 1)])
+        self._device.queue_execute(commands, [], [(semaphore, 1)])
         semaphore.wait(1)
 
 

@@ -20,14 +20,18 @@ NO_POOLS = {"cuda": ["--cuda_async_allocations=false"], "hip": ["--hip_async_all
 
 
 class Buffer(NamedTuple):
+    """A tensor in a raw file. A socket would copy it several times, while the device waits."""
+
     element_type: str
     shape: tuple[int, ...]
-    data: bytes
+    file: str
 
 
 class Call(NamedTuple):
-    modules: list[bytes]
+    modules: list[str]
     function: str | None
     inputs: list[Buffer]
+    folder: str
+    """Where its results go."""
     twice: bool = False
     """Call it twice with the driver's own allocator, and return the second call's results."""

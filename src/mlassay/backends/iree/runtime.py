@@ -25,9 +25,9 @@ from mlassay.numerics.element_types import (
     describe,
     from_bytes,
     is_integer,
-    to_bytes,
     type_name,
 )
+from mlassay.numerics.tensor_files import write_raw
 from mlassay.process.running import Command, Completed, run_tool
 from mlassay.records import FailureKind
 from mlassay.storage.cache import Cache
@@ -64,8 +64,10 @@ class Runtime:
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
         arguments = self.poison_flags(invocation) + invocation_arguments(job, program, invocation)
         job.last_command = str(self._command(job, arguments))
-        results = self._run_resident(job, program, invocation, twice=False)
-        return self._run_tool(job, arguments, invocation) if results is None else results
+        if (results := self._run_resident(job, program, invocation, twice=False)) is not None:
+            return results
+        with job.lease_gpu():
+            return self._run_tool(job, arguments, invocation)
 
     def run_twice(
         self, job: Job, program: Program, invocation: Invocation
@@ -81,7 +83,8 @@ class Runtime:
             return None
         named = replace(invocation, function=self.function_of(job, program, invocation))
         arguments = [*invocation_arguments(job, program, named), *TWO_CALLS]
-        return timer._run_tool(job, arguments, invocation)
+        with job.lease_gpu():
+            return timer._run_tool(job, arguments, invocation)
 
     def function_of(self, job: Job, program: Program, invocation: Invocation) -> str:
         """iree-run-module finds a module's only function by itself. The timer must be told."""
@@ -215,7 +218,7 @@ def _input_flag(job: Job, index: int, argument: Argument) -> str:
     if isinstance(value, str):
         (path := job.folder / f"input_{index}.txt").write_text(f"--input={value}\n")
         return f"--flagfile={path}"
-    (path := job.folder / f"input_{index}.bin").write_bytes(to_bytes(value))
+    write_raw(path := resident.input_file(job, index), value)
     return f"--input={describe(value.shape, value.dtype)}=@{path}"
 
 

@@ -18,11 +18,8 @@ from mlassay.backends.workers.serving import WARM_UP_SHARE, Json, clocked
 
 
 def _latencies_ms(device: Device, listed: Json, seconds: float) -> list[float]:
-    modules = [Path(file).read_bytes() for file in listed["modules"]]
-    inputs = [
-        Buffer(name, shape, Path(file).read_bytes()) for name, shape, file in listed["inputs"]
-    ]
-    if (call := device.bind(Call(modules, listed["function"], inputs))) is None:
+    inputs = [Buffer(*fields) for fields in listed["inputs"]]
+    if (call := device.bind(Call(**listed)._replace(inputs=inputs))) is None:
         return []
     call()
     clocked(call, WARM_UP_SHARE * seconds)

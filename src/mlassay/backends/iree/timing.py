@@ -20,14 +20,12 @@ from mlassay.backends.interface import Timing
 from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
-from mlassay.backends.iree.resident_messages import ELEMENT_TYPES
 from mlassay.backends.iree.runtime import Runtime, in_scratch_folder, invocation_arguments
 from mlassay.backends.iree.tools import TIMER, device_uri
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
 from mlassay.cases.case import Invocation
 from mlassay.errors import UnfitError
-from mlassay.numerics.element_types import type_name
 from mlassay.options import Option
 from mlassay.process.running import Command
 from mlassay.records import FailureKind
@@ -123,15 +121,9 @@ def shared_timing(
     """Return what `shared_timer` reads of one call, if the bindings can make that call."""
     if not (resident.has_bindings(timer.tool) and resident.is_plain(timer.flags, invocation)):
         return None
-    inputs: list[object] = []
-    for argument in invocation.arguments:
-        value = argument.value
-        if isinstance(value, str) or type_name(value.dtype) not in ELEMENT_TYPES:
-            return None
-        value.tofile(file := job.folder / f"timed_{len(inputs)}.bin")
-        inputs.append([type_name(value.dtype), value.shape, str(file)])
-    modules = list(map(str, program.files))
-    return {"modules": modules, "function": invocation.function, "inputs": inputs}
+    invocation_arguments(job, program, invocation)
+    call = resident.call_of(job, program, invocation)
+    return call._asdict() if call else None
 
 
 def measure_together(timer: Runtime, job: Job, listed: Path, seconds: float) -> list[Timing]:

@@ -179,10 +179,9 @@ class MigraphxBackend(Backend):
         request = program.load_request | {"inputs": inputs, "seconds": seconds}
         latencies = tuple(self.worker.call(job, "measure", request)["latencies_ms"])
         driver = self._describe(job)["driver"]
-        # The driver makes up its inputs, with which a branch or a loop may do other work.
-        if not driver or file in self._profiled or program.outline.operators & _CONTROL_FLOW:
-            return Timing(TIMER, latencies)
-        if job.case.onnx_calls:  # The driver takes one program.
+        # The driver takes one program, and makes up inputs that may steer a branch or a loop.
+        suits_driver = not (job.case.onnx_calls or program.outline.operators & _CONTROL_FLOW)
+        if not (driver and suits_driver) or file in self._profiled:
             return Timing(TIMER, latencies)
         self._profiled.add(file)
         options, timed_by = self._options, job.last_command

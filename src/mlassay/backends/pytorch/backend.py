@@ -22,7 +22,8 @@ from mlassay.cases.flag_values import ValueReader
 from mlassay.config.configs import Config
 from mlassay.errors import BadFileError, NoDeviceError, OptionalFileError, UnfitError
 from mlassay.machine.facts import cpu_identity, kills_for_memory
-from mlassay.numerics.element_types import DTYPES, Tensor, from_bytes, to_bytes, type_name
+from mlassay.numerics.element_types import DTYPES, Tensor, from_bytes, type_name
+from mlassay.numerics.tensor_files import write_raw
 from mlassay.process.running import Command
 from mlassay.records import FailureKind, Stack, Stage
 from mlassay.storage.cache import digest_of
@@ -105,7 +106,10 @@ class PyTorchBackend(Backend):
     ) -> Iterator[list[Tensor | None]]:
         references = invocation.references
         request = _request(job, program, invocation)
-        calls = self._run_in_resident(job, request, spare_seconds)
+        calls = None
+        if self._uses_resident and job.case.layer:
+            with job.lease_gpu():
+                calls = self._run_in_resident(job, request, spare_seconds)
         for results in calls or self._worker.run(job, request, spare_seconds):
             if references and len(references) != len(results):
                 counts = f"{len(references)} results, and the model gives {len(results)}"
@@ -143,7 +147,7 @@ class PyTorchBackend(Backend):
         self, job: Job, request: Json, spare_seconds: float
     ) -> list[list[Json]] | None:
         """Loading a GPU's libraries takes far longer than a layer does. None asks for a worker."""
-        if not (self._uses_resident and job.residents and job.case.layer):
+        if job.residents is None:
             return None
         device = job.device.name if job.device else f"cpu-{os.getpid()}"
         environment = job.on_device(self._worker.environment)
@@ -222,7 +226,7 @@ def _request(job: Job, program: Program, invocation: Invocation) -> Json:
     assert isinstance(program, GraphProgram)
     inputs: list[Json] = []
     for name, value in _input_tensors(job, invocation):
-        (file := job.folder / f"input_{len(inputs)}.bin").write_bytes(to_bytes(value))
+        write_raw(file := job.folder / f"input_{len(inputs)}.bin", value)
         types = {"shape": value.shape, "type": type_name(value.dtype)}
         inputs.append({"name": name, "file": str(file), **types})
     scopes = {weights.scope: _weights_source(weights) for weights in invocation.weights}

@@ -28,6 +28,7 @@ from mlassay.errors import BadFileError, UnfitError
 from mlassay.graphs.onnx_outline import Outline
 from mlassay.machine.gpus import Gpu
 from mlassay.numerics.element_types import Tensor, to_bytes, type_name
+from mlassay.numerics.tensor_files import write_raw
 from mlassay.process.running import Command, Completed
 from mlassay.records import FailureKind, Stage, Step
 from mlassay.storage.cache import Cache, CacheEntry
@@ -138,7 +139,8 @@ class Worker:
     def run(self, job: Job, request: Json, spare_seconds: float) -> list[Any]:
         """Return the results of one call, or of two in one process if the second is that quick."""
         limits = {"spare_seconds": spare_seconds} if spare_seconds < math.inf else None
-        calls: list[Any] = self.call(job, "run", request, limits=limits)["calls"]
+        with job.lease_gpu():
+            calls: list[Any] = self.call(job, "run", request, limits=limits)["calls"]
         return calls
 
     def call_once(
@@ -299,7 +301,7 @@ def _write_tensors(values: Mapping[str, Tensor], folder: Path, stem: str) -> lis
     entries = []
     for index, (name, value) in enumerate(values.items()):
         file = f"{stem}_{index}.bin"
-        (folder / file).write_bytes(to_bytes(value))
+        write_raw(folder / file, value)
         types = {"type": type_name(value.dtype), "onnx_type": np_dtype_to_tensor_dtype(value.dtype)}
         entries.append({"name": name, "file": file, "shape": value.shape, **types})
     return entries
