@@ -32,6 +32,7 @@ from mlassay.cases.walk import cases_at
 from mlassay.config.configs import load_configs
 from mlassay.graphs.onnx_builder import GraphBuilder
 from mlassay.numerics.compare import compare
+from mlassay.numerics.element_types import type_name
 from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
@@ -246,7 +247,8 @@ def plant_faults(name, answers, exact, bias_effects, check, random, tally):
             wrong = wrong.reshape(exact.shape)
             caught = not compare(wrong, check).matches
             untightened = not compare(wrong, replace(check, tightening=None)).matches
-            tally[kind].update(all=1, caught=caught, untightened=untightened)
+            for row in (kind, f"all in {type_name(check.dtype)}", "all"):
+                tally[row].update(all=1, caught=caught, untightened=untightened)
             if not caught:
                 sizes = f"a change of {change.max():.2g}, where rounding made {error:.2g}"
                 print(f"{name}: missed {kind}: {sizes}", file=sys.stderr)
@@ -276,10 +278,10 @@ def main():
         workspace.close(keep=False)
 
     right = {target.config.name: tally.pop(target.config.name) for target in targets}
-    faults = sum(tally.values(), Counter())
+    faults = tally["all"]
     print(f"| Fault over {LARGE} times the rounding error | Planted | Caught | With one bound |")
     print("|---|--:|--:|--:|")
-    for kind, count in [*tally.items(), ("all", faults)]:
+    for kind, count in sorted(tally.items(), key=lambda item: item[0].startswith("all")):
         shares = (f"{count[key] / count['all']:.1%}" for key in ("caught", "untightened"))
         print(f"| {kind} | {count['all']:,} | {' | '.join(shares)} |")
     for name, count in right.items():

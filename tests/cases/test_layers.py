@@ -162,7 +162,7 @@ def test_a_written_list_reads_back_with_a_name_for_each_layer(tmp_path_factory, 
 def test_a_fault_in_any_copy_is_found_at_its_own_place(tmp_path):
     (case,) = listed(tmp_path, MATMUL)
     (check,) = case.load_invocation(FileFinder(case, Cache(tmp_path / "cache"))).references
-    right = check.values.astype(check.dtype)
+    right = check.unfolded().values.astype(check.dtype)
     assert compare(right, check).matches
 
     rounded = right.copy()
@@ -175,6 +175,17 @@ def test_a_fault_in_any_copy_is_found_at_its_own_place(tmp_path):
     assert not compare(np.roll(right, 32, axis=0), check).matches
     assert compare(wrong, check.with_values(wrong)).matches
     assert not compare(right, check.with_values(wrong)).matches
+
+
+@pytest.mark.parametrize(("activation", "scale"), [("none", 1.01), ("relu", 1.03)])
+def test_small_values_that_are_off_together_are_found(tmp_path, activation, scale):
+    (case,) = listed(tmp_path, MATMUL | {"activation": activation})
+    (check,) = case.load_invocation(FileFinder(case, Cache(tmp_path / "cache"))).references
+    right = check.unfolded().values
+    sizes = np.abs(right)
+    wrong = np.where(sizes <= np.quantile(sizes[sizes > 0], 0.1), right * scale, right)
+    assert compare(right.astype(check.dtype), check).matches
+    assert "the smallest 10% of the values" in compare(wrong.astype(check.dtype), check).details
 
 
 @pytest.mark.slow

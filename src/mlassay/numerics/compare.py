@@ -51,16 +51,22 @@ class Reference:
     spare_gains: Mapping[str, float] = field(default_factory=dict)
     """While a check is made: bounds on gains that right runs keep. The proof takes some."""
     repeats: Repeats | None = None
-    """How `values` and `tightening` repeat, if they do."""
+    """How the output repeats, if it does. `values` and `tightening` then hold one copy."""
 
     def folded(self) -> "Reference":
         """Return the check of one copy of each value. What it catches, the whole check catches."""
         if self.repeats is None:
             return self
-        values, tightening = self.repeats.fold(self.values), self.tightening
+        return replace(self, shape=self.repeats.small_shape, repeats=None)
+
+    def unfolded(self) -> "Reference":
+        """Return the check with a value for every copy."""
+        if self.repeats is None:
+            return self
+        values, tightening = self.repeats.unfold(self.values).reshape(self.shape), self.tightening
         if tightening is not None:
-            tightening = self.repeats.fold(tightening).ravel()
-        return replace(self, shape=values.shape, values=values, tightening=tightening, repeats=None)
+            tightening = self.repeats.unfold(tightening)
+        return replace(self, values=values, tightening=tightening, repeats=None)
 
     def atol_shares(self, piece: slice = slice(None)) -> Tensor | float:
         """Return the part of `atol` that each of these elements gets."""
@@ -71,7 +77,7 @@ class Reference:
 
     def with_values(self, result: Tensor) -> "Reference":
         """Return the same check with a whole result as its reference."""
-        tightening = self.tightening if self.sample_step == 1 else None
+        tightening = self.unfolded().tightening if self.sample_step == 1 else None
         return replace(
             self,
             shape=result.shape,
@@ -146,7 +152,7 @@ def _compare_repeating(actual: Tensor, reference: Reference, repeats: Repeats) -
         return of_one_copy
     # Copies are no further evidence of a gain, so one copy alone is held to those bounds.
     tolerance = reference.tolerance.model_copy(update={"gains": {}})
-    of_all = compare_values(actual, replace(reference, tolerance=tolerance, repeats=None))
+    of_all = compare_values(actual, replace(reference.unfolded(), tolerance=tolerance))
     return of_one_copy if of_all.matches and not of_one_copy.matches else of_all
 
 
@@ -201,6 +207,9 @@ class _Offenders:
         if len(self._kept) == _WORST_SHOWN:
             among = among & (badness > -self._kept[-1][0])
         places = np.flatnonzero(among)
+        if places.size > _WORST_SHOWN:  # Sorting them all would take most of a comparison's time.
+            least = np.partition(badness[places], -_WORST_SHOWN)[-_WORST_SHOWN]
+            places = places[~(badness[places] < least)]
         places = places[np.argsort(-badness[places], kind="stable")[:_WORST_SHOWN]]
         self._keep([(-float(badness[place]), piece.start + int(place)) for place in places])
 
@@ -443,6 +452,7 @@ def with_error_bound(check: Reference, relative_l2: float) -> Reference:
     """One element may be off by as much as the whole. Integers keep the check that they have."""
     if is_integer(check.dtype):
         return check
+    check = check.unfolded()
     values = check.values.ravel()
     whole = norm(np.abs(values[~masks_in(values)]).astype(np.float64))
     update: dict[str, Any] = {

@@ -22,6 +22,7 @@ def save_images(result: Tensor, reference: Reference, folder: Path) -> list[Path
     """The first two span the reference's range. The difference is white at its largest."""
     from PIL import Image
 
+    reference = reference.unfolded()
     step, size = reference.sample_step, result.size
     actual, sampled = result.astype(np.float32), reference.values.astype(np.float32).ravel()
     with np.errstate(all="ignore"):

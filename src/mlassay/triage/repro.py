@@ -1,6 +1,7 @@
 """Writing a folder that shows a failure to the stack's developers, who do not have mlassay."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -128,15 +129,16 @@ def _add_checks(reproducer: Reproducer, references: Sequence[Reference | None]) 
     checks = []
     for index, (result, reference) in enumerate(zip(reproducer.results, references, strict=False)):
         if result and reference:
+            whole = reference.unfolded()
             file = f"references/output_{index}.npy"
             (reproducer.folder / file).parent.mkdir(exist_ok=True)
-            np.save(reproducer.folder / file, _widened(reference))
+            np.save(reproducer.folder / file, _widened(whole))
             places = {"result": result, "reference": file, "by_element": None, "block_sums": None}
             for key, file_of in (
                 ("by_element", element_bounds_file),
                 ("block_sums", block_sums_file),
             ):
-                if content := file_of(reference):
+                if content := file_of(whole):
                     places[key] = name = f"references/output_{index}.{key}.npz"
                     (reproducer.folder / name).write_bytes(content)
             checks.append(_check(reference) | places)
@@ -241,6 +243,7 @@ def _check(reference: Reference) -> dict[str, object]:
         "integer": is_integer(reference.dtype),
         "untyped": reference.untyped,
         "sample_step": reference.sample_step,
+        "copies": math.prod(reference.shape) / reference.values.size if reference.repeats else 1,
         **reference.tolerance.model_dump(),
     }
 

@@ -17,6 +17,7 @@ from mlassay.config.reading import line_of, read_document, scan
 from mlassay.errors import BadFileError
 from mlassay.numerics.compare import Reference
 from mlassay.records import LayerFacts
+from mlassay.references.tolerances import with_small_values_bounded
 from mlassay.storage.cache import Cache, code_digest
 from mlassay.storage.files import read_text
 
@@ -143,8 +144,10 @@ def _small_check(folding: Folding, files: FileFinder) -> Reference:
         evaluator = Evaluator(Path(folding.large.name), onnx_model(small), folding.small_inputs())
         runs = max(4, min(32, _ERRORS_SAMPLED // math.prod(small.result.sizes)))
         program = {"model.mlir": mlir_text(small).encode()}
-        case = CaseBuilder(program, modules=list(program), precision=small.result_type)
-        case.set_outputs(derive_checks(evaluator, small.result_type, most_runs=runs))
+        precision = small.result_type
+        case = CaseBuilder(program, modules=list(program), precision=precision)
+        (check,) = derive_checks(evaluator, precision, most_runs=runs)[precision].values()
+        case.set_outputs({precision: {check.name: with_small_values_bounded(check)}})
         case.write(folder)
 
     periods = {letter: int(places.max()) for letter, places in folding.sources.items()}

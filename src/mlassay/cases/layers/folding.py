@@ -63,10 +63,8 @@ class Folding:
         return found
 
     def large_check(self, small: Reference) -> Reference:
-        repeats, shape = self.repeats(self.small.result), self.large.result.shape
-        tightening = None if small.tightening is None else repeats.unfold(small.tightening)
-        values = repeats.unfold(small.values).reshape(shape)
-        return replace(small, shape=shape, values=values, tightening=tightening, repeats=repeats)
+        repeats = self.repeats(self.small.result)
+        return replace(small, shape=self.large.result.shape, repeats=repeats)
 
     def repeats(self, small: Operand) -> Repeats:
         """Say how one of the small layer's operands, or its result, fills the large layer's."""

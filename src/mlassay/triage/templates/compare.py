@@ -95,6 +95,7 @@ def wrong_gains(actual: Any, expected: Any, check: dict[str, Any]) -> str | None
         counts, power = np.bincount(part), np.bincount(part, wanted**2)
         gain = np.bincount(part, got * wanted) / power
         scatter = np.bincount(part, (got - gain[part] * wanted) ** 2) / (counts - 1)
+        scatter *= check["copies"]  # A layer's values repeat, and a copy is no further evidence.
         off = (counts >= 16) & (np.abs(gain - 1) > bound + 8 * np.sqrt(scatter / power))
         if name == "smallest":
             off = off[:1]
