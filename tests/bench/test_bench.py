@@ -207,3 +207,21 @@ def test_each_row_is_read_in_its_own_unit():
     report = BenchmarkReport.model_validate_json(json.dumps({"benchmarks": rows}))
     assert report.latencies_ms == [2e-6, 2e-3, 2, 2000]
     assert report.kernels_ms == {"conv": 2e-3}
+
+
+@pytest.mark.slow
+def test_only_the_selected_pairs_of_case_and_config_are_taken(command, tmp_path):
+    for case, config in (("abs", "one"), ("neg", "two")):
+        write_case(tmp_path / "cases" / case)
+        write_config(tmp_path / f"{config}.json", config_name=config)
+    options = (
+        "--config-files",
+        "one.json",
+        "two.json",
+        "--skip-all-runs",
+        "--results-file",
+        "r.json",
+    )
+    command("bench", "cases", *options, "-k", "(abs and one) or (neg and two)")
+    labels = [benchmark.record.label for benchmark in read_run(tmp_path / "r.json").benchmarks]
+    assert labels == ["abs [one]", "neg [two]"]

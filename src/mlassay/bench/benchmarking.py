@@ -53,8 +53,8 @@ def benchmark_all(
     cases: Sequence[Case],
     budget: SamplingBudget,
     announce: Callable[[Benchmark], None],
-    cost_in_doubt: Callable[[Sequence[Benchmark]], bool] = lambda _benchmarks: False,
-    is_selected: Callable[[Case, Config], bool] = lambda _case, _config: True,
+    cost_in_doubt: Callable[[Sequence[Benchmark]], bool],
+    is_selected: Callable[[Case, Config], bool],
 ) -> list[BenchmarkRun]:
     """Return a run for each side. An interrupt ends them early, with what they have.
 

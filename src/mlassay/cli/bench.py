@@ -103,7 +103,8 @@ def run(args: argparse.Namespace) -> int:
 
     budget = SamplingBudget(args.budget, args.precision)
     announce = partial(_announce, cycle([old_file, new_file] if old else [new_file]))
-    runs = benchmark_all(sides, cases, budget, announce, partial(_cost_in_doubt, baselines))
+    cost_in_doubt = partial(_cost_in_doubt, baselines)
+    runs = benchmark_all(sides, cases, budget, announce, cost_in_doubt, selection.includes)
     workspace.close(keep=not all(run.as_test_results().green for run in runs))
 
     for path, result in ((args.results_file, runs[-1]), (args.against_results_file, runs[0])):
