@@ -314,7 +314,7 @@ class Record(Measured):
     @property
     def program_name(self) -> str:
         """As `Case.program_name`."""
-        return self.name if self.precision else self.case
+        return self.name if self.precision or self.layer else self.case
 
     @property
     def label(self) -> str:

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from mlassay.cases.case import Case
 from mlassay.cases.suite import Suite
+from mlassay.cases.walk import cases_at
 from mlassay.plugin.distribution import Durations, assign_shards, expected_seconds
+from support import CHECKOUT
 
 
 def case_on_cpu(root, name, variant="", modules=("m.mlir",)):
@@ -31,6 +33,11 @@ def test_shards_agree_across_machines_and_are_balanced_by_known_times(seconds, c
 def test_tests_that_share_a_compile_share_a_shard():
     tests = [case_on_cpu("/s", "unet", weights) for weights in ("seeded", "splats", "real_weights")]
     assert len(set(assign_shards(tests, 7, Durations({}, {})))) == 1
+
+
+def test_the_layers_of_one_list_are_spread_over_the_shards():
+    layers = cases_at(CHECKOUT / "suites/sdxl/layers/unet_1024x1024")
+    assert set(assign_shards([(case, "cpu") for case in layers], 3, Durations({}, {}))) == {1, 2, 3}
 
 
 def test_a_module_is_charged_to_the_first_test_that_needs_it():

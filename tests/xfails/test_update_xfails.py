@@ -128,3 +128,17 @@ def test_the_reason_says_when_only_the_second_call_failed(mlassay, tmp_path):
     assert mlassay("update-xfails", "results.json").code == 0
     (entry,) = json.loads(config.read_text())["expected_run_failures"]
     assert entry["reason"].startswith("wrong numbers on the second call")
+
+
+def test_a_layer_that_does_not_compile_is_listed_without_the_rest_of_its_list(mlassay, tmp_path):
+    row = {"op": "matmul", "dtype": ["bf16", "f32"], "m": 2, "n": 3, "k": 4}  # No kernel for bf16.
+    (tmp_path / "suite").mkdir()
+    layers = {"file_format": "mlassay_layers_v1", "layers": [row]}
+    (tmp_path / "suite/layers.json").write_text(json.dumps(layers))
+    config = {"file_format": "mlassay_config_v1", "config_name": "c"}
+    config["onnxruntime"] = {"providers": ["CPUExecutionProvider"]}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    mlassay(*RUN, "--skip-all-runs", "-k", "bf16")
+    mlassay("update-xfails", "results.json")
+    (entry,) = json.loads((tmp_path / "c.json").read_text())["expected_compile_failures"]
+    assert entry["case"] == "suite/matmul_bf16_m2_n3_k4"

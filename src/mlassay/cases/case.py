@@ -134,8 +134,8 @@ class Case:
 
     @property
     def program_name(self) -> str:
-        """A case's tests share one compile, but each row of a model list has its own."""
-        return f"{self.name}/{self.variant}" if self.row else self.name
+        """A case's tests share one compile, but each layer and each row of a list has its own."""
+        return f"{self.name}/{self.variant}" if self.row or self.layer else self.name
 
     @property
     def place(self) -> Path:

@@ -1,7 +1,6 @@
 """Gathering records, from this process or from workers, and writing what is made of them."""
 
 import time
-from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -208,17 +207,7 @@ class Reporting:
 
 
 def _size_table(records: list[Record]) -> list[str]:
-    records = [record for record in records if record.binary_bytes is not None]
-    figures = defaultdict(set)
-    for record in records:
-        figures[record.program_name, record.config].add(
-            (record.dispatch_count, record.binary_bytes)
-        )
-    compiled = {}
-    for record in records:
-        # The layers of a list are one case, but each has a program of its own.
-        alike = len(figures[record.program_name, record.config]) == 1
-        compiled[record.program_name if alike else record.name, record.config] = record
+    compiled = {(r.program_name, r.config): r for r in records if r.binary_bytes is not None}
     rows = []
     for (case, config), record in sorted(compiled.items()):
         dispatches = wording.figure_text(DISPATCHES, record.dispatch_count)

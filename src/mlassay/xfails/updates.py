@@ -12,6 +12,7 @@ from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 
+from mlassay.cases.case import Case
 from mlassay.cases.suite import MODEL_LIST_SUFFIXES, SuiteFinder, read_suite
 from mlassay.cases.walk import walk_folders
 from mlassay.config.configs import Config, find_config, load_config
@@ -159,6 +160,8 @@ class ListedTest:
     suite: str | None
     case: str
     """Its name in records, which is the shortest that a new entry takes."""
+    shares_program: bool
+    """With its case's other variants. A layer, or a row of a model list, is compiled alone."""
     record: Record | None = None
     """None if it did not run, or ended in an error, and so says nothing of the stack."""
 
@@ -171,14 +174,9 @@ class ListedTest:
         return f"{'/'.join(filter(None, [self.case, self.variant]))} [{self.config.name}]"
 
     @property
-    def is_row(self) -> bool:
-        """The rows of a model list are no variants of one program: each has its own compile."""
-        return self.case.lower().endswith(MODEL_LIST_SUFFIXES)
-
-    @property
     def is_bundled(self) -> bool:
         suites = bundle_root() / "suites"
-        if self.is_row:
+        if self.case.lower().endswith(MODEL_LIST_SUFFIXES):
             return self.folder[-3:-2] == ("suites",) and suites.joinpath(*self.folder[-2:]).exists()
         if not self.suite:
             return False
@@ -200,7 +198,7 @@ class ListedTest:
         shortest = len(parts_of(self.case))
         folders = [tail for tail in tails_of(self.folder)[shortest - 1 :] if tail[0] != "/"]
         for folder in folders:
-            if (whole_case and not self.is_row) or not self.variant:
+            if (whole_case and self.shares_program) or not self.variant:
                 yield "/".join(folder)
             if self.variant:
                 yield "/".join((*folder, self.variant))
@@ -210,7 +208,8 @@ def _listed_test(config: Config, record: Record) -> ListedTest:
     is_uninformative = record.outcome in (Outcome.SKIPPED, Outcome.ERROR) or record.marked_xfail
     folder = Path(record.case_folder or record.case).parts
     evidence = None if is_uninformative else record
-    return ListedTest(config, folder, record.variant, record.suite, record.case, evidence)
+    shares = record.program_name == record.case
+    return ListedTest(config, folder, record.variant, record.suite, record.case, shares, evidence)
 
 
 @dataclass
@@ -218,7 +217,7 @@ class _TestsByName:
     """Finds the tests that a name reaches, also among the cases on disk that did not run."""
 
     of_the_run: Sequence[ListedTest]
-    _walked: dict[Path, list[tuple[PathParts, str]]] = field(default_factory=dict)
+    _walked: dict[Path, list[Case]] = field(default_factory=dict)
 
     def named(self, name: str) -> list[ListedTest]:
         if is_glob(name):  # A case's own name can hold a bracket.
@@ -239,19 +238,21 @@ class _TestsByName:
         one_per_suite = {(t.config.path, _root_of(t)): t for t in self.of_the_run}
         for (_, root), like in one_per_suite.items():
             above_names = len(like.folder) - len(parts_of(like.case))
-            for folder, variant in self._cases_under(root):
+            for case in self._cases_under(root):
+                folder, variant = case.folder.parts, case.variant
                 name = "/".join(folder[above_names:] or folder[-1:])
-                other = ListedTest(like.config, folder, variant, like.suite, name)
+                shares = case.program_name == case.name
+                other = ListedTest(like.config, folder, variant, like.suite, name, shares)
                 tests.setdefault((like.config.path, folder, variant), other)
         return list(tests.values())
 
-    def _cases_under(self, root: Path) -> list[tuple[PathParts, str]]:
+    def _cases_under(self, root: Path) -> list[Case]:
         if root not in self._walked:
             # Results from another machine name folders that are not here.
             self._walked[root] = []
             if root.is_absolute() and root.is_dir():
                 for *_, cases in walk_folders(root, SuiteFinder([root], Path.cwd())):
-                    self._walked[root] += [(case.folder.parts, case.variant) for case in cases]
+                    self._walked[root] += cases
         return self._walked[root]
 
 
@@ -448,7 +449,7 @@ def _needs(other: ListedTest, listing: Listing, test: ListedTest) -> bool:
         alone = other.judge([listing])
         if alone.disproved or alone.outcome is Outcome.EXPECTED_FAILURE:
             return not alone.disproved
-    if other.folder != test.folder or (other.is_row and other.variant != test.variant):
+    if other.folder != test.folder or (not other.shares_program and other.variant != test.variant):
         return True
     # A case's tests share their compile, and splats compare nothing.
     shares_evidence = listing.list_name is ListName.COMPILE_FAILURES or other.variant == "splats"
