@@ -27,7 +27,7 @@ RESULTS_LIMIT = 512 * MIB
 A_RESULTS_FILE = "a file written by --results-file"
 NOT_FINISHED = "The run has not finished: it is still going, or it was killed."
 NO_REFERENCE = "there is no reference"
-LOADED = "loaded_sha256"
+LOADED_CODE_DIGEST = "loaded_sha256"
 """In a stack's details: a digest of the code that a run loads. Without it, no result is reused."""
 
 Redacted = Annotated[str, AfterValidator(redact), PlainSerializer(redact)]

@@ -18,7 +18,7 @@ from mlassay.pipeline.options import RunOptions
 from mlassay.pipeline.reuse import reusable_records
 from mlassay.pipeline.target import Target
 from mlassay.pipeline.workspace import Workspace
-from mlassay.records import LOADED, Failure, Outcome, Results, write_results
+from mlassay.records import LOADED_CODE_DIGEST, Failure, Outcome, Results, write_results
 from support import CHECKOUT, CPU_FLAGS, WRONG, write_case, write_config
 
 FLAGS = "--input=@x.npy\n--parameters=w=w.safetensors\n--flagfile=more.txt\n"
@@ -179,7 +179,7 @@ def test_what_may_not_repeat_is_never_kept():
 
     first = run()
     unidentified = first.stack.model_copy(deep=True)
-    del unidentified.details[LOADED]
+    del unidentified.details[LOADED_CODE_DIGEST]
     for stored in (
         {"failure": failure("timeout")},
         {"failure": failure("machine fault")},

@@ -10,7 +10,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from mlassay.bench.programs import ProgramComparison, ProgramFacts, compare_programs
-from mlassay.bench.results import Benchmark, BenchmarkRun, Standing, hardware_of
+from mlassay.bench.results import Benchmark, BenchmarkRun, OutputStatus, hardware_of
 from mlassay.bench.statistics import (
     FEWEST_PROCESSES,
     Effect,
@@ -134,13 +134,13 @@ def assess(program: ProgramComparison, time: Change | None) -> Assessment:
     return Assessment.NO_WORSE if is_timed or program.same_code is None else Assessment.UNTIMED
 
 
-def overall(rows: Sequence[tuple[Judgement | None, Standing]]) -> list[Overall]:
+def overall(rows: Sequence[tuple[Judgement | None, OutputStatus]]) -> list[Overall]:
     """Return a mean of the verified rows, and one of the unchecked, where there are several."""
     means = []
-    for wanted in (Standing.VERIFIED, Standing.UNCHECKED):
-        times = [one.times for one, standing in rows if one and one.effect and standing is wanted]
+    for wanted in (OutputStatus.VERIFIED, OutputStatus.UNCHECKED):
+        times = [one.times for one, status in rows if one and one.effect and status is wanted]
         if len(times) > 1:
-            unchecked = wanted is Standing.UNCHECKED
+            unchecked = wanted is OutputStatus.UNCHECKED
             means.append(Overall(geometric_mean_effect(times), len(times), unchecked))
     return means
 
@@ -186,7 +186,7 @@ class Gap(StrEnum):
     FAILED = "failed"
     MISSING = "missing"
     UNLIKE = "not comparable"
-    """Both have a time, but the outputs behind them differ in their `Standing`."""
+    """Both have a time, but the outputs behind them differ in their `OutputStatus`."""
     ADDED = "added"
     UNTIMED = "not timed"
     COMPILED = "compiled only"
@@ -231,10 +231,10 @@ class ComparedBenchmark:
         return self.judgement.effect if self.judgement else None
 
     @property
-    def standing(self) -> Standing:
+    def output_status(self) -> OutputStatus:
         """That of the side of which less is known."""
-        sides = [side.standing for side in (self.old, self.new) if side]
-        return max(sides, key=list(Standing).index)
+        sides = [side.output_status for side in (self.old, self.new) if side]
+        return max(sides, key=list(OutputStatus).index)
 
     @cached_property
     def program(self) -> ProgramComparison | None:
@@ -269,7 +269,7 @@ class RunComparison:
 
     @property
     def overall(self) -> list[Overall]:
-        return overall([(row.judgement, row.standing) for row in self.rows])
+        return overall([(row.judgement, row.output_status) for row in self.rows])
 
     @property
     def worse_programs(self) -> list[ComparedBenchmark]:
@@ -344,7 +344,9 @@ def _by_name(run: BenchmarkRun, by_config: bool) -> dict[str, Benchmark]:
 def _are_alike(old: Benchmark, new: Benchmark) -> bool:
     """Another stack may be unchecked only because the references are its own."""
     backends = {side.record.stack.backend for side in (old, new) if side.record.stack}
-    return old.standing is new.standing or (len(backends) > 1 and not (old.wrong or new.wrong))
+    return old.output_status is new.output_status or (
+        len(backends) > 1 and not (old.wrong or new.wrong)
+    )
 
 
 def _gap(old: Benchmark | None, new: Benchmark | None) -> Gap | None:

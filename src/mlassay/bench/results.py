@@ -29,7 +29,7 @@ Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Samples = Annotated[list[Milliseconds], Field(min_length=1)]
 
 
-class Standing(StrEnum):
+class OutputStatus(StrEnum):
     """What is known of the output behind a time. A wrong program may be fast by doing less."""
 
     VERIFIED = "verified"
@@ -100,14 +100,14 @@ class Benchmark(Stored):
 
     @property
     def unchecked(self) -> bool:
-        return self.standing is Standing.UNCHECKED
+        return self.output_status is OutputStatus.UNCHECKED
 
     @property
-    def standing(self) -> Standing:
+    def output_status(self) -> OutputStatus:
         if self.wrong:
-            return Standing.WRONG
+            return OutputStatus.WRONG
         is_unchecked = self.record.extent is Extent.RAN_UNCHECKED
-        return Standing.UNCHECKED if is_unchecked else Standing.VERIFIED
+        return OutputStatus.UNCHECKED if is_unchecked else OutputStatus.VERIFIED
 
 
 class BenchmarkRun(Stored):

@@ -70,7 +70,7 @@ class Section(Document):
         """Leave out whatever fits only a whole model, such as its calibration files."""
         return self
 
-    def lowered(
+    def keys_for_row(
         self, eight_bits: str | None, floats: str | None, samples: str | None
     ) -> dict[str, Any]:
         """Return its keys for a row of a model list, whose precision replaces its own.

@@ -25,7 +25,7 @@ def for_row(config: Config, case: Case) -> Config:
     # What the model is in already needs no lowering, which not every stack could do.
     eight_bits = None if case.precision == QUANTIZED else row.eight_bits
     floats = None if case.precision == row.floats else row.floats
-    keys = section.lowered(eight_bits, floats, row.samples)
+    keys = section.keys_for_row(eight_bits, floats, row.samples)
     _add_flags(keys, row.flags, section)
     settings = config.settings.model_dump(exclude_unset=True, by_alias=True)
     settings |= keys if section.at_top_level else {config.settings.backend: keys}

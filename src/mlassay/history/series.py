@@ -164,7 +164,7 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
     if not files and not missing_ok:
         raise BadFileError(f"{folder} holds no history: fill it with 'history add' or 'import'")
     history, figures, outcomes = History(), _FigureCollector(), NightCollector()
-    now, checks = datetime.now(UTC), _TimedExtents()
+    now, benchmarks = datetime.now(UTC), _BenchmarkCollector(history)
     for path in files:
         header, rows = read_file(path)
         if header.kind == "acceptance":
@@ -175,15 +175,14 @@ def load_history(folder: Path, *, missing_ok: bool = False) -> History:
             continue
         outcomes.add(header, [row for row in rows if row.get("outcome")])
         if header.kind == "benchmarks":
-            _note_benchmarks(history, header, rows)
-            checks.add(header, path, rows)
+            benchmarks.add(header, path, rows)
     outcomes.finish()
     history.timelines, history.nights = outcomes.timelines, dict(outcomes.nights)
     limit = misdated_from(figures.times) or datetime.max.replace(tzinfo=UTC)
     history.misdated = [run for run in figures.runs if run.time >= limit]
     history.newest = max((time for time in figures.times if time < limit), default=None)
     history.figures = figures.series(before=limit)
-    checks.set_unchecked_apart(history)
+    benchmarks.set_unchecked_apart()
     return history
 
 
@@ -195,33 +194,29 @@ def _add_acceptances(history: History, header: Header, rows: list[HistoryRow]) -
         history.acceptances[header.key_of(row)].append(acceptance)
 
 
-def _note_benchmarks(history: History, header: Header, rows: list[HistoryRow]) -> None:
-    for row in rows:
-        if row.get("kernels") or row.get("kernels_ms"):
-            history.with_kernels.add(header.key_of(row))
-        if row.get("ms") is None:
-            history.last_untimed[header.key_of(row)] = header.time
+class _BenchmarkCollector:
+    """Notes which benchmarks have kernels, which ended untimed, and which times are unchecked."""
 
-
-class _TimedExtents:
-    """Which times are verified. A benchmark that never is, as with splats, keeps one series."""
-
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._verified: dict[RunSource, set[str]] = defaultdict(set)
         self._unchecked: dict[Key, set[Path]] = defaultdict(set)
 
     def add(self, header: Header, path: Path, rows: list[HistoryRow]) -> None:
         verified = self._verified[RunSource(header.config, header.machine)]
         for row in rows:
+            if row.get("kernels") or row.get("kernels_ms"):
+                self._history.with_kernels.add(header.key_of(row))
             if row.get("ms") is None:
-                continue
-            if row.get("extent") is Extent.RAN_UNCHECKED:
+                self._history.last_untimed[header.key_of(row)] = header.time
+            elif row.get("extent") is Extent.RAN_UNCHECKED:
                 self._unchecked[header.key_of(row)].add(path)
             else:
                 verified.add(row["name"])
 
-    def set_unchecked_apart(self, history: History) -> None:
-        figures = history.figures
+    def set_unchecked_apart(self) -> None:
+        """A benchmark that is never verified, as with splats, keeps one series."""
+        history, figures = self._history, self._history.figures
         for key, files in self._unchecked.items():
             if key.benchmark not in self._verified[key.source]:
                 history.never_verified.add(key)

@@ -82,7 +82,7 @@ def run_option_table() -> list[Option]:
         Option(
             "--ignore-goldens",
             action="store_true",
-            help="record counts, sizes and times, but do not check them against golden values",
+            help="record figures, but hold them to no golden value, nor to a model list's limits",
         ),
         Option(
             "--skip-tests-missing-files",

@@ -6,7 +6,15 @@ so today's lists and golden values judge it. The test still compiles, to find it
 
 from pathlib import Path
 
-from mlassay.records import LOADED, EarlierRun, FailureKind, Record, Stage, Step, read_results
+from mlassay.records import (
+    LOADED_CODE_DIGEST,
+    EarlierRun,
+    FailureKind,
+    Record,
+    Stage,
+    Step,
+    read_results,
+)
 
 _LASTING = (FailureKind.WRONG_OUTPUT, FailureKind.MEMORY_FAULT)
 # A busy machine can cause these too, so only one that a list expected is taken to last.
@@ -30,7 +38,7 @@ def reusable_records(path: Path) -> dict[str, Record]:
 
 
 def _would_repeat(record: Record) -> bool:
-    if not record.stack or LOADED not in record.stack.details:
+    if not record.stack or LOADED_CODE_DIGEST not in record.stack.details:
         return False
     if record.retried_failures or record.intermittent:
         return False

@@ -64,7 +64,9 @@ def _expect(item: pytest.Item, case: Case, config: Config) -> None:
             key = test_id
     outcome = outcomes.get(key, "skip")
     if outcome == "skip":  # Before the model is downloaded.
-        item.add_marker(pytest.mark.skip(f"tests_and_expected_outcomes of {config.path.name}"))
+        how = "does not name it" if key == "default" else "skips it"
+        why = f"tests_and_expected_outcomes of {config.path.name} {how}"
+        item.add_marker(pytest.mark.skip(why))
     elif outcome != "pass":
         entry = ListEntry(case="/".join(filter(None, [case.name, case.variant])), reason=outcome)
         place = f"the outcome '{outcome}' of '{key}'"

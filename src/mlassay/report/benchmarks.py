@@ -153,7 +153,7 @@ def _layer_results(checks: Sequence[Check]) -> list[LayerResult]:
 
 
 def _against_baselines(checks: Sequence[Check]) -> list[str]:
-    means = overall([(check.time, check.benchmark.standing) for check in checks])
+    means = overall([(check.time, check.benchmark.output_status) for check in checks])
     return [overall_text(mean, "This run", "its baselines") for mean in means]
 
 

@@ -13,7 +13,7 @@ from mlassay.bench.comparison import (
     kernel_changes,
 )
 from mlassay.bench.layers import layer_results
-from mlassay.bench.results import Benchmark, BenchmarkRun, Standing, hardware_of, host_of
+from mlassay.bench.results import Benchmark, BenchmarkRun, OutputStatus, hardware_of, host_of
 from mlassay.report import layers, programs
 from mlassay.report.accuracy import render_accuracy
 from mlassay.report.benchmarks import (
@@ -194,9 +194,9 @@ def _verdict(row: ComparedBenchmark) -> str:
     elif row.old and not row.old.samples_ms and row.verdict is Gap.ADDED:
         text += f" (was {wording.status_word(row.old.record)})"
     elif new and row.old and row.verdict is Gap.UNLIKE:
-        text += f" (output {new.standing}, was {row.old.standing})"
-    elif new and new.standing is not Standing.VERIFIED:
-        text += f" (output {new.standing})"
+        text += f" (output {new.output_status}, was {row.old.output_status})"
+    elif new and new.output_status is not OutputStatus.VERIFIED:
+        text += f" (output {new.output_status})"
     elif row.old and row.old.unchecked:
         text += " (the old output was unchecked)"
     return f"{_MARKS[row.verdict]} {text}"

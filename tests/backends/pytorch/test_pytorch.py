@@ -9,7 +9,7 @@ from mlassay.backends.interface import Toolchains
 from mlassay.cases.layers.case import read_cases
 from mlassay.cases.suite import Suite
 from mlassay.errors import UnfitError
-from mlassay.records import LOADED, Extent, FailureKind, Outcome, SkipKind
+from mlassay.records import LOADED_CODE_DIGEST, Extent, FailureKind, Outcome, SkipKind
 from mlassay.storage.cache import Cache
 from support import CHECKOUT, write_case
 
@@ -73,7 +73,7 @@ def test_a_module_runs_as_pytorchs_operators_and_each_fault_has_its_owner(tmp_pa
     for name in ("onnx.Abs", "torch.aten.from_file", "torch.aten.__class__"):
         write_case(tmp_path / name, source=unary(f'torch.operator "{name}"(%negated)'))
     records = {record.case.rpartition("/")[2]: record for record in run_cases(tmp_path, EAGER)}
-    assert LOADED not in records["right"].stack.details, "so no result is reused"
+    assert LOADED_CODE_DIGEST not in records["right"].stack.details, "so no result is reused"
 
     right = records.pop("right")
     assert (right.outcome, right.extent) == (Outcome.PASSED, Extent.VERIFIED)

@@ -61,7 +61,7 @@ from mlassay.numerics.compare import Reference, compare
 from mlassay.numerics.element_types import Tensor
 from mlassay.numerics.tolerance import Tolerance
 from mlassay.options import Option, full_path
-from mlassay.records import LOADED, Stack, Stage
+from mlassay.records import LOADED_CODE_DIGEST, Stack, Stage
 from mlassay.storage.cache import Cache, digest_of
 from mlassay.storage.redaction import redact
 
@@ -127,7 +127,7 @@ class IreeBackend(Backend):
         if run:
             tool, uri = self.tool(tools.RUNTIME), device_uri(self._device_flags)
             described = describe_device(tool, uri, self._run_environment, job.cache)
-            stack.device, stack.driver, stack.details[LOADED] = described
+            stack.device, stack.driver, stack.details[LOADED_CODE_DIGEST] = described
         return stack
 
     def compile(self, job: Job) -> Program:

@@ -33,7 +33,7 @@ from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import DTYPES, Shape, Tensor, type_name
 from mlassay.options import Option, full_path
-from mlassay.records import LOADED, FailureKind, Stack, Stage
+from mlassay.records import LOADED_CODE_DIGEST, FailureKind, Stack, Stage
 from mlassay.storage.cache import digest_of
 
 TIMER = "a clock around program.run"
@@ -105,7 +105,9 @@ class MigraphxBackend(Backend):
             job.enter(Stage.RUN)
             probing.check_probe_result(self.run(job, program, probing.PROBE_INVOCATION), device)
             stack.runtime_version, stack.device, stack.driver = found["version"], device, driver
-            stack.details["runtime_sha256"] = stack.details[LOADED] = digest_of(found["libraries"])
+            stack.details["runtime_sha256"] = stack.details[LOADED_CODE_DIGEST] = digest_of(
+                found["libraries"]
+            )
         return stack
 
     def compile(self, job: Job) -> Program:

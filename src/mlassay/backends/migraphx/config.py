@@ -64,7 +64,7 @@ class MigraphxOptions(QuantizingOptions):
             raise ValueError("MIGraphX calibrates only by the method 'min_max'")
         return self
 
-    def lowered(
+    def keys_for_row(
         self, eight_bits: str | None, floats: str | None, samples: str | None
     ) -> dict[str, Any]:
         keys = self._keys_to_lower(eight_bits, floats, samples)

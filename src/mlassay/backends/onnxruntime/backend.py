@@ -26,7 +26,7 @@ from mlassay.config.configs import Config
 from mlassay.graphs.onnx_outline import Outline, read_outline
 from mlassay.machine.facts import cpu_identity
 from mlassay.numerics.element_types import Tensor, from_bytes
-from mlassay.records import LOADED, Stack, Stage
+from mlassay.records import LOADED_CODE_DIGEST, Stack, Stage
 from mlassay.references.precisions import CALIBRATED, QUANTIZED
 from mlassay.storage.cache import digest_of
 
@@ -95,7 +95,7 @@ class OnnxRuntimeBackend(Backend):
             stack.device, stack.driver = devices.get(used, (f"the device of {used}", used))
             stack.runtime_version, stack.runtime_commit = version, commit
             stack.details["runtime_sha256"] = digest_of([version, commit, found["libraries"]])
-            stack.details[LOADED] = digest_of(found["checksums"])
+            stack.details[LOADED_CODE_DIGEST] = digest_of(found["checksums"])
             job.enter(Stage.RUN)
             results = self.run(job, session, probing.PROBE_INVOCATION)
             with providers.blaming_own_quantizer(options):

@@ -92,7 +92,7 @@ class OnnxRuntimeOptions(QuantizingOptions):
         general = super().for_piece().model_dump(exclude_unset=True, exclude=whole_model_only)
         return self.model_validate(general)
 
-    def lowered(
+    def keys_for_row(
         self, eight_bits: str | None, floats: str | None, samples: str | None
     ) -> dict[str, Any]:
         keys = self._keys_to_lower(eight_bits, floats, samples)

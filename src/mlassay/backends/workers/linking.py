@@ -55,8 +55,8 @@ def compile_calls(job: Job, compile_model: Callable[[OnnxModel], Part]) -> Linke
             unread.pop(value, None)
         known.update(zip(call.outputs, outline.output_types, strict=True))
         calls.append({"part": part, "inputs": given, "outputs": call.outputs})
-    for name in unread:
-        raise BadFileError(f"{case.file}: no call reads the input '{name}'")
+    if unread:
+        raise BadFileError(f"{case.file}: no call reads the input '{next(iter(unread))}'")
     parts = list(map(compile_model, models))
     files: tuple[Path, ...] = ()
     digests: tuple[str, ...] = (digest_of(calls),)  # Other calls make another program.

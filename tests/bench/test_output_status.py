@@ -13,14 +13,14 @@ from mlassay.report.comparison import render_comparison
 from perf_samples import WRONG_OUTPUT, benchmark, noisy, run_of
 
 
-def timed(standing, ms=10, name="unet", version="2.0", **record):
+def timed(status, ms=10, name="unet", version="2.0", **record):
     record |= {
         "verified": {},
         "unchecked": {"extent": Extent.RAN_UNCHECKED},
         "wrong": WRONG_OUTPUT | {"outcome": Outcome.EXPECTED_FAILURE},
-    }[standing]
+    }[status]
     made = benchmark(name, [ms] * 5, version=version, **record)
-    made.wrong = standing == "wrong"
+    made.wrong = status == "wrong"
     return made
 
 
@@ -28,11 +28,11 @@ def compared(old, new):
     return "\n".join(render_comparison(compare_runs(run_of(*old), run_of(*new), Rules())))
 
 
-@pytest.mark.parametrize("standing", ["wrong", "unchecked"])
-def test_a_rate_is_not_held_against_a_verified_one(standing, tmp_path):
-    old, new = timed("verified", version="1.0"), timed(standing, 5)
+@pytest.mark.parametrize("status", ["wrong", "unchecked"])
+def test_a_rate_is_not_held_against_a_verified_one(status, tmp_path):
+    old, new = timed("verified", version="1.0"), timed(status, 5)
     text = compared([old], [new])
-    assert f"| 200.0 | 100.0 |  |  | ⚠️ not comparable (output {standing}, was verified) |" in text
+    assert f"| 200.0 | 100.0 |  |  | ⚠️ not comparable (output {status}, was verified) |" in text
     assert "1 not comparable" in text.splitlines()[0]
     Baselines(tmp_path).update([old])
     checks = check_all([new], Baselines(tmp_path), Rules())
@@ -46,9 +46,9 @@ def test_a_wrong_time_never_becomes_a_baseline(tmp_path):
 
 def test_the_mean_of_verified_rows_leaves_out_the_others():
     times = {"verified": 10, "unchecked": 5, "wrong": 1}
-    rows = [(standing, f"{standing}{n}") for standing in times for n in (1, 2)]
-    old = [timed(standing, 10, name, "1.0") for standing, name in rows]
-    text = compared(old, [timed(standing, times[standing], name) for standing, name in rows])
+    rows = [(status, f"{status}{n}") for status in times for n in (1, 2)]
+    old = [timed(status, 10, name, "1.0") for status, name in rows]
+    text = compared(old, [timed(status, times[status], name) for status, name in rows])
     verified, unchecked = (line for line in text.splitlines() if "geometric mean" in line)
     assert "takes 1.000 times" in verified
     assert "takes 0.5000 times" in unchecked
@@ -65,8 +65,8 @@ def test_diff_is_what_the_two_printed_rates_give():
 
 def test_history_keeps_unverified_times_apart_and_follows_accuracy(tmp_path):
     nights = [("verified", 10, 99), ("wrong", 1, 5), ("unchecked", 2, 98), ("verified", 11, 97)]
-    for night, (standing, ms, top_1) in enumerate(nights):
-        run = run_of(timed(standing, ms, metrics={"top_1": top_1}), night=night)
+    for night, (status, ms, top_1) in enumerate(nights):
+        run = run_of(timed(status, ms, metrics={"top_1": top_1}), night=night)
         for entry in entries_of(run):
             add_entry(tmp_path, entry)
     (figures,) = load_history(tmp_path).figures.values()
