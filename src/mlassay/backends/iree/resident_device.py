@@ -23,7 +23,9 @@ _CHECKED_BYTES = 4096
 _STAGING_BYTES = 16 << 20
 # Without HOST_CACHED, CUDA and HIP give write-combined memory, which is very slow to read.
 _STAGING_MEMORY = (
-    ireert.MemoryType.HOST_LOCAL | ireert.MemoryType.HOST_CACHED | ireert.MemoryType.DEVICE_VISIBLE
+    int(ireert.MemoryType.HOST_LOCAL)
+    | int(ireert.MemoryType.HOST_CACHED)
+    | int(ireert.MemoryType.DEVICE_VISIBLE)
 )
 _CODES = {name: int(ireert.HalElementType[member]) for name, member in ELEMENT_TYPES.items()}
 _NAMES = {code: name for name, code in _CODES.items()}
