@@ -281,7 +281,8 @@ def main():
     faults = tally["all"]
     print(f"| Fault over {LARGE} times the rounding error | Planted | Caught | With one bound |")
     print("|---|--:|--:|--:|")
-    for kind, count in sorted(tally.items(), key=lambda item: item[0].startswith("all")):
+    for kind in sorted(tally, key=lambda kind: (kind == "all", kind.startswith("all"))):
+        count = tally[kind]
         shares = (f"{count[key] / count['all']:.1%}" for key in ("caught", "untightened"))
         print(f"| {kind} | {count['all']:,} | {' | '.join(shares)} |")
     for name, count in right.items():
