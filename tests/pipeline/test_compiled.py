@@ -4,10 +4,12 @@ import os
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.interface import Backend, Toolchains
+from mlassay.backends.iree import runtime
 from mlassay.backends.job import Job
 from mlassay.cases.suite import SuiteFinder
 from mlassay.cases.walk import cases_at, cases_under
@@ -125,3 +127,20 @@ def test_a_run_that_hangs_ends_at_the_deadline(target_and_case):
     with pytest.raises(StageError) as raised:
         run(*target_and_case(folder, timeout=0.3))
     assert (raised.value.failure.stage, raised.value.failure.kind) == ("run", "timeout")
+
+
+def test_a_back_end_that_takes_no_lease_gives_no_verdict(target_and_case, tmp_path, monkeypatch):
+    target, case = target_and_case(write_case(tmp_path / "case"))
+    target.backend.gpu = "vulkan"
+    monkeypatch.setattr(target.backend, "calls", lambda *_: iter([[np.float32([1, 2, 3, 4])]]))
+    record = target.test(case)
+    assert (record.outcome, "job.lease_gpu()" in record.failure.cause) == ("error", True)
+
+
+def test_a_device_that_gets_everything_wrong_is_retired(target_and_case, tmp_path, monkeypatch):
+    target, case = target_and_case(write_case(tmp_path / "case"))
+    target.backend.gpu = "vulkan"
+    monkeypatch.setattr(runtime, "_read_result", lambda *_: np.zeros(4, np.float32))
+    first, second = target.test(case), target.test(case)
+    assert (first.outcome, second.outcome) == ("failed", "error")
+    assert "gets a trivial module wrong" in second.failure.cause

@@ -189,7 +189,10 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, job: Job, program: Program, invocation: Invocation) -> list[Tensor | None]:
-        """Return one result for each of the invocation's references; None where that is None."""
+        """Return one result for each of the invocation's references; None where that is None.
+
+        The pipeline calls only `calls`, which by default calls this with a device leased.
+        """
 
     def calls(
         self, job: Job, program: Program, invocation: Invocation, spare_seconds: float

@@ -1,12 +1,12 @@
 """Lending a config's devices to its tests, and retiring one that a fault has left dead."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from mlassay.backends.faults import StageError
 from mlassay.backends.job import Job
-from mlassay.errors import UnfitError
+from mlassay.errors import MlassayError, UnfitError
 from mlassay.machine.facts import this_runner
 from mlassay.machine.gpus import Gpu
 from mlassay.machine.leases import Leases, file_name
@@ -20,15 +20,16 @@ _CAUSED_BY_THE_TEST = (FailureKind.MEMORY_FAULT, FailureKind.WRONG_OUTPUT)
 class DevicePool:
     """The devices that one config may use.
 
-    A job takes `host` and then `lease`. After a failure under a lease, the device is probed. If it
-    is dead, no worker of the run leases it again, and once none is left the tests are errors.
+    A job takes `host` and then `lease`. After a failure under a lease, or wrong numbers that no
+    list expects, the device is probed. If it is dead, no worker of the run leases it again, and
+    once none is left the tests are errors.
     """
 
     def __init__(
         self, gpus: Sequence[Gpu], run_folder: Path, check: Callable[[Gpu], object]
     ) -> None:
         """With no `gpus`, tests share the CPU. `check` raises UnfitError if a device is dead."""
-        self._gpus, self._check = gpus, check
+        self._gpus, self._check, self.has_gpus = gpus, check, bool(gpus)
         self._leases = Leases()
         # In the run's folder, so that what one worker finds out holds for all.
         self._lost = run_folder / "lost"
@@ -64,6 +65,15 @@ class DevicePool:
                 cause = f"the device {gpu.name} is gone: {failure.cause}"
                 update = {"kind": FailureKind.MACHINE, "cause": cause}
                 raise StageError(failure.model_copy(update=update)) from error
+
+    def probe_again(self, gpu: Gpu) -> None:
+        """For wrong numbers, which show only once the lease has ended. Their verdict stands."""
+        with (
+            suppress(MlassayError, OSError),
+            self._leases.host(),
+            self._leases.device(lambda: [gpu]),
+        ):
+            self._retire_if_dead(gpu)
 
     def working(self) -> list[Gpu]:
         working = [gpu for gpu in self._gpus if not self.is_lost(gpu)]

@@ -138,9 +138,8 @@ class Attempt:
 
     def run(self, invocation: Invocation) -> _RunOutputs:
         """Run the program on a leased device. Each run may take all the time the compile left."""
-        assert self.program is not None
         with self._running(self._seconds_per_run):
-            return next(self.backend.calls(self.job, self.program, invocation, 0))
+            return next(self._calls(invocation, 0))
 
     def measure(self, seconds: float) -> Timing:
         """Time the program for about `seconds` in one process, which has a whole test's deadline.
@@ -208,6 +207,14 @@ class Attempt:
     def _timing(self, seconds: float | None) -> Iterator[None]:
         with self._running(seconds, alone=True), self.devices.lease(self.job):
             yield
+
+    def _calls(self, invocation: Invocation, spare_seconds: float) -> Iterator[_RunOutputs]:
+        assert self.program is not None
+        self.job.device = None
+        for results in self.backend.calls(self.job, self.program, invocation, spare_seconds):
+            if self.job.device is None and self.devices.has_gpus:
+                raise UnfitError("the back end's `calls` used a GPU without `job.lease_gpu()`")
+            yield results
 
     def _prepare(self, *, for_run: bool, strict: bool) -> None:
         job, case = self.job, self.job.case
@@ -279,10 +286,8 @@ class Attempt:
         precision = self.job.case.precision_under(self.backend.precision)
         stacks = (self.backend.config.settings.backend, *self.backend.built_on)
         unchecked = why_unchecked(invocation, stacks, precision)
-        assert self.program is not None
         with self._running(self._seconds_per_run):
-            spare_seconds = self._spare_seconds(invocation, second_call)
-            calls = self.backend.calls(self.job, self.program, invocation, spare_seconds)
+            calls = self._calls(invocation, self._spare_seconds(invocation, second_call))
             first = next(calls)
             with self._timed(Stage.COMPARE):
                 wrong = self._compare(first, invocation)

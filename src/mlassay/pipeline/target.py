@@ -156,6 +156,9 @@ class Target:
             attempt.job.discard_folder()
         else:
             self._add_triage_aids(record, attempt)
+            is_wrong = record.failure and record.failure.kind is FailureKind.WRONG_OUTPUT
+            if is_wrong and attempt.job.device:
+                self.devices.probe_again(attempt.job.device)
         return record, attempt
 
     @contextmanager

@@ -157,12 +157,11 @@ class Study:
             return simulation.costs(self._model.nodes.keys() - set(kept))
         with _failures_as_errors(self._label), target.compiled(self._case) as attempt:
             results = attempt.run(self._invocation)
-        costs = []
-        for result, reference in zip(results, self._invocation.references, strict=True):
-            if reference and result is not None:
-                sampled = result.ravel()[:: reference.sample_step]
-                costs.append(cost_of(reference.name, sampled, reference.unfolded().values))
-        return costs
+        return [
+            cost_of(reference.name, result.ravel()[:: reference.sample_step], reference.values)
+            for result, reference in zip(results, self._invocation.references, strict=True)
+            if reference and result is not None
+        ]
 
     def _section_for(self, remedy: Remedy) -> QuantizingOptions:
         nodes = [*self._model.plan.float_nodes, *remedy.float_nodes]

@@ -192,6 +192,20 @@ def test_the_second_call_meets_the_usual_allocator_in_a_resident_and_in_the_tool
     assert "--device_allocator" not in in_tool.failure.command
 
 
+def test_a_second_call_that_the_resident_cannot_make_goes_to_the_timer(start, monkeypatch):
+    real_ask = resident._ask
+
+    def ask_without_the_input(job, call, *rest):
+        if call.twice:
+            Path(call.inputs[0].file).unlink()
+        return real_ask(job, call, *rest)
+
+    monkeypatch.setattr(resident, "_ask", ask_without_the_input)
+    record = start().test("case")
+    assert (record.extent, record.second_call_checked) == ("verified", True)
+    assert TIMER in [step.name for step in record.steps]
+
+
 def test_a_device_that_refuses_the_debug_allocator_is_not_blamed(start, tmp_path):
     build = write_faulty_tools(tmp_path / "build")
     tool = build / "iree-run-module"

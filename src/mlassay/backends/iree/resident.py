@@ -131,7 +131,7 @@ def input_file(job: Job, index: int) -> Path:
 
 
 def call_of(job: Job, program: Program, invocation: Invocation) -> Call | None:
-    """Return None if the test needs the tool. Each `input_file` has been written for that."""
+    """Return None if the test needs the tool. Call `runtime.write_inputs` first."""
     inputs = _input_buffers(job, invocation)
     if inputs is None or program.size > SIZE_LIMIT:
         return None

@@ -76,8 +76,9 @@ class Runtime:
 
         It uses the allocator that users get, even where the first call's buffers were poisoned.
         """
-        if job.resident:
-            return self._run_resident(job, program, invocation, twice=True)
+        results = self._run_resident(job, program, invocation, twice=True) if job.resident else None
+        if results is not None:
+            return results
         timer = replace(self, tool=self.tool.with_name(TIMER))
         if not _writes_results(timer.tool):
             return None
@@ -186,9 +187,14 @@ def invocation_arguments(job: Job, program: Program, invocation: Invocation) -> 
         *(f"--module={path}" for path in [*program.files, *invocation.extra_modules]),
         *([f"--function={invocation.function}"] if invocation.function else []),
         *(_parameters_flag(job, weights) for weights in invocation.weights),
-        *(_input_flag(job, index, value) for index, value in enumerate(invocation.arguments)),
+        *write_inputs(job, invocation),
         *invocation.run_flags,
     ]
+
+
+def write_inputs(job: Job, invocation: Invocation) -> list[str]:
+    """Give each tensor its file, and return the flags for all the inputs."""
+    return [_input_flag(job, index, value) for index, value in enumerate(invocation.arguments)]
 
 
 def weights_file(job: Job, weights: Weights) -> Path:

@@ -20,7 +20,12 @@ from mlassay.backends.interface import Timing
 from mlassay.backends.iree import resident
 from mlassay.backends.iree.diagnostics import runtime_error
 from mlassay.backends.iree.kernels import kernel_of
-from mlassay.backends.iree.runtime import Runtime, in_scratch_folder, invocation_arguments
+from mlassay.backends.iree.runtime import (
+    Runtime,
+    in_scratch_folder,
+    invocation_arguments,
+    write_inputs,
+)
 from mlassay.backends.iree.tools import TIMER, device_uri
 from mlassay.backends.job import Job, Program
 from mlassay.backends.rocm import rocm_folder
@@ -121,7 +126,7 @@ def shared_timing(
     """Return what `shared_timer` reads of one call, if the bindings can make that call."""
     if not (resident.has_bindings(timer.tool) and resident.is_plain(timer.flags, invocation)):
         return None
-    invocation_arguments(job, program, invocation)
+    write_inputs(job, invocation)
     call = resident.call_of(job, program, invocation)
     return call._asdict() if call else None
 
