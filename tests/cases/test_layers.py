@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlassay.backends.quantization import accepts
 from mlassay.cases.case import FileFinder
 from mlassay.cases.layers.folding import fold
 from mlassay.cases.layers.layer_list import MOST_SHAPES, list_text
@@ -146,6 +147,7 @@ def test_the_repeated_result_is_that_of_the_whole_layer(layer):
     whole = result(layer, folding.large_inputs())
     np.testing.assert_allclose(repeats.unfold(small), whole.ravel(), atol=1e-4)
     np.testing.assert_array_equal(repeats.fold(repeats.unfold(small)), small)
+    np.testing.assert_allclose(repeats.mean(repeats.unfold(small)), small, rtol=1e-6)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -186,6 +188,14 @@ def test_small_values_that_are_off_together_are_found(tmp_path, activation, scal
     wrong = np.where(sizes <= np.quantile(sizes[sizes > 0], 0.1), right * scale, right)
     assert compare(right.astype(check.dtype), check).matches
     assert "the smallest 10% of the values" in compare(wrong.astype(check.dtype), check).details
+    rows, columns = check.repeats.small_shape
+    wrong[:rows, :columns] = right[:rows, :columns]  # The first copy alone is right.
+    assert "the smallest 10% of the values" in compare(wrong.astype(check.dtype), check).details
+
+
+def test_a_config_that_quantizes_takes_no_layer_even_with_a_bound_of_its_own(tmp_path):
+    (case,) = listed(tmp_path, MATMUL)
+    assert [accepts(case, precision, 0.1) for precision in ("int8", "f16")] == [False, True]
 
 
 @pytest.mark.slow

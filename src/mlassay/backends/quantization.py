@@ -148,6 +148,8 @@ def _values_for(by_pattern: Mapping[str, T], case: Case) -> list[T]:
 
 def accepts(case: Case, precision: str | None, error_bound: float | None = None) -> bool:
     """Tell whether the case has an ONNX form, and it or the config says how close it must be."""
+    if case.layer and precision:  # Its row states its type, and it has no samples.
+        return bool(case.has_tolerances(precision))
     if case.onnx_calls:
         if precision in CALIBRATED:  # Its samples say nothing of the values between its models.
             return False

@@ -77,12 +77,16 @@ class Reference:
 
     def with_values(self, result: Tensor) -> "Reference":
         """Return the same check with a whole result as its reference."""
-        tightening = self.unfolded().tightening if self.sample_step == 1 else None
+        tolerance, tightening = self.tolerance, self.tightening if self.sample_step == 1 else None
+        if self.repeats:
+            tolerance = _without_gains(tolerance)
+            tightening = None if tightening is None else self.repeats.unfold(tightening)
         return replace(
             self,
             shape=result.shape,
             dtype=result.dtype,
             values=result,
+            tolerance=tolerance,
             sample_step=1,
             tightening=tightening,
             blocks=None,
@@ -147,13 +151,19 @@ def compare_values(actual: Tensor, reference: Reference) -> Comparison:
 
 def _compare_repeating(actual: Tensor, reference: Reference, repeats: Repeats) -> Comparison:
     """A right result mostly repeats bit for bit, which is far quicker to see than its errors."""
-    of_one_copy = compare_values(repeats.fold(actual), reference.folded())
-    if of_one_copy.matches and repeats.hold_for(actual):
+    is_exact = repeats.hold_for(actual)
+    one_copy = repeats.fold(actual) if is_exact else repeats.mean(actual)
+    of_one_copy = compare_values(one_copy, reference.folded())
+    if is_exact and of_one_copy.matches:
         return of_one_copy
-    # Copies are no further evidence of a gain, so one copy alone is held to those bounds.
-    tolerance = reference.tolerance.model_copy(update={"gains": {}})
+    tolerance = _without_gains(reference.tolerance)
     of_all = compare_values(actual, replace(reference.unfolded(), tolerance=tolerance))
     return of_one_copy if of_all.matches and not of_one_copy.matches else of_all
+
+
+def _without_gains(tolerance: Tolerance) -> Tolerance:
+    """Copies are no further evidence of a gain, so only their mean is held to those bounds."""
+    return tolerance.model_copy(update={"gains": {}})
 
 
 def masks_in(values: Tensor) -> Tensor:

@@ -24,15 +24,27 @@ class Repeats:
 
     def fold(self, large: Tensor) -> Tensor:
         """Return the first copy of each element. Each must have one."""
-        shape = list(self.small_shape)
-        for axis, sources in self.sources.items():
-            shape[axis] = sources.size
-        values = large.reshape(shape)
+        values = self._shaped(large)
         for axis in sorted(self.sources):
             values = values.take(np.unique(self.sources[axis], return_index=True)[1], axis)
+        return values
+
+    def mean(self, large: Tensor) -> Tensor:
+        """Return the mean of each element's copies."""
+        values = self._shaped(large)
+        for axis, sources in sorted(self.sources.items()):
+            copies = (values.compress(sources == place, axis) for place in np.unique(sources))
+            with np.errstate(all="ignore"):
+                values = np.stack([some.mean(axis, np.float64) for some in copies], axis)
         return values
 
     def hold_for(self, large: Tensor) -> bool:
         """Tell whether all copies of each element have the same bits."""
         bits = large.ravel().view(f"u{large.itemsize}")
         return np.array_equal(self.unfold(self.fold(bits)), bits)
+
+    def _shaped(self, large: Tensor) -> Tensor:
+        shape = list(self.small_shape)
+        for axis, sources in self.sources.items():
+            shape[axis] = sources.size
+        return large.reshape(shape)

@@ -53,6 +53,8 @@ class Study:
             )
         if case.onnx is None:
             raise UnfitError(f"{case.name} is not one ONNX model, so it cannot be quantized")
+        if case.layer:
+            raise UnfitError("a layer has no nodes to rank; to test it in int8, give it that dtype")
         self._case, self._config, self._section = case.onnx_form(), config, section
         self._workspace, self._on_stack = workspace, not workspace.options.skip_all_runs
         self._target = Target(config, workspace)
