@@ -101,8 +101,8 @@ def check_lists(
     def whole_suites(with_bundled: bool) -> Iterator[Case]:
         yield from cases
         roots = list(suites)
-        if with_bundled:
-            roots.append(bundle_root() / "suites")
+        if with_bundled:  # First, since a lone case's suite is its parent, which may be a home.
+            roots.insert(0, bundle_root() / "suites")
         for root in roots:
             yield from cases_under(root, finder, workspace.cache, unrequested=True)
 
