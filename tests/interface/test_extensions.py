@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import mlassay as public
@@ -45,6 +46,17 @@ def test_a_package_adds_a_back_end_and_a_case_format(tmp_path, mlassay, model):
     summary = (tmp_path / "summary.md").read_text()
     assert "| right | ✅ verified | ✅ verified |" in summary, done.output
     assert "| wrong | ❌ failed at compare | ❌ failed at compare |" in summary
+    advised = {record.config for record in done.results.records if record.triage_command}
+    assert advised == {"onnxruntime_cpu_default"}  # The example writes no reproducers.
+
+    # IREE takes its inputs by position, and this file has them in another order than the model.
+    (folder := tmp_path / "swapped").mkdir()
+    header = '<ir_version: 8, opset_import: ["" : 17]>'
+    graph = "main (float[2,4] a, float[2,4] b) => (float[2,4] y) { y = Sub(a, b) }"
+    onnx.save(onnx.parser.parse_model(header + graph), folder / "model.onnx")
+    np.savez(folder / "inputs.npz", b=x, a=3 * x)
+    np.savez(folder / "outputs.npz", y=2 * x)
+    assert mlassay("run", "swapped", env=installed).record.extent == "verified"
 
     timing = ["suite/right", *configs[:2], "--budget", "0.1", "--results-file", "times.json"]
     done = mlassay("bench", *timing, env=installed)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 from mlassay.cases.case import (
     Argument,
@@ -25,21 +25,23 @@ from mlassay.cases.case_file import (
     WeightsSpec,
 )
 from mlassay.cases.flag_files import is_case_list
-from mlassay.cases.onnx_model import TensorSource, assembled_model, graph_names, is_plain
+from mlassay.cases.onnx_model import (
+    TensorSource,
+    assembled_model,
+    in_graph_order,
+    is_plain,
+)
 from mlassay.cases.suite import Suite
 from mlassay.cases.values import load_input, load_reference
 from mlassay.cases.weights import converted_weights, real_weights, seeded_weights
-from mlassay.config.reading import did_you_mean, read_document, words_under
+from mlassay.config.reading import read_document, words_under
 from mlassay.errors import BadFileError, OptionalFileError
 from mlassay.graphs.onnx_outline import read_outline
-from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, byte_count
 
 UNPINNED = "no real weights are pinned; see 'mlassay export --help'"
 _DERIVED_ON_DEMAND = ("bf16", "fp8")
 _SIZED = ("batch_size", "inputs", "outputs")
-
-Named = TypeVar("Named", Argument, Reference)
 
 
 def read_cases(folder: Path, files: Sequence[str], suite: Suite) -> list[Case]:
@@ -120,7 +122,7 @@ class JsonCase(Case):
         )
         if self.modules or self.onnx_calls:
             return invocation
-        return self._in_graph_order(invocation, files)
+        return in_graph_order(invocation, files)
 
     def onnx_model(self, files: FileFinder) -> OnnxModel:
         """A small model that is complete is used where it lies. Any other is assembled."""
@@ -204,20 +206,6 @@ class JsonCase(Case):
             return self.document.weights[self.weights_kind]
         return WeightsSpec(outputs=self.document.outputs)
 
-    def _in_graph_order(self, invocation: Invocation, files: FileFinder) -> Invocation:
-        """Bind inputs and outputs by name, for the stacks that take them by position."""
-        names = graph_names(files.locate(str(self.onnx)), files)
-        arguments = _by_name(invocation.arguments, names.inputs, "input", self.file)
-        if None in arguments:
-            lacking = names.inputs[arguments.index(None)]
-            raise BadFileError(f"{self.file} lacks the model's input '{lacking}'")
-        invocation = replace(invocation, arguments=tuple(filter(None, arguments)))
-        if not invocation.references:
-            return invocation
-        given = list(filter(None, invocation.references))
-        references = _by_name(given, names.outputs, "output", self.file)
-        return replace(invocation, references=tuple(references))
-
     def _weights(self, files: FileFinder) -> tuple[Weights, ...]:
         if self.modules or self.onnx_calls:
             scopes = [*self.document.parameters, *self.document.weight_files]
@@ -253,22 +241,3 @@ class JsonCase(Case):
                 f"the weights are pinned as {source.name}, which only IREE reads"
             )
         return source
-
-
-def _by_name(
-    items: Sequence[Named], names: list[str], what: str, origin: Path
-) -> list[Named | None]:
-    """Return the item for each of the graph's names, or None where the case gives none."""
-    if [item.name for item in items] == names:  # A graph may give one value twice.
-        return list(items)
-    found: dict[str, Named] = {}
-    for item in items:
-        if item.name in found:
-            raise BadFileError(f"{origin} gives the {what} '{item.name}' twice")
-        if item.name not in names:
-            hint = did_you_mean(item.name, names) or f"; it has {', '.join(names)}"
-            raise BadFileError(
-                f"{origin} has the {what} '{item.name}', which the model lacks{hint}"
-            )
-        found[item.name] = item
-    return [found.get(name) for name in names]

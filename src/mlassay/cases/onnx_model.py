@@ -12,16 +12,19 @@ onnx is slow to import and a cached model does not need it, so it is imported wh
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
 
-from mlassay.cases.case import FileFinder, OnnxModel, Weights
+from mlassay.cases.case import Argument, FileFinder, Invocation, OnnxModel, Weights
 from mlassay.cases.case_file import ParameterManifest, TensorEntry, splat_value
 from mlassay.cases.weights import WEIGHTS_FILE, checkpoint_reader, write_weights
+from mlassay.config.reading import did_you_mean
 from mlassay.errors import BadFileError
+from mlassay.numerics.compare import Reference
 from mlassay.numerics.element_types import DTYPES, Tensor, byte_count, type_name
 from mlassay.numerics.tensor_files import read_raw
 from mlassay.storage.cache import digest_of
@@ -30,6 +33,7 @@ from mlassay.storage.files import MIB
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
 
+Named = TypeVar("Named", Argument, Reference)
 MODEL_FILE = "model.onnx"
 BARE_GRAPH_FILE = "graph.onnx"
 _FORMAT = "mlassay_assembled_onnx_v1"
@@ -116,6 +120,41 @@ def graph_names(graph: Path, files: FileFinder) -> GraphNames:
 
     entry = files.cache.entry("onnx", ["names", files.cache.file_digest(graph)], build)
     return GraphNames.model_validate_json((entry.folder / _NOTE_FILE).read_bytes())
+
+
+def in_graph_order(invocation: Invocation, files: FileFinder) -> Invocation:
+    """Bind inputs and outputs by name, for the stacks that take them by position."""
+    case = files.case
+    names = graph_names(files.locate(str(case.onnx)), files)
+    arguments = _by_name(invocation.arguments, names.inputs, "input", case.file)
+    if None in arguments:
+        lacking = names.inputs[arguments.index(None)]
+        raise BadFileError(f"{case.file} lacks the model's input '{lacking}'")
+    invocation = replace(invocation, arguments=tuple(filter(None, arguments)))
+    if not invocation.references:
+        return invocation
+    given = list(filter(None, invocation.references))
+    references = _by_name(given, names.outputs, "output", case.file)
+    return replace(invocation, references=tuple(references))
+
+
+def _by_name(
+    items: Sequence[Named], names: list[str], what: str, origin: Path
+) -> list[Named | None]:
+    """Return the item for each of the graph's names, or None where the case gives none."""
+    if [item.name for item in items] == names:  # A graph may give one value twice.
+        return list(items)
+    found: dict[str, Named] = {}
+    for item in items:
+        if item.name in found:
+            raise BadFileError(f"{origin} gives the {what} '{item.name}' twice")
+        if item.name not in names:
+            hint = did_you_mean(item.name, names) or f"; it has {', '.join(names)}"
+            raise BadFileError(
+                f"{origin} has the {what} '{item.name}', which the model lacks{hint}"
+            )
+        found[item.name] = item
+    return [found.get(name) for name in names]
 
 
 def _identity(source: TensorSource, files: FileFinder) -> str:

@@ -57,7 +57,11 @@ def run(args: argparse.Namespace) -> int:
     cases = find_cases(
         roots, Cache(args.cache_dir), unrequested=True, directories=directories_in(args)
     )
-    problems = [case.problem for case in cases if case.problem]
+    problems = []
+    for case in cases:
+        if case.problem:  # A plug-in's may not say where it is.
+            is_placed = str(case.file.parent) in case.problem
+            problems.append(case.problem if is_placed else f"{case.file}: {case.problem}")
     if not cases:
         problems.append(f"{', '.join(map(str, roots))}: no cases found")
     for path in configs:

@@ -28,6 +28,8 @@ def triage_command(
         return command_for("kernels", name_of(case), config, options)
     if list_for(failure) is None:
         return ""  # The message says what to mend.
+    if type(backend).reproduce is Backend.reproduce and not has_layers(case, backend):
+        return ""  # A plug-in's back end, which writes no reproducers.
     if failure.second_call:  # A search of the layers would look at first calls.
         repeating = replace(options, repeat=max(options.repeat, 2))
         return command_for("repro", name_of(case), config, repeating)

@@ -5,7 +5,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from mlassay.backends.interface import Backend, Timing
 from mlassay.backends.job import Job, Program
 from mlassay.cases.case import Case, FileFinder, Invocation
 from mlassay.cases.goldens import Golden, TimingRule
+from mlassay.cases.onnx_model import in_graph_order
 from mlassay.config.configs import Config
 from mlassay.config.lists import names_path
 from mlassay.errors import BadFileError, MlassayError, OptionalFileError, UnfitError
@@ -240,6 +241,9 @@ class Attempt:
         if backend.precision and not bound:
             precision = job.case.precision_under(backend.precision)
         invocation = job.case.load_invocation(files, backend.invocation_flags, precision)
+        if job.case.onnx and not (job.case.modules or job.case.input_specs):  # A plug-in's format.
+            with suppress(BadFileError):  # With other names than the model's, it goes by position.
+                invocation = in_graph_order(invocation, files)
         if bound is None:
             return backend.fit_checks(job, invocation)
         references = [
@@ -392,7 +396,8 @@ class Attempt:
             message = str(error) or "the harness ran out of memory"
             self.failure = Failure(stage=self.job.stage, kind=kind, cause=message)
         except Exception as error:
-            cause, trace = f"{type(error).__name__} in mlassay: {error}", traceback.format_exc()
+            cause = f"{type(error).__name__} in mlassay or a plug-in: {error}"
+            trace = traceback.format_exc()
             self.failure = stage_error(self.job.stage, FailureKind.HARNESS, cause, trace).failure
         finally:
             self.job.progress.end()
