@@ -9,7 +9,11 @@ from mlassay.backends.iree.backend import IreeBackend
 from mlassay.backends.iree.timing import BenchmarkReport
 from mlassay.backends.iree.tools import find_tool
 from mlassay.bench.results import read_run
+from mlassay.cases.suite import NO_DIRECTORIES
+from mlassay.config.configs import load_configs
+from mlassay.plugin.selection import Selection
 from mlassay.records import Outcome
+from mlassay.storage.cache import Cache
 from plugin.test_users_formats import write_case_list
 from support import ABS, CHECKOUT, WRONG, write_case, write_config
 
@@ -225,3 +229,10 @@ def test_only_the_selected_pairs_of_case_and_config_are_taken(command, tmp_path)
     command("bench", "cases", *options, "-k", "(abs and one) or (neg and two)")
     labels = [benchmark.record.label for benchmark in read_run(tmp_path / "r.json").benchmarks]
     assert labels == ["abs [one]", "neg [two]"]
+
+
+def test_a_layer_can_be_named_as_its_record_names_it(tmp_path):
+    name = "layer_norm_f16_m154_n768_bias"
+    path = CHECKOUT / "suites/sdxl/layers/prompt_encoder" / name
+    selection = Selection([str(path)], "", Cache(tmp_path), NO_DIRECTORIES)
+    assert [case.variant for case in selection.under(load_configs(["iree_cpu_default"]))] == [name]

@@ -132,6 +132,17 @@ def test_an_unfit_config_gives_one_message_under_xdist_and_a_red_summary(mlassay
 
 
 @pytest.mark.slow
+def test_an_entry_for_a_case_of_any_format_outside_the_run_is_not_stale(mlassay, suite, tmp_path):
+    (tmp_path / "shapes").mkdir()
+    (tmp_path / "shapes/layers.json").write_text(
+        '{"file_format": "mlassay_layers_v1", "layers": [{"op": "layer_norm", "m": 2, "n": 8}]}'
+    )
+    names = ["shapes", "shapes/layer_norm_f16_m2_n8", "shapes/layer_norm_f16_m3_n8"]
+    write_config(tmp_path / "c.json", skip_run_tests=names)
+    (warning,) = mlassay("run", "suite/good", "--config-files", "c.json").results.warnings
+    assert warning.endswith(f"1 stale entry names no case: {names[2]}")
+
+
 def test_stale_entries_are_those_that_the_whole_suite_lacks(mlassay, suite, tmp_path):
     write_config(tmp_path / "c.json", skip_run_tests=["wrong", "deep/wr*", "long_gone"])
     arguments = ("run", "suite/good", "--config-files", "c.json")

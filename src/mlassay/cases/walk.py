@@ -114,6 +114,14 @@ def cases_at(folder: Path, directories: Directories = NO_DIRECTORIES) -> list[Ca
     return _cases_in(folder, scan_folder(folder)[0], SuiteFinder([folder], Path.cwd(), directories))
 
 
+def variants_at(path: Path) -> set[str]:
+    """Name the tests of a folder. A path that cannot be read as one has none."""
+    try:
+        return {case.variant for case in cases_at(path)}
+    except (OSError, ValueError, BadFileError):
+        return set()
+
+
 def scan_folder(folder: Path) -> tuple[list[str], list[str]]:
     """Return the names of the folder's files, and of the subfolders that may hold cases."""
     files: list[str] = []

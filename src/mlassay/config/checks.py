@@ -6,7 +6,8 @@ import json
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from mlassay.cases.case import Case
 from mlassay.cases.case_file import CaseFile
 from mlassay.cases.layers.layer_list import LayerList
 from mlassay.cases.suite import MODEL_LIST_SUFFIXES, SuiteFile
+from mlassay.cases.walk import variants_at
 from mlassay.config.configs import Config, bundled_configs, config_model, load_config
 from mlassay.config.entry_points import BACKENDS, registered
 from mlassay.config.lists import (
@@ -118,11 +120,11 @@ def stale_entries(
         if not unseen and not patterns:
             break
 
-    by_file = {config.path: sorted(patterns)}
+    by_file, known_variants = {config.path: sorted(patterns)}, cache(variants_at)
     python_tests = python_tests or PythonTests.around(config.path)
     for listing in judged:
         name = listing.entry.case
-        if listing not in unseen or _exists_under(ancestors, name):
+        if listing not in unseen or _exists_under(ancestors, name, known_variants):
             continue
         if _is_row_of_another_list(name, model_lists):
             continue
@@ -137,13 +139,15 @@ def _is_row_of_another_list(name: str, read: Collection[str]) -> bool:
     return bool(lists) and lists[-1] not in read
 
 
-def _exists_under(ancestors: set[Path], name: str) -> bool:
+def _exists_under(ancestors: set[Path], name: str, variants_in: Callable[[Path], set[str]]) -> bool:
     """Look beyond the cases that were found: the user may have named only a part of a tree."""
     if is_glob(name):
         return False
     for ancestor in ancestors:
-        folder = ancestor.joinpath(*parts_of(name))
-        if folder.is_dir() and any(folder.glob("*.mlir*")):
+        path = ancestor.joinpath(*parts_of(name))
+        if path.is_dir() and any(path.glob("*.mlir*")):
+            return True
+        if variants_in(path) or path.name in variants_in(path.parent):
             return True
     return False
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mlassay.cases.case import Case
-from mlassay.cases.case_file import CASE_FILE
 from mlassay.cases.suite import Directories, is_model_list
-from mlassay.cases.walk import find_cases, locate
+from mlassay.cases.walk import find_cases, locate, variants_at
 from mlassay.config.configs import Config, own_config_of
 from mlassay.config.reading import did_you_mean
 from mlassay.errors import BadFileError, UnfitError
@@ -69,7 +68,7 @@ def _split(argument: str) -> tuple[Path, str, str]:
     if test and (named := _TEST_ID.fullmatch(test)):
         return path, named[1], named[2] or ""
     parent = Path(os.path.normpath(locate(Path(place).parent)))
-    if not path.exists() and (is_model_list(parent) or (parent / CASE_FILE).is_file()):
+    if not path.exists() and (is_model_list(parent) or any(variants_at(parent))):
         return parent, path.name, ""
     return path, "", ""
 
