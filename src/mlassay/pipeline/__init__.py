@@ -9,6 +9,7 @@ Start at `Target.test`. In the order in which a run uses them:
     target        one config: skips, retries and the record
     stages        one attempt: prepare, compile, run, compare
     verification  what a match must rest on to count as verified
+    goldens       the limits on dispatches, size and time that a test carries
     accuracy      agreement with the float model, on the samples of a model list
     run_key       a digest of all that a run depends on
     reuse         which stored results may stand for a run with the same key

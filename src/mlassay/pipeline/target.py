@@ -302,7 +302,7 @@ class Target:
         attempt.perform(
             runs=options.repeat if record.run_requested else 0,
             strict=options.is_strict(case.suite),
-            judge_goldens=not options.ignore_goldens,
+            with_goldens=not options.ignore_goldens,
             second_call=second_call,
         )
         if attempt.failure and attempt.failure.kind is FailureKind.CRASH:
