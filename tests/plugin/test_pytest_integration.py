@@ -143,6 +143,7 @@ def test_an_entry_for_a_case_of_any_format_outside_the_run_is_not_stale(mlassay,
     assert warning.endswith(f"1 stale entry names no case: {names[2]}")
 
 
+@pytest.mark.slow
 def test_stale_entries_are_those_that_the_whole_suite_lacks(mlassay, suite, tmp_path):
     write_config(tmp_path / "c.json", skip_run_tests=["wrong", "deep/wr*", "long_gone"])
     arguments = ("run", "suite/good", "--config-files", "c.json")

@@ -77,7 +77,8 @@ class Reference:
 
     def with_values(self, result: Tensor) -> "Reference":
         """Return the same check with a whole result as its reference."""
-        tolerance, tightening = self.tolerance, self.tightening if self.sample_step == 1 else None
+        tolerance = self.tolerance
+        tightening = self.tightening if self.sample_step == 1 else None
         if self.repeats:
             tolerance = _without_gains(tolerance)
             tightening = None if tightening is None else self.repeats.unfold(tightening)

@@ -29,10 +29,14 @@ class DevicePool:
         self, gpus: Sequence[Gpu], run_folder: Path, check: Callable[[Gpu], object]
     ) -> None:
         """With no `gpus`, tests share the CPU. `check` raises UnfitError if a device is dead."""
-        self._gpus, self._check, self.has_gpus = gpus, check, bool(gpus)
+        self._gpus, self._check = gpus, check
         self._leases = Leases()
         # In the run's folder, so that what one worker finds out holds for all.
         self._lost = run_folder / "lost"
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._gpus)
 
     @contextmanager
     def host(self, job: Job, *, alone: bool = False) -> Iterator[None]:
@@ -67,7 +71,7 @@ class DevicePool:
                 raise StageError(failure.model_copy(update=update)) from error
 
     def probe_again(self, gpu: Gpu) -> None:
-        """For wrong numbers, which show only once the lease has ended. Their verdict stands."""
+        """Retire the device if it is dead. Wrong numbers are found only after its lease ends."""
         with (
             suppress(MlassayError, OSError),
             self._leases.host(),

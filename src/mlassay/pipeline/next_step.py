@@ -28,13 +28,13 @@ def triage_command(
         return command_for("kernels", name_of(case), config, options)
     if list_for(failure) is None:
         return ""  # The message says what to mend.
-    if type(backend).reproduce is Backend.reproduce and not has_layers(case, backend):
-        return ""  # A plug-in's back end, which writes no reproducers.
     if failure.second_call:  # A search of the layers would look at first calls.
-        repeating = replace(options, repeat=max(options.repeat, 2))
-        return command_for("repro", name_of(case), config, repeating)
-    verb = "bisect layers" if has_layers(case, backend) else "repro"
-    return command_for(verb, name_of(case), config, options)
+        options = replace(options, repeat=max(options.repeat, 2))
+    elif has_layers(case, backend):
+        return command_for("bisect layers", name_of(case), config, options)
+    if type(backend).reproduce is Backend.reproduce:
+        return ""  # A plug-in's back end, which writes no reproducers.
+    return command_for("repro", name_of(case), config, options)
 
 
 def form_compiled(case: Case, backend: Backend) -> Literal["MLIR", "ONNX"]:

@@ -101,7 +101,7 @@ def check_lists(
     def whole_suites(with_bundled: bool) -> Iterator[Case]:
         yield from cases
         roots = list(suites)
-        if with_bundled:  # First, since a lone case's suite is its parent, which may be a home.
+        if with_bundled:  # First: a lone case's suite is its parent folder, which may be huge.
             roots.insert(0, bundle_root() / "suites")
         for root in roots:
             yield from cases_under(root, finder, workspace.cache, unrequested=True)

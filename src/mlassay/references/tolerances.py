@@ -223,10 +223,10 @@ def with_spare_gains(check: Reference, runs: Sequence[Tensor], precision: str) -
 
 
 def with_small_values_bounded(check: Reference) -> Reference:
-    """For one operation: its smallest values may be scaled no more than the whole may be off.
+    """Bound the gain of a single operation's smallest values by the output's relative L2 bound.
 
-    Their own bounds are those of the sums that nearly cancel in them, which hide a few percent.
-    A deep model's small values may all err one way, so it gets only `with_spare_gains`.
+    A small value is a sum that nearly cancels, so its own bound would pass a scale of some percent.
+    This does not suit a deep model, whose small values may all be off in one direction.
     """
     exact, relative_l2 = without_masks(check.values), check.tolerance.relative_l2
     parts = dict(gains.partitions(exact, check.shape, 1))

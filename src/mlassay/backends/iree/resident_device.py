@@ -22,6 +22,7 @@ _POISON = 0xCD
 _CHECKED_BYTES = 4096
 _STAGING_BYTES = 16 << 20
 # Without HOST_CACHED, CUDA and HIP give write-combined memory, which is very slow to read.
+# The bindings of 3.11 can combine three flags only as integers.
 _STAGING_MEMORY = (
     int(ireert.MemoryType.HOST_LOCAL)
     | int(ireert.MemoryType.HOST_CACHED)

@@ -105,9 +105,8 @@ class MigraphxBackend(Backend):
             job.enter(Stage.RUN)
             probing.check_probe_result(self.run(job, program, probing.PROBE_INVOCATION), device)
             stack.runtime_version, stack.device, stack.driver = found["version"], device, driver
-            stack.details["runtime_sha256"] = stack.details[LOADED_CODE_DIGEST] = digest_of(
-                found["libraries"]
-            )
+            digest = digest_of(found["libraries"])
+            stack.details["runtime_sha256"] = stack.details[LOADED_CODE_DIGEST] = digest
         return stack
 
     def compile(self, job: Job) -> Program:

@@ -107,7 +107,7 @@ class PyTorchBackend(Backend):
         references = invocation.references
         request = _request(job, program, invocation)
         calls = None
-        if self._uses_resident and job.case.layer:
+        if self._uses_resident and job.residents and job.case.layer:
             with job.lease_gpu():
                 calls = self._run_in_resident(job, request, spare_seconds)
         for results in calls or self._worker.run(job, request, spare_seconds):
@@ -147,8 +147,7 @@ class PyTorchBackend(Backend):
         self, job: Job, request: Json, spare_seconds: float
     ) -> list[list[Json]] | None:
         """Loading a GPU's libraries takes far longer than a layer does. None asks for a worker."""
-        if job.residents is None:
-            return None
+        assert job.residents is not None
         device = job.device.name if job.device else f"cpu-{os.getpid()}"
         environment = job.on_device(self._worker.environment)
         resident = job.residents.of(device, [f"{__package__}.resident"], environment)
